@@ -1,0 +1,1 @@
+"""TorchRL environments for the recipes and tutorials."""

@@ -1,0 +1,1 @@
+"""TensorDict-native policy-gradient objectives for TorchRL."""
