@@ -1,0 +1,128 @@
+"""The ``objectives`` command: train, resume and evaluate."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import io
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from objectives._extras import require
+from objectives.recipes.run import Interrupted, RunConfig, RunError
+from objectives.recipes.run.errors import note
+from objectives.recipes.run.files import read_json
+
+# A recipe is a module with `train(config, *, resume)` and `evaluate(config)`, and the class of its options.
+# Each is imported only when it is asked for, since each needs extras of its own.
+_RECIPES = {
+    "ppo": ("objectives.recipes.ppo", "PPOConfig"),
+    "mappo": ("objectives.recipes.ppo", "MAPPOConfig"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, print its result as a line of JSON, and return the exit status."""
+    try:
+        arguments = _parser().parse_args(argv)
+        result = arguments.command(arguments)
+    except Interrupted as stop:
+        note(str(stop))
+        return 128 + stop.signal_number
+    except KeyboardInterrupt:
+        note("interrupted.")
+        return 128 + signal.SIGINT
+    except (RunError, ModuleNotFoundError) as error:
+        note(f"error: {error}")
+        return 1
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result))
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> dict[str, Any]:
+    module = _module(arguments.recipe)
+    return module.train(_parse_options(arguments.recipe, arguments.options))
+
+
+def _resume(arguments: argparse.Namespace) -> dict[str, Any]:
+    config = _saved_config(arguments)
+    if (summary := arguments.folder / "summary.json").exists():
+        note(f"{arguments.folder} has already finished.")
+        return {**read_json(summary), "out": str(arguments.folder)}
+    return _module(config.recipe).train(config, resume=True)
+
+
+def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
+    config = _saved_config(arguments)
+    return _module(config.recipe).evaluate(config)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise RunError(f"{message}. See {self.prog} --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="objectives", description="Train policies with PPO, MAPPO and the GRPO family.")
+    commands = parser.add_subparsers(required=True)
+
+    train = commands.add_parser("train", help="start a run")
+    train.add_argument("recipe", choices=_RECIPES)
+    train.add_argument("options", nargs=argparse.REMAINDER, default=[], help="see: train RECIPE --help")
+    train.set_defaults(command=_train)
+
+    resume = commands.add_parser("resume", help="continue a run from its last checkpoint")
+    resume.set_defaults(command=_resume)
+    evaluate = commands.add_parser("evaluate", help="measure the policy in a run's last checkpoint")
+    evaluate.set_defaults(command=_evaluate)
+    for command in (resume, evaluate):
+        command.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+        command.add_argument("--device", help="in place of the run's own")
+    evaluate.add_argument("--seed", type=int, help="in place of the run's own, for other episodes")
+    return parser
+
+
+def _module(recipe: str) -> ModuleType:
+    return importlib.import_module(_RECIPES[recipe][0])
+
+
+def _config_class(recipe: str) -> type[RunConfig]:
+    return getattr(_module(recipe), _RECIPES[recipe][1])
+
+
+def _parse_options(recipe: str, options: list[str]) -> RunConfig:
+    tyro, program = require("tyro", "train"), f"objectives train {recipe}"
+    with contextlib.redirect_stderr(io.StringIO()) as complaint:
+        try:
+            config = tyro.cli(_config_class(recipe), args=options, prog=program)
+        except SystemExit as stop:
+            if not stop.code:  # --help
+                raise
+            raise RunError(f"{_unbox(complaint.getvalue())}. See {program} --help.") from None
+    sys.stderr.write(complaint.getvalue())
+    return config
+
+
+def _unbox(panel: str) -> str:
+    """The first paragraph of the framed panel in which tyro reports an error, as one line."""
+    body = re.sub(r"\x1b\[[0-9;]*m", "", panel).partition("\n")[2]
+    paragraph = re.split(r"─{3}|-{5}", body)[0]
+    return " ".join(word for word in paragraph.split() if word not in ("│", "|", "╰", "+")).rstrip(".")
+
+
+def _saved_config(arguments: argparse.Namespace) -> RunConfig:
+    path = arguments.folder / "config.json"
+    saved = read_json(path)
+    if str(saved.get("recipe")) not in _RECIPES:
+        raise RunError(f"{path} names the recipe {saved.get('recipe')!r}, not one of {', '.join(_RECIPES)}.")
+    changes = {name: v for name in ("device", "seed") if (v := getattr(arguments, name, None)) is not None}
+    config = _config_class(saved["recipe"]).from_json(saved)
+    return dataclasses.replace(config, out=arguments.folder, **changes)

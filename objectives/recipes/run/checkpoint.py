@@ -1,0 +1,69 @@
+"""Checkpoints: one file of tensors and plain values, replaced atomically, with the one before it kept."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from objectives.recipes.run.errors import RunError, first_line, note
+from objectives.recipes.run.files import atomic_write
+
+FORMAT = 1
+LATEST = "checkpoint.pt"
+PREVIOUS = "checkpoint.previous.pt"
+
+
+class _Damaged(Exception):
+    pass
+
+
+def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
+    """Write `state` as the folder's latest checkpoint."""
+    with atomic_write(folder / LATEST, keep_old_as=folder / PREVIOUS) as file:
+        torch.save({"format": FORMAT, **state}, file)
+
+
+def load_checkpoint(folder: Path, *, set_aside_damaged: bool = False) -> dict[str, Any] | None:
+    """Read the folder's last good checkpoint onto the CPU, or return None if it never had one.
+
+    No code is unpickled. ``["shared"][name]`` is the state of a part that was given to `Run.start`.
+    A run that goes on should pass `set_aside_damaged`, or its next save would keep the damaged file as
+    the previous checkpoint, in place of the good one.
+    """
+    problems = []
+    for path in (folder / LATEST, folder / PREVIOUS):
+        if not path.exists():
+            continue
+        try:
+            state = _read(path)
+        except _Damaged as error:
+            problems.append(f"{path} is damaged ({error})")
+            continue
+        if problems:
+            note(f"{problems[0]}; using {path.name}.")
+            if set_aside_damaged:
+                (folder / LATEST).replace(folder / "checkpoint.damaged.pt")
+        return state
+    if problems:
+        raise RunError(f"{', and '.join(problems)}. Restore a copy, or start a new run.")
+    return None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        # torch.load does not look at the archive's checksums, and would accept flipped bits in the weights.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum is wrong")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _Damaged("it holds more than tensors and plain values") from error
+    except Exception as error:  # a broken archive fails in many ways
+        raise _Damaged(first_line(error)) from error
+    if not isinstance(state, dict) or "format" not in state:
+        raise _Damaged("it has no format version")
+    if state["format"] != FORMAT:
+        raise RunError(f"{path} has format {state['format']}, not {FORMAT}. Upgrade tdobjectives to read it.")
+    return state

@@ -1,0 +1,76 @@
+"""The options that all recipes share, their checks, and their form in ``config.json``."""
+
+import dataclasses
+import math
+import typing
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from objectives.recipes.run.errors import RunError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The base of a recipe's options. Each field becomes a flag, and its docstring the flag's help."""
+
+    recipe: ClassVar[str]
+
+    out: Path | None = None
+    """The run folder. By default, a new one under runs/."""
+    seed: int = 0
+    """Seeds the networks, the environments and the sampling."""
+    device: str = "auto"
+    """Where to train: cpu, cuda, cuda:1, ... 'auto' is CUDA when there is one."""
+    logger: Literal["tensorboard", "wandb"] | None = None
+    """Where to log, besides metrics.csv."""
+    checkpoint_seconds: float = 60.0
+    """The time between checkpoints. 0 saves after every iteration."""
+    progress: bool = True
+    """Show a progress bar."""
+
+    def __post_init__(self) -> None:
+        self.require_between("seed", low=0, high=2**31 - 1)
+        self.require_between("checkpoint_seconds", low=0)
+
+    def require_positive(self, *names: str) -> None:
+        """Refuse any of these options that is set, and is not a finite number above 0."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise RunError(f"{_flag(name)} must be above 0, but is {value}.")
+
+    def require_between(self, *names: str, low: float, high: float = math.inf) -> None:
+        """Refuse any of these options that is set, and is not a finite number from `low` to `high`."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (math.isfinite(value) and low <= value <= high):
+                allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+                raise RunError(f"{_flag(name)} must be {allowed}, but is {value}.")
+
+    def to_json(self) -> dict[str, Any]:
+        """The recipe's name and options. Paths are absolute, so that a run resumes from any folder."""
+        options = {
+            name: str(value.resolve()) if isinstance(value, Path) else value
+            for name, value in dataclasses.asdict(self).items()
+        }
+        return {"recipe": self.recipe, **options}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        """The inverse of `to_json`."""
+        hints = typing.get_type_hints(cls)
+        options = {name: _revive(value, hints.get(name)) for name, value in saved.items() if name != "recipe"}
+        try:
+            return cls(**options)
+        except TypeError as error:
+            raise RunError(f"config.json does not fit the {cls.recipe} recipe: {error}.") from error
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _revive(value: Any, hint: Any) -> Any:
+    if isinstance(value, str) and Path in (hint, *typing.get_args(hint)):
+        return Path(value)
+    return tuple(value) if isinstance(value, list) else value

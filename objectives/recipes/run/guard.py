@@ -1,0 +1,56 @@
+"""An optimiser step that never lets a NaN or an infinity into the weights."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from objectives.recipes.run.errors import RunError
+
+
+class GuardedStep:
+    """Clips the gradient, steps and clears the gradient, all without waiting for the device.
+
+    A fused optimiser takes a divisor for the gradient and a flag that cancels the step, both as tensors;
+    they are there for ``torch.amp.GradScaler``. The first non-finite loss or gradient raises the flag, and
+    it stays up, so that `check` finds the weights as the bad batch met them.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, *, max_grad_norm: float | None) -> None:
+        if not optimizer.defaults.get("fused"):
+            raise ValueError("GuardedStep needs a fused optimiser. Build it with fused=True.")
+        self.optimizer = optimizer
+        self._max_grad_norm = max_grad_norm
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        device = self._parameters[0].device
+        self._halted = torch.zeros((), device=device)
+        self._skipped = torch.zeros((), device=device)
+
+    @torch.no_grad()
+    def __call__(self, total: Tensor) -> Tensor:
+        """Call after ``backward``. Returns the gradient's norm before clipping.
+
+        With several ranks, `total` is the merged loss, so that all of them skip the same steps.
+        """
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)).float())
+        self._halted.masked_fill_((0 * (norm + total)).isnan(), 1.0)
+        self._skipped += self._halted
+        divisor = None if self._max_grad_norm is None else (norm / self._max_grad_norm).clamp_(min=1.0)
+        vars(self.optimizer).update(found_inf=self._halted, grad_scale=divisor)
+        self.optimizer.step()
+        for parameter in self._parameters:
+            parameter.grad = None
+        return norm
+
+    def check(self, loss: nn.Module, batches: Sequence[TensorDictBase]) -> None:
+        """Stop the run if a step was skipped. `batches` are those of the latest steps, in their order.
+
+        This waits for the device, so call it once an epoch.
+        """
+        if self._skipped.item():
+            raise RunError(
+                "the loss or its gradient is not finite. The step was skipped, and the last checkpoint is "
+                "intact. Look for NaN in the rewards and observations, or lower the learning rate."
+            )

@@ -1,0 +1,63 @@
+"""The processes of a run: one, or as many as ``torchrun`` started."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from objectives.recipes.run.errors import RunError, first_line
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that ``--device`` names. Under ``torchrun``, a plain "cuda" is this process's own GPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        torch.zeros((), device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = first_line(error).partition(". ")[0]
+        raise RunError(f"--device {name} cannot be used: {reason}. Try --device cpu.") from error
+    return torch.device(name)
+
+
+class Ranks:
+    """Joins the other processes, if there are any. `group` is None for a process on its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self._joined = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+        if self._joined:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        self.group = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
+        self.rank = 0 if self.group is None else dist.get_rank()
+        self.size = 1 if self.group is None else dist.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in the order of the ranks, on every rank."""
+        values = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def largest(self, *values: int) -> list[int]:
+        """The largest of each value over the ranks: how they agree to save or to stop."""
+        if self.group is None:
+            return list(values)
+        votes = torch.tensor(values, device=self.device)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
+        return votes.tolist()
+
+    def lost_contact(self, error: BaseException | None) -> bool:
+        """Whether `error` is what a collective raises when another rank has gone."""
+        from_gloo = isinstance(error, RuntimeError) and ("gloo" in str(error) or "by peer" in str(error))
+        return self.group is not None and (from_gloo or isinstance(error, dist.DistError))
+
+    def leave(self) -> None:
+        """Close the process group, if this object opened it."""
+        if self._joined:
+            dist.destroy_process_group()

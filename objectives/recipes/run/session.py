@@ -1,0 +1,219 @@
+"""One run of a recipe, from its folder's creation to its summary."""
+
+import contextlib
+import itertools
+import random
+import shlex
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+import filelock
+import numpy as np
+import torch
+from torchrl.checkpoint import GlobalRNGState, StopOnSignal
+
+from objectives.recipes.run.checkpoint import LATEST, load_checkpoint, save_checkpoint
+from objectives.recipes.run.config import RunConfig
+from objectives.recipes.run.errors import Interrupted, RunError, first_line, note
+from objectives.recipes.run.files import reporting_write_errors, write_json
+from objectives.recipes.run.ranks import Ranks, choose_device
+from objectives.recipes.run.report import Report
+
+_RUN_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", LATEST)
+
+
+class Stateful(Protocol):
+    """Whatever a checkpoint holds: a module, an optimiser, or an object of one's own."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Run:
+    """The bookkeeping around a training loop: folder, seeds, ranks, metrics, checkpoints and signals.
+
+    ::
+
+        with Run(config, resume=resume) as run:
+            ...  # build everything; an error here leaves no folder behind
+            run.start(iterations, shared={"policy": actor, "optimizer": optimizer})
+            for _ in range(run.iteration, iterations):
+                run.log({"frames": ..., "return": ...})
+            return run.finish(eval_return=...)
+
+    Under ``torchrun`` every rank makes the same calls, and only the first one writes.
+
+    Attributes:
+        iteration: The number of finished iterations, also after a resume.
+        summary: What ``summary.json`` will hold. Entries survive a resume.
+        process_group: None for a process on its own.
+    """
+
+    def __init__(self, config: RunConfig, *, resume: bool = False) -> None:
+        Report.require_packages(config)
+        self.config, self._resume = config, resume
+        self.device = choose_device(config.device)
+        self.iteration = 0
+        self.summary: dict[str, Any] = {}
+        self._report: Report | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._started_at = self._saved_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if not self._resume and self.config.out is not None:
+            _refuse_taken(self.config.out)
+        self._ranks = Ranks(self.device)
+        self._cleanup.callback(self._ranks.leave)
+        self.rank, self.world_size, self.process_group = self._ranks.rank, self._ranks.size, self._ranks.group
+        self.path: Path = self._ranks.gather(self.config.out or _new_folder_name(self.config.recipe))[0]
+        _seed_everything(self.config.seed)  # the same on all ranks, which so build the same networks
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._cleanup.close()
+        if error is not None and self._ranks.lost_contact(error):
+            raise RunError(f"another process of the run has ended. {self.how_to_resume}") from error
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that writes the run folder."""
+        return self.rank == 0
+
+    @property
+    def seed(self) -> int:
+        """A seed of this rank's own, which differs from that of any rank of any other ``--seed``."""
+        return int(np.random.SeedSequence([self.config.seed, self.rank]).generate_state(1)[0] >> 1)
+
+    @property
+    def how_to_resume(self) -> str:
+        """The last sentence of a message that ends the run."""
+        return f"Continue with: objectives resume {shlex.quote(str(self.path))}"
+
+    def start(
+        self,
+        iterations: int,
+        *,
+        shared: Mapping[str, Stateful],
+        per_rank: Mapping[str, Stateful] | None = None,
+        x: str = "frames",
+        y: str = "return",
+    ) -> None:
+        """Create the folder, or restore the parts from its checkpoint.
+
+        Args:
+            iterations: How many times `log` is called in a whole run.
+            shared: The parts that are equal on all ranks.
+            per_rank: The parts that are not, such as environments. The random state is added to them.
+            x: The metric that measures progress, for the curve and the logger's steps.
+            y: The metric that the curve and the progress bar show.
+        """
+        self._iterations, self._shared = iterations, shared
+        self._per_rank = {**(per_rank or {}), "random": GlobalRNGState()}
+        _seed_everything(self.seed)
+        if self.is_main:
+            self._claim_folder()
+        if self._resume:
+            self._restore()
+        if self.is_main:
+            self._report = Report(self.config, self.path, done=self.iteration, total=iterations, x=x, y=y)
+            self._cleanup.callback(self._report.close)
+        self._stop = self._cleanup.enter_context(StopOnSignal())
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """End an iteration: record its scalars, and save a checkpoint if one is due.
+
+        Raises:
+            Interrupted: After saving, if Ctrl-C or SIGTERM came during the iteration.
+        """
+        self.iteration += 1
+        if self._report is not None:
+            row = {name: v.item() if isinstance(v, torch.Tensor) else v for name, v in metrics.items()}
+            self._report.add({"iteration": self.iteration, **row, "seconds": self._seconds()})
+        is_due = time.monotonic() - self._saved_at >= self.config.checkpoint_seconds
+        received = signal.Signals[self._stop.signal_name] if self._stop.requested else 0
+        due, stop = self._ranks.largest(int(is_due), int(received))
+        if due or stop or self.iteration == self._iterations:
+            self._save()
+        if stop:
+            message = f"stopped by {signal.Signals(stop).name}, and saved iteration {self.iteration}."
+            raise Interrupted(f"{message} {self.how_to_resume}", stop)
+
+    def finish(self, **results: Any) -> dict[str, Any]:
+        """Write ``curve.png`` and ``summary.json``, whose presence marks the run as finished."""
+        self.summary.update(results, seconds=self._seconds())
+        if self._report is not None:
+            self._report.draw_curve()
+            write_json(self.path / "summary.json", self.summary)
+        return {**self.summary, "out": str(self.path)}
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._started_at, 3)
+
+    def _claim_folder(self) -> None:
+        with reporting_write_errors(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._cleanup.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
+            except filelock.Timeout:
+                raise RunError(f"another process is training in {self.path}. Stop it first.") from None
+        if not self._resume:
+            _refuse_taken(self.path)  # again: it may have been taken while the recipe was being built
+            write_json(self.path / "config.json", {**self.config.to_json(), "out": str(self.path.resolve())})
+
+    def _save(self) -> None:
+        per_rank = self._ranks.gather({name: part.state_dict() for name, part in self._per_rank.items()})
+        if self._report is not None:
+            self._report.table.sync()
+            shared = {name: part.state_dict() for name, part in self._shared.items()}
+            progress = {"iteration": self.iteration, "seconds": self._seconds(), "summary": self.summary}
+            save_checkpoint(self.path, {**progress, "shared": shared, "per_rank": per_rank})
+        self._saved_at = time.monotonic()
+
+    def _restore(self) -> None:
+        # The first rank goes first, since it may set a damaged file aside.
+        state = load_checkpoint(self.path, set_aside_damaged=True) if self.is_main else None
+        self._ranks.largest(0)
+        state = state if self.is_main else load_checkpoint(self.path)
+        if len(set(self._ranks.gather(state and state["iteration"]))) > 1:
+            raise RunError(f"the machines see different checkpoints in {self.path}. Put it on a shared disk.")
+        if state is None:
+            note(f"{self.path} has no checkpoint yet, so the run starts over.")
+            return
+        if (size := len(state["per_rank"])) != self.world_size:
+            raise RunError(
+                f"the run had {size} processes, and now has {self.world_size}. Resume it with {size}."
+            )
+        saved = {**state["shared"], **state["per_rank"][self.rank]}
+        for name, part in {**self._shared, **self._per_rank}.items():
+            try:
+                part.load_state_dict(saved[name])
+            except (KeyError, RuntimeError, ValueError) as error:
+                problem = f"the checkpoint's {name} does not fit {self.path / 'config.json'}"
+                raise RunError(f"{problem} ({first_line(error)}). Undo any edit of that file.") from error
+        self.iteration, self.summary = state["iteration"], state["summary"]
+        self._started_at -= state["seconds"]
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _new_folder_name(recipe: str) -> Path:
+    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{recipe}-{n}")).exists())
+
+
+def _refuse_taken(folder: Path) -> None:
+    with reporting_write_errors(folder):
+        if folder.exists() and not folder.is_dir():
+            raise RunError(f"--out {folder} is a file. Name a folder.")
+        taken = [name for name in _RUN_FILES if (folder / name).exists()]
+    if taken:
+        resume = f"objectives resume {shlex.quote(str(folder))}"
+        raise RunError(f"{folder} already holds a run ({taken[0]}). Choose another --out, or use: {resume}")
