@@ -1,1 +1,8 @@
 """TorchRL environments for the recipes and tutorials."""
+
+from objectives_envs.golf import Golf
+from objectives_envs.gym_batch import GymBatch
+from objectives_envs.registry import make_env
+from objectives_envs.vmas_batch import VmasBatch
+
+__all__ = ["Golf", "GymBatch", "VmasBatch", "make_env"]

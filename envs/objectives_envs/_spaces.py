@@ -1,0 +1,57 @@
+"""Gymnasium's action spaces as TorchRL specs, and a batch of actions back in the space's own form."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+
+_MAX_INTEGER_CHOICES = 1024
+
+
+def action_spec(space: spaces.Space) -> TensorSpec:
+    """The spec of one environment's action. Arrays are flattened, and choices count from 0."""
+    match space:
+        case spaces.Discrete():
+            return Categorical(int(space.n))
+        case spaces.MultiDiscrete():
+            return MultiCategorical(space.nvec.ravel().tolist())
+        case spaces.MultiBinary():
+            return Binary(shape=(spaces.flatdim(space),), dtype=torch.long)
+        case spaces.Box() if np.issubdtype(space.dtype, np.floating):
+            if not space.is_bounded():
+                return Unbounded((spaces.flatdim(space),))
+            low, high = (
+                torch.tensor(bound.ravel(), dtype=torch.float32) for bound in (space.low, space.high)
+            )
+            return Bounded(low, high)
+        case spaces.Box() if (space.high.astype(float) - space.low).max() < _MAX_INTEGER_CHOICES:
+            return MultiCategorical((space.high.astype(int) - space.low + 1).ravel().tolist())
+        case spaces.Tuple():
+            return Composite({str(index): action_spec(part) for index, part in enumerate(space.spaces)})
+        case spaces.Dict():
+            return Composite({str(name): action_spec(part) for name, part in space.spaces.items()})
+    raise ValueError(
+        f"The action space {space} is not supported. Use Discrete, Box (of floats, or of at most "
+        f"{_MAX_INTEGER_CHOICES} integers), MultiDiscrete, MultiBinary, or a Tuple or Dict of those."
+    )
+
+
+def split_actions(space: Any, batch: Any) -> list[Any]:
+    """One action per environment, from a batch of `action_spec(space)`. Boxes are clipped to their bounds."""
+    if isinstance(space, spaces.Tuple):
+        parts = [split_actions(part, batch.get(str(index))) for index, part in enumerate(space.spaces)]
+        return list(zip(*parts, strict=True))
+    if isinstance(space, spaces.Dict):
+        parts = [split_actions(part, batch.get(str(name))) for name, part in space.spaces.items()]
+        return [dict(zip(space.spaces, action, strict=True)) for action in zip(*parts, strict=True)]
+    values = batch.numpy(force=True).reshape(len(batch), *space.shape)
+    match space:
+        case spaces.Discrete():
+            return (values + space.start).tolist()
+        case spaces.MultiDiscrete():
+            values = values + space.start
+        case spaces.Box():
+            values = values.clip(space.low, space.high) if batch.is_floating_point() else values + space.low
+    return [np.asarray(action) for action in values.astype(space.dtype)]
