@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import filelock
 import numpy as np
@@ -19,11 +19,12 @@ from torchrl.checkpoint import GlobalRNGState, StopOnSignal
 from objectives.recipes.run.checkpoint import LATEST, load_checkpoint, save_checkpoint
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import Interrupted, RunError, first_line, note
-from objectives.recipes.run.files import reporting_write_errors, write_json
+from objectives.recipes.run.files import atomic_write, reporting_write_errors, write_json
 from objectives.recipes.run.ranks import Ranks, choose_device
 from objectives.recipes.run.report import Report
 
 _RUN_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", LATEST)
+_Closable = TypeVar("_Closable", bound=Any)
 
 
 class Stateful(Protocol):
@@ -94,6 +95,10 @@ class Run:
         """The last sentence of a message that ends the run."""
         return f"Continue with: objectives resume {shlex.quote(str(self.path))}"
 
+    def closing(self, resource: _Closable) -> _Closable:
+        """Return `resource`, and call its ``close`` when the run ends, however it ends."""
+        return self._cleanup.enter_context(contextlib.closing(resource))
+
     def start(
         self,
         iterations: int,
@@ -138,10 +143,16 @@ class Run:
         received = signal.Signals[self._stop.signal_name] if self._stop.requested else 0
         due, stop = self._ranks.largest(int(is_due), int(received))
         if due or stop or self.iteration == self._iterations:
-            self._save()
+            self._checkpoint()
         if stop:
             message = f"stopped by {signal.Signals(stop).name}, and saved iteration {self.iteration}."
             raise Interrupted(f"{message} {self.how_to_resume}", stop)
+
+    def save(self, name: str, state: Any) -> None:
+        """Write `state` into the run folder with ``torch.save``."""
+        if self.is_main:
+            with atomic_write(self.path / name) as file:
+                torch.save(state, file)
 
     def finish(self, **results: Any) -> dict[str, Any]:
         """Write ``curve.png`` and ``summary.json``, whose presence marks the run as finished."""
@@ -165,7 +176,7 @@ class Run:
             _refuse_taken(self.path)  # again: it may have been taken while the recipe was being built
             write_json(self.path / "config.json", {**self.config.to_json(), "out": str(self.path.resolve())})
 
-    def _save(self) -> None:
+    def _checkpoint(self) -> None:
         per_rank = self._ranks.gather({name: part.state_dict() for name, part in self._per_rank.items()})
         if self._report is not None:
             self._report.table.sync()

@@ -1,0 +1,168 @@
+"""Three ways to collect rollouts, behind one interface: in this process, in worker processes, or on Ray."""
+
+import contextlib
+import copy
+import functools
+import os
+import signal
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.collectors import Collector, MultiAsyncCollector
+from torchrl.envs import EnvBase
+
+from objectives._extras import require
+from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.ppo.parts import build_env
+from objectives.recipes.ppo.policy import Policy
+from objectives.recipes.run import Run, RunError
+from objectives.recipes.run.errors import first_line
+
+# The done flags say where trajectories end; ids would make the host wait for the device at each step.
+_LEAN = {"track_traj_ids": False, "use_buffers": False, "auto_register_policy_transforms": False}
+
+
+class LocalCollection:
+    """TorchRL's `Collector` in this process. It acts with the live weights, so no step is ever stale."""
+
+    def __init__(self, config: PPOConfig, env: EnvBase, policy: Policy) -> None:
+        self._env = env
+        self._start = functools.partial(
+            Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **_LEAN
+        )
+        self._rollouts = iter(self._start())
+
+    def __next__(self) -> TensorDictBase:
+        return next(self._rollouts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._env.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._env.load_state_dict(state)
+        self._rollouts = iter(self._start())  # a collector holds the last observation that it saw
+
+    def close(self) -> None:
+        """The environment belongs to the caller."""
+
+
+class WorkerCollection:
+    """Workers that collect on the CPU while the learner trains. Each rollout comes from one of them."""
+
+    def __init__(self, config: PPOConfig, policy: Policy, run: Run) -> None:
+        self._config, self._policy, self._run = config, policy, run
+        self._pushed = copy.deepcopy(policy).cpu().requires_grad_(False)  # workers never see half an update
+        self._collector: Any = None
+        self._rollouts: Iterator[TensorDictBase] = iter(())
+
+    def __next__(self) -> TensorDictBase:
+        """Push the present weights, then take the rollout that has waited longest."""
+        self._pushed.load_state_dict(self._policy.state_dict())
+        try:
+            if self._collector is None:  # not before, so that a resumed run starts from its own weights
+                self._collector = self._start(self._env_makers())
+                self._rollouts = iter(self._collector)
+            self._collector.update_policy_weights_()
+            return next(self._rollouts).to(self._run.device)
+        except RunError:
+            raise
+        except Exception as error:  # whatever the environment or the transport raised
+            raise RunError(
+                f"a collection worker failed ({first_line(error)}). {self._run.how_to_resume}"
+            ) from error
+
+    def _env_makers(self) -> list[Callable[[], EnvBase]]:
+        seeds = np.random.SeedSequence([self._run.seed, self._run.iteration]).generate_state(
+            self._config.workers
+        )
+        return [functools.partial(_worker_env, self._config, int(seed >> 1)) for seed in seeds]
+
+    def _start(self, env_makers: list[Callable[[], EnvBase]]) -> Any:
+        return MultiAsyncCollector(
+            env_makers,
+            self._pushed,
+            frames_per_batch=self._config.frames_per_batch,
+            device="cpu",
+            init_fn=_leave_signals_to_the_learner,
+            auto_register_policy_transforms=False,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # workers start afresh, with new seeds
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        """Stop the workers."""
+        if self._collector is not None:
+            self._collector.shutdown(timeout=5)
+
+
+class RayCollection(WorkerCollection):
+    """The workers are Ray actors, on any machines of a cluster."""
+
+    def __init__(self, config: PPOConfig, policy: Policy, run: Run) -> None:
+        super().__init__(config, policy, run)
+        self._ray, self._cleanup = require("ray", "ray"), contextlib.ExitStack()
+        if not self._ray.is_initialized():
+            self._connect(config)
+
+    def _connect(self, config: PPOConfig) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        local = {"address": "local", "num_cpus": config.workers, "include_dashboard": False}
+        cluster = local if config.ray_address is None else {"address": config.ray_address}
+        try:
+            self._ray.init(**cluster, logging_level="error", log_to_driver=False)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise RunError(f"cannot reach Ray at {cluster['address']}: {first_line(error)}") from error
+        self._cleanup.callback(self._ray.shutdown)
+
+    def _start(self, env_makers: list[Callable[[], EnvBase]]) -> Any:
+        from torchrl.collectors import RayWeightUpdater
+        from torchrl.collectors.distributed import RayCollector
+
+        weights = TensorDict.from_module(self._pushed).data
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            # Through the object store, a push waits for no worker and needs no port of its own.
+            updater = RayWeightUpdater(weights, [])
+            collector = RayCollector(
+                env_makers,
+                self._pushed,
+                frames_per_batch=self._config.frames_per_batch,
+                total_frames=torch.iinfo(torch.int64).max,
+                device="cpu",
+                collector_kwargs=[dict(_LEAN) for _ in env_makers],
+                remote_configs={"num_cpus": 1},
+                weight_updater=updater,
+            )
+        updater.__init__(weights, collector.remote_collectors)
+        return collector
+
+    def close(self) -> None:
+        with self._cleanup:
+            super().close()
+
+
+def open_collection(
+    config: PPOConfig, env: EnvBase, policy: Policy, run: Run
+) -> LocalCollection | WorkerCollection:
+    """The collection that ``--collector`` names. ``next`` gives a rollout of ``[envs, time]``."""
+    if config.collector == "sync":
+        return LocalCollection(config, env, policy)
+    return (RayCollection if config.collector == "ray" else WorkerCollection)(config, policy, run)
+
+
+def _worker_env(config: PPOConfig, seed: int) -> EnvBase:
+    torch.manual_seed(seed)  # for the policy's sampling
+    return build_env(config, num_envs=config.num_envs, device=torch.device("cpu"), seed=seed)
+
+
+def _leave_signals_to_the_learner() -> None:
+    """A terminal signals every process, but the learner needs its workers until it has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

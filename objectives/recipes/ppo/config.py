@@ -1,0 +1,128 @@
+"""The options of ``objectives train ppo`` and ``objectives train mappo``."""
+
+import dataclasses
+from typing import ClassVar, Literal
+
+from objectives.recipes.run import RunConfig, RunError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PPOConfig(RunConfig):
+    """Train a policy with PPO. Under torchrun, the sizes are totals that the processes share."""
+
+    recipe: ClassVar[str] = "ppo"
+
+    env: str = "golf"
+    """golf (built in, with a composite action), a Gymnasium id, or vmas:SCENARIO."""
+    frames: int = 300_000
+    """Environment steps to train on, rounded up to whole batches."""
+    num_envs: int = 16
+    """Environments that are stepped side by side; in each worker, if there are workers."""
+    frames_per_batch: int = 2048
+    """Steps to collect for each update."""
+    epochs: int = 10
+    """Passes over each batch."""
+    minibatch_size: int = 256
+    """Steps in each optimiser step."""
+    eval_episodes: int = 32
+    """Episodes that measure the policy before and after the training."""
+
+    lr: float = 1e-3
+    """Adam's learning rate."""
+    anneal_lr: bool = True
+    """Lower the learning rate linearly to 0."""
+    max_grad_norm: float | None = 0.5
+    """The bound on the gradient's norm."""
+    gamma: float = 0.99
+    """The discount."""
+    gae_lambda: float = 0.95
+    """GAE's trade of variance for bias."""
+
+    clip: float | None = 0.2
+    """How far the ratio may move from 1. None, with a KL penalty, gives the penalty form of PPO."""
+    value_coef: float = 0.5
+    """The weight of the critic's squared error."""
+    value_clip: float | None = None
+    """How far a value may move from the stored one."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    kl_coef: float | None = None
+    """The weight of a KL penalty against the old policy. By default none, or 0.2 with --kl-target."""
+    kl_target: float | None = None
+    """Adapt the penalty's weight to keep the KL near this."""
+    kl_estimator: Literal["exact", "k1", "k2", "k3", "abs"] = "exact"
+    """How the penalty's KL is computed."""
+
+    hidden: tuple[int, ...] = (64, 64)
+    """The widths of the hidden layers, in the actor and in the critic."""
+    tanh: bool = False
+    """Squash bounded actions with a tanh, where otherwise the environment clips them."""
+    normalize_observations: bool = True
+    """Standardise observations by their running moments."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running deviation of the discounted return."""
+
+    collector: Literal["sync", "async", "ray"] = "sync"
+    """Collect in this process, in worker processes while it trains, or in Ray actors."""
+    workers: int = 2
+    """The number of worker processes or Ray actors."""
+    max_age: int | None = None
+    """Drop the steps that a policy more than this many updates old has taken. By default, twice --workers."""
+    ray_address: str | None = None
+    """The Ray cluster to join. By default a local one is started."""
+
+    compile: bool = False
+    """Compile the update, and on CUDA capture it as a graph."""
+    bf16: bool = False
+    """Run the hidden layers under bfloat16 autocast."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("frames", "num_envs", "frames_per_batch", "epochs", "minibatch_size", "workers")
+        self.require_positive("eval_episodes", "lr", "max_grad_norm", "clip", "value_coef", "value_clip")
+        self.require_positive("kl_target")
+        self.require_between("entropy_coef", "kl_coef", "max_age", low=0)
+        self.require_between("gamma", "gae_lambda", low=0, high=1)
+        if not self.hidden or min(self.hidden) < 1:
+            raise RunError(f"--hidden needs one or more widths above 0, but is {list(self.hidden)}.")
+        if self.frames_per_batch % self.num_envs:
+            sizes = f"--frames-per-batch ({self.frames_per_batch}) must be a multiple of"
+            raise RunError(f"{sizes} --num-envs ({self.num_envs}).")
+        if self.kl_target is not None and self.kl_coef == 0:
+            raise RunError("--kl-target cannot adapt a --kl-coef of 0. Give one above 0, or leave it out.")
+        if self.ray_address is not None and self.collector != "ray":
+            raise RunError("--ray-address needs --collector ray.")
+
+    @property
+    def iterations(self) -> int:
+        """The number of batches in the run."""
+        return -(-self.frames // self.frames_per_batch)
+
+    def share_of(self, world_size: int) -> "PPOConfig":
+        """These options, with the sizes that fall to one of `world_size` processes."""
+        if self.num_envs % world_size or self.minibatch_size % world_size:
+            sizes = f"--num-envs ({self.num_envs}) and --minibatch-size ({self.minibatch_size})"
+            raise RunError(f"{sizes} must be multiples of the number of processes ({world_size}).")
+        return dataclasses.replace(
+            self,
+            num_envs=self.num_envs // world_size,
+            minibatch_size=self.minibatch_size // world_size,
+            frames_per_batch=self.frames_per_batch // world_size,
+            frames=self.iterations * self.frames_per_batch // world_size,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MAPPOConfig(PPOConfig):
+    """Train a team with MAPPO: one policy that the agents share, and a critic that sees them all."""
+
+    recipe: ClassVar[str] = "mappo"
+
+    env: str = "vmas:balance"
+    """vmas:SCENARIO."""
+    num_envs: int = 64
+    """Environments that are stepped side by side; in each worker, if there are workers."""
+    frames_per_batch: int = 6400
+    """Steps to collect for each update."""
+    minibatch_size: int = 400
+    """Steps in each optimiser step."""
