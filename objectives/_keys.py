@@ -1,0 +1,54 @@
+"""Nested keys: how they are spelt, shown and changed."""
+
+from collections.abc import Iterable
+
+from tensordict import TensorDictBase, unravel_key
+
+Key = str | tuple[str, ...]
+
+
+def as_key(name: str, key: object) -> Key:
+    """The one spelling of a key: a string, or a flat tuple of two or more."""
+    try:
+        flat = unravel_key(key)
+    except (RuntimeError, TypeError):
+        flat = None
+    if not flat:
+        raise ValueError(f"{name} must be a key (a string or a tuple of strings), got {key!r}.")
+    return flat
+
+
+def path(key: Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def join(*keys: Key) -> Key:
+    names = tuple(name for key in keys for name in path(key))
+    return names[0] if len(names) == 1 else names
+
+
+def with_suffix(key: Key, suffix: str) -> Key:
+    return join(path(key)[:-1], path(key)[-1] + suffix)
+
+
+def under_next(key: Key) -> Key:
+    return key if path(key)[0] == "next" else join("next", key)
+
+
+def show(key: Key) -> str:
+    return f'"{key}"' if isinstance(key, str) else "(" + ", ".join(map(show, key)) + ")"
+
+
+def show_all(keys: Iterable[Key], most: int = 30) -> str:
+    shown = [show(key) for key in keys]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "nothing"
+
+
+def missing(keys: Iterable[Key], batch: TensorDictBase, advice: str) -> KeyError:
+    """The error for an entry that is under none of `keys`."""
+    wanted = " or ".join(map(show, keys))
+    return KeyError(f"{wanted} is not in the batch, which has {show_all(leaf_keys(batch))}. {advice}")
+
+
+def leaf_keys(batch: TensorDictBase) -> list[Key]:
+    return sorted(batch.keys(True, True), key=path)

@@ -1,0 +1,51 @@
+"""The few tensor operations that the laws on precision and extremes rest on."""
+
+import torch
+from torch import Tensor
+
+from objectives._checks import Scalar
+
+MAX_LOG_RATIO = 20.0
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float32, or as it is when that is float64."""
+    return x if x.dtype is torch.float32 or x.dtype is torch.float64 else x.float()
+
+
+def constant(x: Tensor) -> Tensor:
+    return widen(x.detach() if x.requires_grad else x)
+
+
+def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def bound(x: Tensor, low: Scalar | None, high: Scalar | None) -> Tensor:
+    """`clamp`, for bounds that may be missing, or scheduled tensors that live on the host."""
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        zero = x.new_zeros(())  # adding a host scalar moves it without a copy that waits
+        return x.clamp(
+            None if low is None else (zero + low).to(x.dtype),
+            None if high is None else (zero + high).to(x.dtype),
+        )
+    return x if low is None and high is None else x.clamp(low, high)
+
+
+def within(x: Tensor, limit: Scalar | None) -> Tensor:
+    return x if limit is None else bound(x, -limit, limit)
+
+
+def outside(x: Tensor, low: Scalar | None, high: Scalar | None) -> Tensor:
+    """Where `x` lies beyond a bound. A NaN does not, so that nothing replaces and hides it."""
+    return (bound(x, low, high) - x).abs() > 0
+
+
+def align(mask: Tensor, x: Tensor) -> Tensor:
+    """`mask` with trailing 1s, so that it broadcasts over the features of `x`."""
+    return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)) if x.ndim > mask.ndim else mask
+
+
+def same_but_for_ones(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether `shape` is `wanted`, followed by nothing but 1s."""
+    return shape[: len(wanted)] == wanted and all(size == 1 for size in shape[len(wanted) :])

@@ -1,0 +1,17 @@
+"""Advantage modules. They run before the loss, write into the batch, and carry no gradient."""
+
+from objectives.advantages.gae import GAE
+from objectives.advantages.group import GDPO, FlagUniformGroups, GroupAdvantage
+from objectives.advantages.tokens import LengthAdaptive, ReinforcePlusPlus, TokenGAE
+from objectives.advantages.whiten import Whiten
+
+__all__ = [
+    "GAE",
+    "GDPO",
+    "FlagUniformGroups",
+    "GroupAdvantage",
+    "LengthAdaptive",
+    "ReinforcePlusPlus",
+    "TokenGAE",
+    "Whiten",
+]

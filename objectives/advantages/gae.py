@@ -1,0 +1,132 @@
+"""Generalised advantage estimation over environment steps."""
+
+import torch
+from torch import Tensor, nn
+from torchrl.modules import set_recurrent_mode
+
+from objectives._checks import Scalar, check_number, check_type
+from objectives._keys import Key, join, missing, under_next
+from objectives._numerics import align
+from objectives.advantages.scan import discounted_sum, shift_left
+from objectives.batch_module import BatchModule
+from objectives.layout import Keys, Steps
+from objectives.scoring.workspace import Workspace, check_module, keys_in, output_key, state_keys
+from objectives.selection import Selection
+from objectives.view import BatchView
+
+
+class GAE(BatchModule):
+    """A[t] = δ[t] + γλ·A[t + 1], with δ[t] = r[t] + γ·V(next state) - V(state) (Schulman et al., 2016).
+
+    Writes `advantage` and `value_target` with a trailing 1, as TorchRL does, and the critic's values.
+    A terminated step has no future value; a truncated one bootstraps from its own next state. The sum stops
+    at `done`, at a masked step, before `is_init`, and where `traj_ids` change. Time is the batch dimension
+    named `"time"`, or else the last.
+
+    Args:
+        critic: Writes `state_value`; it may be recurrent. With `None`, `state_value` and
+            `("next", "state_value")` are read from the batch.
+        gamma: The discount.
+        lmbda: From 0, one-step errors, to 1, whole returns.
+        layout: `Steps()` or `Agents()`.
+    """
+
+    layout: Steps
+
+    def __init__(
+        self, critic: nn.Module | None, *, gamma: Scalar, lmbda: Scalar, layout: Steps = Steps()
+    ) -> None:
+        super().__init__(layout)
+        check_type("GAE's layout", layout, Steps, "Steps() or Agents() (for tokens use TokenGAE)")
+        check_number("gamma", gamma, high=1)
+        check_number("lmbda", lmbda, high=1)
+        if critic is not None:
+            check_module("critic", critic)
+        self.critic = critic
+        self.gamma = gamma
+        self.lmbda = lmbda
+        self.set_keys()
+
+    def set_keys(self, **keys: Keys | None) -> None:
+        """Replace keys of the layout, as `Objective.set_keys` does."""
+        layout = self.layout = self.layout._with_keys(**keys)
+        states = [layout.state_value] if self.critic is None else keys_in(self.critic)
+        reads = [*states, *map(under_next, states), layout.reward, layout.done, layout.terminated]
+        self._declare(reads, [layout.advantage, layout.value_target])
+
+    def _write(self, view: BatchView) -> None:
+        layout, real = self.layout, view.real()
+        names = view.batch.names
+        time = names.index("time") if "time" in names else view.batch.ndim - 1
+        reward, terminated = view.number(layout.reward), view.flag(layout.terminated)
+        stops = view.flag(layout.done) | terminated
+        if 0 in view.shape:
+            for key in (layout.advantage, layout.value_target):
+                view.write(key, reward.new_zeros(*view.shape, 1))
+            return
+        for border in _borders(view, layout, real, time):
+            stops = stops | border
+        if self.critic is not None:
+            _write_values(self.critic, view, real, stops, time)
+
+        value, next_value = view.number(layout.state_value), view.number(under_next(layout.state_value))
+        delta = real.blank(reward + self.gamma * next_value.masked_fill(terminated, 0) - value)
+        decay = (~stops).to(delta.dtype) * (self.gamma * self.lmbda)
+        advantage = real.blank(
+            discounted_sum(delta.movedim(time, -1), decay.movedim(time, -1)).movedim(-1, time)
+        )
+        view.write(layout.advantage, advantage.unsqueeze(-1))
+        view.write(layout.value_target, real.blank(advantage + value).unsqueeze(-1))
+
+
+def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list[Tensor]:
+    """Flags for the steps whose successor in the batch is not their successor in a trajectory."""
+    borders = []
+    if layout.traj_ids is not None and view.has(layout.traj_ids):
+        ids = view.read(layout.traj_ids)
+        borders.append(ids != ids.roll(-1, time))
+    if view.find("is_init") is not None:
+        borders.append(shift_left(view.flag("is_init"), True, time))
+    if real.mask is not None:
+        borders.append(~(real.mask & shift_left(real.mask, False, time)))
+    return borders
+
+
+def _write_values(critic: nn.Module, view: BatchView, real: Selection, stops: Tensor, time: int) -> None:
+    key = output_key(critic, view, view.layout.state_value, "critic")
+    states = state_keys(critic)
+    for name in keys_in(critic):
+        if name not in (*states, "is_init") and view.batch.get(join("next", name), None) is None:
+            raise missing([join("next", name)], view.batch, "The critic needs it to value the next state.")
+    now, later = Workspace(view, real), Workspace(view, real, view.batch.get("next"))
+    if states:
+        next_value = _recurrent_values(critic, key, states, now, later, stops, time)
+    else:
+        now.run(critic)
+        later.run(critic)
+        next_value = later.entries.get(key)
+    view.batch.set(key, now.entries.get(key))
+    view.batch.set(under_next(key), next_value)
+
+
+def _recurrent_values(
+    critic: nn.Module, key: Key, states: list[Key], now: Workspace, later: Workspace, stops: Tensor, time: int
+) -> Tensor:
+    """Run whole sequences for the values, then one step more from the state at each sequence's end."""
+    view = now.view
+    if time != view.batch.ndim - 1:
+        raise ValueError(f"A recurrent critic needs time last, but the batch's names are {view.batch.names}.")
+    ends = stops.all(-1) if view.has_sequences else stops.clone()
+    ends[..., -1] = True
+    is_init = view.tensor("is_init", "A recurrent critic needs it: add TorchRL's InitTracker.")
+    starts = is_init | align(ends.roll(1, -1), is_init)
+    now.entries.set("is_init", starts)
+    with set_recurrent_mode(True):
+        now.run(critic)
+    later.entries.set("is_init", torch.zeros_like(starts))
+    for state in states:
+        later.entries.set(state, now.entries.get(join("next", state)))
+    with set_recurrent_mode(False):
+        later.run(critic)
+    value = now.entries.get(key)
+    return torch.where(align(ends, value), later.entries.get(key), value.roll(-1, time))

@@ -1,0 +1,177 @@
+"""Advantages that compare the answers to one prompt with each other."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from objectives._checks import check_choice, check_number
+from objectives._distributed import Group
+from objectives._keys import Key, as_key, show
+from objectives._numerics import constant, same_but_for_ones
+from objectives.advantages.grouping import BASELINES, Groups, check_rewards, sample_rewards
+from objectives.advantages.whiten import whiten
+from objectives.batch_module import BatchModule
+from objectives.layout import Layout, Tokens
+from objectives.selection import Selection
+from objectives.view import BatchView
+
+
+class GroupAdvantage(BatchModule):
+    """(reward - baseline) / (deviation + eps), one number per sample.
+
+    Groups go by `group_id`, in any order and of any sizes. Masked samples are absent; filtered ones count.
+    A group of one, or of equal rewards, gets exactly 0 from every baseline but `"given"`.
+
+    Args:
+        baseline: The group's `"mean"` (GRPO); the mean of the others, `"leave_one_out"` (RLOO); the mean
+            weighted by length, `"length_weighted"` (OPO); or `"given"` in `reward_baseline` (ReMax).
+        scale: The unbiased deviation of the rewards of the `"group"` or of the `"batch"`, or `None`
+            (Dr. GRPO). Where it is exactly 0, nothing is divided.
+        eps: Added to the deviation.
+        layout: Where things are.
+        process_group: The ranks that groups may span. Equal ids on two ranks are then one group.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(
+        ...     token_mask=torch.ones(4, 3, dtype=torch.bool),
+        ...     group_id=torch.tensor([7, 2, 7, 2]),
+        ...     next={"reward": torch.tensor([1.0, 10.0, 3.0, 20.0])},
+        ...     batch_size=[4],
+        ... )
+        >>> GroupAdvantage(scale=None)(batch)["advantage"]
+        tensor([-1., -5.,  1.,  5.])
+    """
+
+    def __init__(
+        self,
+        *,
+        baseline: str = "mean",
+        scale: str | None = "group",
+        eps: float = 1e-6,
+        layout: Layout = Tokens(),
+        process_group: Group = None,
+    ) -> None:
+        super().__init__(layout)
+        check_choice("baseline", baseline, (*BASELINES, "given"))
+        check_choice("scale", scale, ("group", "batch", None))
+        check_number("eps", eps)
+        self.baseline = baseline
+        self.scale = scale
+        self.eps = eps
+        self.process_group = process_group
+        given = [layout.reward_baseline] if baseline == "given" else []
+        self._declare([layout.reward, layout.group_id, *given], [layout.advantage])
+
+    def _write(self, view: BatchView) -> None:
+        reward = view.tensor(self.layout.reward)
+        shape = reward.shape if same_but_for_ones(reward.shape, view.batch.shape) else view.batch.shape
+        view.write(self.layout.advantage, self._advantage(view).reshape(shape))
+
+    def _advantage(self, view: BatchView) -> Tensor:
+        given = self.baseline == "given"
+        keys = [self.layout.reward, self.layout.reward_baseline] if given else [self.layout.reward]
+        rewards = sample_rewards(view, keys)
+        if given and self.scale is None:  # needs no groups
+            check_rewards(view, rewards, keys)
+            real = view.real().of_sequences()
+            return real.blank((rewards[:, 0] - rewards[:, 1]).reshape(real.shape))
+        groups = Groups(view, rewards, keys, self.process_group)
+        gap = groups.rewards[:, :1] - groups.rewards[:, 1:] if given else BASELINES[self.baseline](groups)
+        return groups.local(gap / _divisor(groups, self.scale, self.eps)[:, :1])
+
+
+class GDPO(BatchModule):
+    """Several rewards, each normalised within its group, then weighted, added and whitened over the samples.
+
+    Adding them first would let the reward with the largest spread drown the others (Liu et al., 2026).
+
+    Args:
+        weights: `{reward key: weight}`; or a list of weights, one for each column of a `[B, K]` reward.
+        baseline: As in `GroupAdvantage`, but not `"given"`.
+        scale: As in `GroupAdvantage`.
+        eps: As in `GroupAdvantage`.
+        layout: Where things are.
+        process_group: The ranks that groups may span.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[Key, float] | Sequence[float],
+        *,
+        baseline: str = "mean",
+        scale: str | None = "group",
+        eps: float = 1e-6,
+        layout: Layout = Tokens(),
+        process_group: Group = None,
+    ) -> None:
+        super().__init__(layout)
+        if not isinstance(weights, Mapping | list | tuple) or not weights:
+            raise ValueError(f"weights must be {{reward key: weight}} or a list of weights, got {weights!r}.")
+        self.keys = [as_key("A reward", key) for key in weights] if isinstance(weights, Mapping) else None
+        self.weights = list(weights.values() if isinstance(weights, Mapping) else weights)
+        for weight in self.weights:
+            check_number("A weight", weight, low=-math.inf)
+        check_choice("baseline", baseline, BASELINES)
+        self._each = GroupAdvantage(baseline=baseline, scale=scale, eps=eps, layout=layout)
+        self.process_group = process_group
+        self._declare([*(self.keys or [layout.reward]), layout.group_id], [layout.advantage])
+
+    def _write(self, view: BatchView) -> None:
+        rewards = self._columns(view) if self.keys is None else sample_rewards(view, self.keys)
+        groups = Groups(
+            view, rewards, self.keys or [self.layout.reward] * len(self.weights), self.process_group
+        )
+        apart = BASELINES[self._each.baseline](groups) / _divisor(groups, self._each.scale, self._each.eps)
+        total = (apart * apart.new_tensor(self.weights)).sum(1)
+        view.write(
+            self.layout.advantage, groups.local(whiten(total, Selection(None, total.shape), (0,), None))
+        )
+
+    def _columns(self, view: BatchView) -> Tensor:
+        rewards, wanted = constant(view.tensor(self.layout.reward)), (*view.batch.shape, len(self.weights))
+        if not same_but_for_ones(rewards.shape, wanted):
+            raise ValueError(
+                f"{show(self.layout.reward)} has shape {list(rewards.shape)}, but needs a column for each "
+                f"weight, {list(wanted)}. For rewards under keys of their own, give weights as a mapping."
+            )
+        return rewards
+
+
+class FlagUniformGroups(BatchModule):
+    """Flags the samples of groups whose rewards are all equal, so that `Drop(key)` can leave them out.
+
+    Their advantage is 0 anyway, but they would dilute the mean and still pay the KL penalty.
+
+    Args:
+        key: The flag to write.
+        layout: Where things are.
+        process_group: The ranks that groups may span.
+    """
+
+    def __init__(
+        self, key: Key = "uniform_group", *, layout: Layout = Tokens(), process_group: Group = None
+    ) -> None:
+        super().__init__(layout)
+        self.key = as_key("key", key)
+        self.process_group = process_group
+        self._declare([layout.reward, layout.group_id], [])
+        self.out_keys = [self.key]
+
+    def _write(self, view: BatchView) -> None:
+        keys = [self.layout.reward]
+        groups = Groups(view, sample_rewards(view, keys), keys, self.process_group)
+        view.batch.set(self.key, groups.local(groups.sum(groups.above_lowest()) == 0))
+
+
+def _divisor(groups: Groups, scale: str | None, eps: float) -> Tensor:
+    if scale is None:
+        return torch.ones_like(groups.rewards)
+    if scale == "group":
+        variance = groups.sum(groups.centred() ** 2) / (groups.size() - 1).clamp_min(1)
+    else:
+        shifted = groups.rewards - groups.rewards[:1]
+        variance = ((shifted - shifted.mean(0)) ** 2).sum(0, keepdim=True) / max(len(shifted) - 1, 1)
+    return torch.where(variance == 0, 1, variance.sqrt() + eps)

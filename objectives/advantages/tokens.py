@@ -1,0 +1,182 @@
+"""Advantages per token. Tokens that the policy did not choose are skipped, and cost no discount."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from objectives._checks import Scalar, check_choice, check_number, check_type
+from objectives._distributed import Group
+from objectives._keys import Key
+from objectives.advantages.group import GroupAdvantage
+from objectives.advantages.grouping import BASELINES, check_rewards, sample_rewards
+from objectives.advantages.scan import discounted_sum, shift_left
+from objectives.advantages.whiten import whiten
+from objectives.batch_module import BatchModule
+from objectives.kl import KL
+from objectives.layout import Tokens
+from objectives.scoring.scores import NO_OLD_LOG_PROB
+from objectives.scoring.workspace import Workspace, check_module, keys_in
+from objectives.selection import Selection
+from objectives.view import BatchView
+
+
+@dataclass(frozen=True)
+class LengthAdaptive:
+    """λ = 1 - 1 / max(alpha · length, 1), so that long answers keep their credit (Yue et al., 2025)."""
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        check_number("alpha", self.alpha, above=0)
+
+    def __call__(self, lengths: Tensor) -> Tensor:
+        return 1 - 1 / (self.alpha * lengths).clamp_min(1)
+
+
+class _TokenReturns(BatchModule):
+    """What the estimators share: the discount, and the one way in which a KL enters the reward."""
+
+    layout: Tokens
+
+    def __init__(self, gamma: Scalar, kl: KL | None, layout: Tokens, reads: list[Key]) -> None:
+        super().__init__(layout)
+        check_type(f"{type(self).__name__}'s layout", layout, Tokens, "Tokens()")
+        check_number("gamma", gamma, high=1)
+        if kl is not None:
+            check_type("kl", kl, KL, "a KL(coef)")
+            check_choice("The estimator of a KL in the reward", kl.estimator, ("k1", "k2", "k3", "abs"))
+            reads = [*reads, layout.old_log_prob, layout.ref_log_prob]
+        self.gamma = gamma
+        self.kl = kl
+        self._declare([layout.token_mask, layout.reward, *reads], [layout.advantage, layout.value_target])
+
+    def _rewards(self, view: BatchView, valid: Selection) -> Tensor:
+        keys = [self.layout.reward]
+        check_rewards(view, sample_rewards(view, keys), keys)
+        reward = view.number(self.layout.reward)
+        return valid.blank(reward) if reward.shape == view.shape else _on_last_token(reward, valid)
+
+    def _penalty(self, view: BatchView, valid: Selection) -> Tensor | float:
+        if self.kl is None:
+            return 0.0
+        old = view.log_prob(self.layout.old_log_prob, NO_OLD_LOG_PROB)
+        return valid.blank(self.kl.coef * self.kl(old, view.log_prob(self.layout.ref_log_prob)))
+
+
+class TokenGAE(_TokenReturns):
+    """GAE along each answer, which ends at its last chosen token. Writes `advantage` and `value_target`.
+
+    The reward is one per token, or one per answer, which goes to its last chosen token.
+
+    Args:
+        critic: Writes `state_value`: at position `t`, the value before `tokens[:, t]` is chosen. With
+            `None` it is read from the batch.
+        gamma: The discount.
+        lmbda: A number, or `LengthAdaptive(alpha)`.
+        kl: Each token's reward loses `kl.coef` times KL(old ‖ ref).
+        value_lmbda: A λ of its own for `value_target`.
+        layout: Where things are.
+    """
+
+    def __init__(
+        self,
+        critic: nn.Module | None,
+        *,
+        gamma: Scalar,
+        lmbda: Scalar | LengthAdaptive,
+        kl: KL | None = None,
+        value_lmbda: Scalar | LengthAdaptive | None = None,
+        layout: Tokens = Tokens(),
+    ) -> None:
+        if critic is not None:
+            check_module("critic", critic)
+        super().__init__(gamma, kl, layout, [layout.state_value] if critic is None else keys_in(critic))
+        for name, value in (("lmbda", lmbda), ("value_lmbda", lmbda if value_lmbda is None else value_lmbda)):
+            if not isinstance(value, LengthAdaptive):
+                check_number(name, value, high=1)
+        self.critic = critic
+        self.lmbda = lmbda
+        self.value_lmbda = value_lmbda
+
+    def _write(self, view: BatchView) -> None:
+        layout, valid = self.layout, view.decisions()
+        reward = self._rewards(view, valid) - self._penalty(view, valid)
+        if self.critic is not None:
+            space = Workspace(view, valid)
+            space.run(self.critic)
+            view.write(layout.state_value, valid.blank(space.value(self.critic)))
+        value = valid.blank(view.number(layout.state_value))
+        next_value = shift_left(_to_go(value, 0.0, valid), 0)
+        delta = valid.blank(reward + self.gamma * next_value - value)
+
+        def estimate(lmbda: Scalar | LengthAdaptive) -> Tensor:
+            if isinstance(lmbda, LengthAdaptive):
+                lmbda = lmbda(valid.sequence_sum(torch.ones_like(delta)))
+            return valid.blank(_to_go(delta, self.gamma * lmbda, valid))
+
+        advantage = estimate(self.lmbda)
+        view.write(layout.advantage, advantage)
+        view.write(
+            layout.value_target,
+            value + (advantage if self.value_lmbda is None else estimate(self.value_lmbda)),
+        )
+
+
+class ReinforcePlusPlus(_TokenReturns):
+    """Each token's discounted return, whitened over all tokens of the batch (Hu et al., 2025).
+
+    Writes `advantage`, and the return before whitening as `value_target`.
+
+    Args:
+        gamma: The discount.
+        baseline: One of `GroupAdvantage`'s, taken from each answer's reward first.
+        kl: Each token's reward loses `kl.coef` times KL(old ‖ ref).
+        kl_to_go: Whether a token also pays for the KL of later ones. If not, only for its own, as in NeMo-RL.
+        layout: Where things are.
+        process_group: The ranks that share the groups and the whitening.
+    """
+
+    def __init__(
+        self,
+        *,
+        gamma: Scalar = 1.0,
+        baseline: str | None = None,
+        kl: KL | None = None,
+        kl_to_go: bool = True,
+        layout: Tokens = Tokens(),
+        process_group: Group = None,
+    ) -> None:
+        check_choice("baseline", baseline, (None, *BASELINES, "given"))
+        centre = None
+        if baseline is not None:
+            centre = GroupAdvantage(baseline=baseline, scale=None, layout=layout, process_group=process_group)
+        super().__init__(gamma, kl, layout, [] if centre is None else centre.in_keys)
+        self._centre = centre
+        self.kl_to_go = kl_to_go
+        self.process_group = process_group
+
+    def _write(self, view: BatchView) -> None:
+        valid = view.decisions()
+        centred = None if self._centre is None else self._centre._advantage(view).reshape(-1, 1)
+        reward, penalty = self._rewards(view, valid), self._penalty(view, valid)
+        if centred is not None:  # the baseline comes off at the end, where a final reward arrives
+            reward = (
+                reward - _on_last_token(valid.sequence_sum(reward), valid) + _on_last_token(centred, valid)
+            )
+        if self.kl_to_go:
+            returns = _to_go(reward - penalty, self.gamma, valid)
+        else:
+            returns = _to_go(reward, self.gamma, valid) - penalty
+        view.write(self.layout.value_target, valid.blank(returns))
+        view.write(self.layout.advantage, valid.blank(whiten(returns, valid, (0, 1), self.process_group)))
+
+
+def _to_go(x: Tensor, decay: Scalar, valid: Selection) -> Tensor:
+    """The discounted sum over this and later chosen tokens. Other positions pass it on as it is."""
+    return discounted_sum(x, torch.where(valid.dense(x.device), decay * torch.ones_like(x), 1))
+
+
+def _on_last_token(reward: Tensor, valid: Selection) -> Tensor:
+    chosen = valid.dense(reward.device)
+    return torch.where(chosen & (chosen.cumsum(-1) == valid.lengths()), reward, 0)

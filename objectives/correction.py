@@ -1,0 +1,47 @@
+"""Importance weights for the gap between the policy that sampled and the one that is trained."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from objectives._checks import Scalar, check_bound, check_choice
+from objectives._numerics import bound, clamp_log_ratio, outside
+from objectives.decisions import Decisions
+
+
+@dataclass(kw_only=True)
+class Correction:
+    """Multiplies the policy term by the constant w = exp(old_log_prob - generation_log_prob).
+
+    Attributes:
+        level: `"action"` takes each decision's own w, `"sequence"` the product over its sequence, and
+            `"geometric"` their geometric mean.
+        mode: Beyond a bound, `"truncate"` clamps w and `"mask"` makes it 0. Denominators stay as they are.
+        min_weight: The lower bound.
+        max_weight: The upper bound.
+    """
+
+    level: str = "action"
+    mode: str = "truncate"
+    min_weight: Scalar | None = None
+    max_weight: Scalar | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("level", self.level, ("action", "sequence", "geometric"))
+        check_choice("mode", self.mode, ("truncate", "mask"))
+        low, high = self.min_weight, self.max_weight
+        check_bound("min_weight", low)
+        check_bound("max_weight", high, above=0)
+        if isinstance(low, int | float) and isinstance(high, int | float) and low > high:
+            raise ValueError(f"min_weight={low} is over max_weight={high}. Swap them.")
+
+    def __call__(self, step: Decisions) -> Tensor:
+        gap = clamp_log_ratio(step.old_log_prob - step.read_log_prob(step.layout.generation_log_prob))
+        if self.level == "sequence":
+            gap = clamp_log_ratio(step.sequence_sum(gap))
+        elif self.level == "geometric":
+            gap = step.sequence_mean(gap)
+        weight = gap.exp()
+        if self.mode == "truncate":
+            return bound(weight, self.min_weight, self.max_weight)
+        return weight.masked_fill(outside(weight, self.min_weight, self.max_weight), 0)

@@ -1,0 +1,151 @@
+"""The KL penalty: its estimators, its clamps and its coefficient, for the loss and the reward alike."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from objectives._checks import Scalar, check_bound, check_choice, check_number, check_part
+from objectives._distributed import Group, sum_over, world_size
+from objectives._numerics import MAX_LOG_RATIO, clamp_log_ratio, widen, within
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """exp(d) - 1 - d. Both parts stop at the same d, or the gradient beyond it would point the wrong way."""
+    return clamp_log_ratio(log_ratio).expm1() - log_ratio.clamp_max(MAX_LOG_RATIO)
+
+
+# Each takes d = log b - log a at a sample of a (Schulman, "Approximating KL divergence", 2020).
+_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
+    "k1": lambda d: -d,
+    "k2": lambda d: 0.5 * d * d,
+    "k3": k3,
+    "abs": lambda d: d.abs(),
+}
+
+
+@dataclass(frozen=True)
+class Band:
+    """RLlib's rule: times 1.5 above twice the target, times 0.5 below half of it."""
+
+    target: float
+
+    def __post_init__(self) -> None:
+        check_number("target", self.target, above=0)
+
+    def __call__(self, measured: float, steps: float) -> float:
+        return 1.5 if measured > 2 * self.target else 0.5 if measured < 0.5 * self.target else 1.0
+
+
+@dataclass(frozen=True)
+class Proportional:
+    """Times 1 + clip(measured / target - 1, ±0.2) · steps / horizon (Ziegler et al., 2019).
+
+    One update counts as a horizon at most, so that the coefficient keeps its sign.
+    """
+
+    target: float
+    horizon: float
+
+    def __post_init__(self) -> None:
+        check_number("target", self.target, above=0)
+        check_number("horizon", self.horizon, above=0)
+
+    def __call__(self, measured: float, steps: float) -> float:
+        error = min(max(measured / self.target - 1, -0.2), 0.2)
+        return 1 + error * min(steps / self.horizon, 1)
+
+
+class KL(nn.Module):
+    """A KL penalty. Give the same object to a loss and to an advantage module, and they agree.
+
+    Args:
+        coef: The coefficient, kept in the buffer `coef`, which no cast of the module narrows. A tensor
+            is followed as you change it in place; with `adapt` it only gives the first value.
+        estimator: With d = log b - log a: `"k1"` is -d, `"k2"` d²/2, `"k3"` exp(d) - 1 - d and `"abs"` |d|.
+            `"exact"` uses the stored distribution parameters and no clamp.
+        input_clamp: Bounds d on both sides.
+        output_clamp: Bounds the estimate on both sides.
+        adapt: `Band`, `Proportional`, or any function from `(measured, steps)` to a factor.
+
+    Examples:
+        >>> kl = KL(0.1, estimator="k1", adapt=Band(0.01))
+        >>> kl(torch.tensor([-1.0]), torch.tensor([-1.5]))
+        tensor([0.5000])
+        >>> kl.update(0.5)
+        >>> round(kl.coef.item(), 6)
+        0.15
+    """
+
+    coef: Tensor
+
+    def __init__(
+        self,
+        coef: Scalar,
+        *,
+        estimator: str = "k3",
+        input_clamp: Scalar | None = 20.0,
+        output_clamp: Scalar | None = 10.0,
+        adapt: Callable[[float, float], float] | None = None,
+    ) -> None:
+        super().__init__()
+        check_number("coef", coef)
+        check_choice("estimator", estimator, (*_ESTIMATORS, "exact"))
+        check_bound("input_clamp", input_clamp, above=0)
+        check_bound("output_clamp", output_clamp, above=0)
+        if adapt is not None:
+            check_part("adapt", adapt, "Band(target) or Proportional(target, horizon)")
+            check_number("An adaptive coef, which only changes by factors,", coef, above=0)
+        self.estimator = estimator
+        self.input_clamp = input_clamp
+        self.output_clamp = output_clamp
+        self.adapt = adapt
+        self._scheduled = isinstance(coef, Tensor) and adapt is None
+        own = torch.as_tensor(coef, dtype=torch.float64).clone()
+        self.register_buffer("coef", coef if isinstance(coef, Tensor) and self._scheduled else own)
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """Estimate KL(a ‖ b), unscaled, from both policies' log-probs of samples of `a`."""
+        if self.estimator == "exact":
+            raise ValueError('estimator="exact" needs distributions, not log-probs. Use "k3" here.')
+        if a.shape != b.shape:
+            raise ValueError(
+                f"The log-probs have shapes {list(a.shape)} and {list(b.shape)}, but must agree."
+            )
+        log_ratio = within(widen(b) - widen(a), self.input_clamp)
+        return within(_ESTIMATORS[self.estimator](log_ratio), self.output_clamp)
+
+    def update(self, measured: Scalar, *, steps: float = 1, process_group: Group = None) -> None:
+        """Adapt the coefficient. Call it once per rollout; nothing else changes it.
+
+        Args:
+            measured: The KL that the loss reported. A non-finite one is ignored with a warning.
+            steps: How much of `Proportional`'s horizon the rollout was.
+            process_group: The ranks whose measurements are averaged, so that their coefficients stay equal.
+        """
+        check_number("steps", steps)
+        mine = torch.as_tensor(measured, dtype=torch.float64).detach()
+        if mine.numel() != 1:
+            raise ValueError(f"measured has shape {list(mine.shape)}, but must be one number. Take its mean.")
+        if self.adapt is None:
+            return
+        value = sum_over(mine, process_group).item() / world_size(process_group)
+        if math.isfinite(value):
+            self.coef.mul_(self.adapt(value, steps))
+        else:
+            warnings.warn(f"The measured KL is {value}; the coefficient stays as it is.", stacklevel=2)
+
+    def extra_repr(self) -> str:
+        return f"estimator={self.estimator!r}, adapt={self.adapt}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Follow moves but not casts: in half precision, small factors would round away. A scheduled
+        # tensor stays its owner's, and MPS has no float64; a host scalar works with any device.
+        device = fn(torch.zeros((), device=self.coef.device)).device
+        if not self._scheduled and device.type != "mps":
+            self.coef = self.coef.to(device)
+        return self

@@ -1,0 +1,232 @@
+"""The one loss class."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives import LossModule
+
+from objectives import report
+from objectives._checks import check_part, check_type
+from objectives._distributed import Group, sum_over, world_size
+from objectives._keys import Key
+from objectives.decisions import Decisions
+from objectives.filters import Filter
+from objectives.layout import Keys, Layout, Steps, Tokens, as_list
+from objectives.metrics import Metric
+from objectives.reduction import Reducer, Totals, check_reduction
+from objectives.scoring.scorers import scorer_for
+from objectives.scoring.workspace import unchain
+from objectives.selection import Selection
+from objectives.terms import Term
+from objectives.view import BatchView, stand_in
+
+
+class Objective(LossModule):
+    """A loss that is a sum of terms, each masked, filtered and reduced in the same way.
+
+    Args:
+        actor: A probabilistic actor, or a TensorDict module that writes `log_prob`. With `None` the live
+            `log_prob` is read from the batch.
+        terms: Each gives one number per decision, and is reported as `loss_<its name>`.
+        layout: Where things are in a batch.
+        filters: Each takes samples out of the loss and its denominators, in this order.
+        reduction: `"mean"` over decisions; `"sequence_mean"`, the mean over sequences of each one's mean;
+            or `"sequence_sum"`, the mean over sequences of each one's sum.
+        length: A constant that `"sequence_sum"` is divided by.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from objectives import Clip, Objective, PolicyTerm
+        >>> loss = Objective(None, terms=[PolicyTerm(Clip(0.2))])
+        >>> batch = TensorDict(
+        ...     log_prob=torch.tensor([1.1, 1.5]).log(),
+        ...     old_log_prob=torch.zeros(2),
+        ...     advantage=torch.ones(2),
+        ...     batch_size=[2],
+        ... )
+        >>> loss(batch)["total"]
+        tensor(-1.1500)
+    """
+
+    def __init__(
+        self,
+        actor: nn.Module | None,
+        *,
+        terms: Sequence[Term],
+        layout: Layout = Steps(),
+        filters: Sequence[Filter] = (),
+        reduction: str = "mean",
+        length: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_reduction(reduction, length)
+        self._terms = _checked_terms(terms)
+        self.filters = checked_filters(filters)
+        self.reduction = reduction
+        self.length = length
+        self.actor_network = actor
+        # By name, so that a state_dict does not depend on which other terms there are.
+        self.terms = nn.ModuleDict({term.name: term for term in self._terms if isinstance(term, nn.Module)})
+        self.layout = layout
+
+    def forward(self, batch: TensorDictBase, totals: Totals | None = None) -> TensorDictBase:
+        """The named scalars of a batch. Call `backward` on `"total"`.
+
+        Args:
+            batch: Left unchanged.
+            totals: When `batch` is a part of a larger one, that one's `count`. The gradients of the parts
+                then add up to the whole's; log only what `merge` makes of their outputs.
+        """
+        if totals is not None:
+            check_type("totals", totals, Totals, "what loss.count(batch) returned")
+        metrics: dict[str, Metric] = {}
+        view, valid = self._select(batch, metrics)
+        weight = (
+            view.number(self.layout.weight) if self.layout.weight and view.has(self.layout.weight) else None
+        )
+        reduce = Reducer(self.reduction, self.length, valid, weight, totals)
+        decisions = self._decisions(view, valid)
+        losses = {}
+        for term in self._terms:
+            out = term(decisions)
+            losses[f"loss_{term.name}"] = reduce(_per_decision(term, out, view.shape))
+            _add_metrics(metrics, out.metrics)
+        return report.report(losses, metrics, valid, totals)
+
+    def count(self, batch: TensorDictBase, process_group: Group = None) -> Totals:
+        """The denominators of `batch`, or of all ranks' batches together. Runs no network."""
+        counts = sum_over(self._counts(batch), process_group)
+        return Totals(counts[0], counts[1], world_size(process_group))
+
+    def merge(self, outs: Iterable[TensorDictBase], process_group: Group = None) -> TensorDictBase:
+        """The output of the whole batch, from those of its parts on this rank or on all."""
+        return report.merge(list(outs), process_group)
+
+    def set_keys(self, **keys: Keys | None) -> None:
+        """Replace keys of this loss's layout, by the layout's names or by TorchRL's.
+
+        As in TorchRL, `reward`, `done` and `terminated` are read under `"next"`, and `None` restores a
+        default (but turns `mask` and `weight` off). `action="action"` leaves the actor's keys in force.
+        """
+        self.layout = self.layout._with_keys(**keys)
+
+    @property
+    def critic_network(self) -> nn.Module | None:
+        """The critic of the first term that has one."""
+        critics = [term.critic for term in self._terms if hasattr(term, "critic")]
+        return critics[0] if critics else None
+
+    @property
+    def tensor_keys(self) -> Layout:
+        """TorchRL's name for the layout."""
+        return self.layout
+
+    @property
+    def in_keys(self) -> list[Key]:
+        """Every key that a call may read. Some are optional: `batch.select(*loss.in_keys, strict=False)`."""
+        layout = self.layout
+        keys = [*self._scorer.in_keys, *self._scorer.old_keys, *layout._mask_keys(), *as_list(layout.weight)]
+        if isinstance(layout, Tokens):
+            keys += [layout.tokens, layout.attention_mask, layout.token_mask]
+        for part in (*self._terms, *self.filters):
+            keys += part.reads(layout) if hasattr(part, "reads") else []
+            keys += self._scorer.parameter_keys if getattr(part, "_reads_parameters", False) else []
+        return list(dict.fromkeys(place for key in keys for place in layout._places(key)))
+
+    @property
+    def out_keys(self) -> list[str]:
+        """The keys of the output."""
+        reported = [name for part in (*self._terms, *self.filters) for name in getattr(part, "reports", ())]
+        return ["total", *(f"loss_{term.name}" for term in self._terms), "num_valid", *reported]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "layout" or (name == "actor_network" and hasattr(self, "layout")):
+            self._plan(
+                **{"actor_network": self.actor_network, "layout": getattr(self, "layout", None), name: value}
+            )
+        super().__setattr__(name, value)
+
+    def _plan(self, actor_network: Any, layout: Any) -> None:
+        """Work out once what depends only on the actor and the layout."""
+        check_type("layout", layout, Layout, "Steps(), Agents() or Tokens()")
+        self._scorer = scorer_for(actor_network, layout)
+        critic = [] if self.critic_network is None else unchain(self.critic_network)
+        pairs = zip(critic, self._scorer.stages, strict=False)
+        self._trunk = tuple(module for module, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
+
+    def _select(self, batch: TensorDictBase, metrics: dict[str, Metric]) -> tuple[BatchView, Selection]:
+        """The decisions to train on: chosen, not masked, and kept by every filter."""
+        view = BatchView(batch, self.layout)
+        if 0 in batch.shape:
+            view = BatchView(stand_in(batch, self.layout), self.layout)
+            valid = view.decisions().only(torch.zeros((), dtype=torch.bool, device=_device(batch)))
+        else:
+            valid = view.decisions()
+        for keep in self.filters:
+            out = keep(view, valid)
+            valid = valid.only(out.keep)
+            _add_metrics(metrics, out.metrics)
+        return view, valid
+
+    def _decisions(self, view: BatchView, valid: Selection) -> Decisions:
+        on_policy = any(getattr(term, "on_policy", False) for term in self._terms)
+        return Decisions(view, valid, self._scorer, self._trunk, on_policy)
+
+    def _counts(self, batch: TensorDictBase) -> Tensor:
+        _, valid = self._select(batch, {})
+        return torch.stack([part.dense(_device(batch)).sum() for part in (valid, valid.of_sequences())])
+
+
+def _checked_parts(name: str, parts: Any, example: str) -> tuple[Any, ...]:
+    if not isinstance(parts, Iterable) or isinstance(parts, str):
+        raise ValueError(f"{name} must be a list, such as [{example}], got a {type(parts).__name__}.")
+    parts = tuple(parts)
+    for part in parts:
+        check_part(f"Each of {name}", part, f"a part such as {example}")
+    return parts
+
+
+def checked_filters(filters: Sequence[Filter]) -> tuple[Filter, ...]:
+    return _checked_parts("filters", filters, 'Drop("mask_sample")')
+
+
+def _checked_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
+    checked = _checked_parts("terms", terms, "PolicyTerm(Clip(0.2))")
+    if not checked:
+        raise ValueError("terms is empty. Give at least one, such as PolicyTerm(Clip(0.2)).")
+    names = [getattr(term, "name", None) for term in checked]
+    for term, name in zip(checked, names, strict=True):
+        if not isinstance(name, str):
+            kind = type(term).__name__
+            raise ValueError(f"{kind} is not a term: it has no name. A surrogate goes into PolicyTerm(...).")
+        if names.count(name) > 1:
+            raise ValueError(f'Two terms would both write "loss_{name}". Give one another name.')
+    return checked
+
+
+def _per_decision(term: Term, out: Any, shape: torch.Size) -> Tensor:
+    loss = getattr(out, "loss", None)
+    if not isinstance(loss, Tensor) or loss.shape != shape:
+        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(out).__name__}"
+        raise ValueError(
+            f'The term "{term.name}" gave {found}, but must give TermOutput(loss) with one number per '
+            f"decision, {list(shape)}. Terms never reduce."
+        )
+    return loss
+
+
+def _add_metrics(metrics: dict[str, Metric], new: dict[str, Metric]) -> None:
+    for name, metric in new.items():
+        check_type(f'The metric "{name}"', metric, Metric, "wrapped in Mean, Sum, Max or Min")
+        if name in metrics or name.startswith("loss") or name in ("total", "num_valid"):
+            raise ValueError(f'The metric name "{name}" is taken, or starts with "loss". Choose another.')
+        metrics[name] = metric
+
+
+def _device(batch: TensorDictBase) -> torch.device:
+    return batch.device or next(leaf.device for leaf in batch.values(True, True) if isinstance(leaf, Tensor))

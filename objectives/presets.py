@@ -1,0 +1,182 @@
+"""The published algorithms, each a few lines that assemble an `Objective`.
+
+Every preset starts its filters with `Drop("mask_sample", required=False)`.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from objectives._checks import Range, Scalar, check_number
+from objectives._keys import Key
+from objectives.correction import Correction
+from objectives.filters import Drop, Filter
+from objectives.kl import KL
+from objectives.layout import Agents, Layout, Steps, Tokens
+from objectives.objective import Objective, checked_filters
+from objectives.surrogates import CISPO, Clip
+from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
+
+
+def ppo(
+    actor: nn.Module | None,
+    critic: nn.Module | None,
+    *,
+    clip: Range = 0.2,
+    value_coef: Scalar = 0.5,
+    value_clip: Scalar | None = None,
+    entropy_coef: Scalar | Mapping[Key, Scalar] = 0.0,
+    kl: KL | None = None,
+    filters: Sequence[Filter] = (),
+    layout: Layout = Steps(),
+) -> Objective:
+    """Proximal policy optimisation (Schulman et al., 2017).
+
+    `kl` is against the old policy, and `clip=None` with a `kl` is the paper's penalty form. A Python 0 as
+    a coefficient, or `critic=None`, leaves that term out; a tensor never does.
+    """
+    terms: list[Term] = [PolicyTerm(Clip(clip))]
+    if critic is not None and not _is_off(value_coef):
+        terms.append(ValueTerm(critic, coef=value_coef, clip=value_clip))
+    if not _is_off(entropy_coef):
+        terms.append(EntropyTerm(entropy_coef))
+    if kl is not None:
+        terms.append(KLTerm(kl, against="old"))
+    return Objective(actor, terms=terms, layout=layout, filters=_after_flag(filters))
+
+
+def mappo(
+    actor: nn.Module | None,
+    critic: nn.Module | None,
+    *,
+    clip: Range = 0.2,
+    value_coef: Scalar = 0.5,
+    value_clip: Scalar | None = None,
+    entropy_coef: Scalar | Mapping[Key, Scalar] = 0.0,
+    kl: KL | None = None,
+    filters: Sequence[Filter] = (),
+    layout: Layout = Agents(),
+) -> Objective:
+    """`ppo` with a ratio per agent (Yu et al., 2022). A critic that sees only its own agent makes it IPPO."""
+    return ppo(
+        actor,
+        critic,
+        clip=clip,
+        value_coef=value_coef,
+        value_clip=value_clip,
+        entropy_coef=entropy_coef,
+        kl=kl,
+        filters=filters,
+        layout=layout,
+    )
+
+
+def grpo(
+    actor: nn.Module | None,
+    *,
+    clip: Range = 0.2,
+    kl: KL | None = None,
+    correction: Correction | None = None,
+    filters: Sequence[Filter] = (),
+    reduction: str = "mean",
+    layout: Layout = Tokens(),
+) -> Objective:
+    """Group relative policy optimisation (Shao et al., 2024), for use with `GroupAdvantage()`.
+
+    `kl` is against the reference policy. The paper reduces with `"sequence_mean"`, under which a token of a
+    long answer counts for less.
+    """
+    return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
+
+
+def dapo(
+    actor: nn.Module | None,
+    *,
+    clip: Range = (0.2, 0.28),
+    kl: KL | None = None,
+    correction: Correction | None = None,
+    filters: Sequence[Filter] = (),
+    reduction: str = "mean",
+    layout: Layout = Tokens(),
+) -> Objective:
+    """GRPO with more room above and a mean over tokens (Yu et al., 2025).
+
+    The paper also drops the groups whose rewards are all equal: see `FlagUniformGroups`.
+    """
+    return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
+
+
+def dr_grpo(
+    actor: nn.Module | None,
+    *,
+    length: float,
+    clip: Range = 0.2,
+    kl: KL | None = None,
+    correction: Correction | None = None,
+    filters: Sequence[Filter] = (),
+    layout: Layout = Tokens(),
+) -> Objective:
+    """GRPO without its length bias (Liu et al., 2025), for use with `GroupAdvantage(scale=None)`.
+
+    Each answer's sum is divided by the constant `length`, usually the most tokens that an answer may have.
+    """
+    check_number("length", length, above=0)
+    policy = PolicyTerm(Clip(clip), correction=correction)
+    return _on_tokens(actor, policy, kl, filters, "sequence_sum", layout, length)
+
+
+def gspo(
+    actor: nn.Module | None,
+    *,
+    clip: Range = (3e-4, 4e-4),
+    kl: KL | None = None,
+    correction: Correction | None = None,
+    filters: Sequence[Filter] = (),
+    reduction: str = "sequence_mean",
+    layout: Layout = Tokens(),
+) -> Objective:
+    """One ratio per answer, the geometric mean of its tokens', in a narrow range (Zheng et al., 2025)."""
+    policy = PolicyTerm(Clip(clip), ratio="sequence", correction=correction)
+    return _on_tokens(actor, policy, kl, filters, reduction, layout)
+
+
+def cispo(
+    actor: nn.Module | None,
+    *,
+    clip: Range = (None, 4.0),
+    kl: KL | None = None,
+    correction: Correction | None = None,
+    filters: Sequence[Filter] = (),
+    reduction: str = "mean",
+    layout: Layout = Tokens(),
+) -> Objective:
+    """Clips the weight and keeps every token's gradient (MiniMax, 2025).
+
+    As in the paper there is no lower bound. It publishes no upper one; the default caps the weight at 5.
+    """
+    return _on_tokens(actor, PolicyTerm(CISPO(clip), correction=correction), kl, filters, reduction, layout)
+
+
+def _on_tokens(
+    actor: nn.Module | None,
+    policy: PolicyTerm,
+    kl: KL | None,
+    filters: Sequence[Filter],
+    reduction: str,
+    layout: Layout,
+    length: float | None = None,
+) -> Objective:
+    terms: list[Term] = [policy] if kl is None else [policy, KLTerm(kl)]
+    filters = _after_flag(filters)
+    return Objective(actor, terms=terms, layout=layout, filters=filters, reduction=reduction, length=length)
+
+
+def _after_flag(filters: Sequence[Filter]) -> list[Filter]:
+    """The user's own `Drop` of the flag takes the place of the default one."""
+    default, others = Drop("mask_sample", required=False), checked_filters(filters)
+    own = [part for part in others if isinstance(part, Drop) and part.reports == default.reports]
+    return [*(own or [default]), *(part for part in others if part not in own)]
+
+
+def _is_off(coef: object) -> bool:
+    return isinstance(coef, int | float) and coef == 0

@@ -1,0 +1,81 @@
+"""The loss's output: named scalars, and the merging of the outputs of a batch's parts."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from objectives._distributed import Group, stack_over
+from objectives.metrics import (
+    EffectiveSampleSize,
+    ExplainedVariance,
+    Max,
+    Mean,
+    Metric,
+    Min,
+    Setting,
+    Statistics,
+    Sum,
+)
+from objectives.reduction import Totals
+from objectives.selection import Selection
+
+_KINDS = {
+    kind.__name__: kind for kind in (Sum, Mean, Max, Min, Setting, EffectiveSampleSize, ExplainedVariance)
+}
+_CARRIED = "_part:"
+
+
+def report(
+    losses: dict[str, Tensor], metrics: dict[str, Metric], valid: Selection, totals: Totals | None
+) -> TensorDictBase:
+    """The output of one call. With `totals` it also carries the statistics that `merge` needs."""
+    first, *others = losses.values()
+    total = sum(others, first)
+    out = {"total": total, **losses}
+    with torch.no_grad():
+        measured: dict[str, tuple[type[Metric], Statistics]] = {"num_valid": (Sum, [valid.count()])}
+        for name, metric in metrics.items():
+            measured[name] = (type(metric), metric._measure(metric.over or valid))
+        for name, (kind, stats) in measured.items():
+            out[name] = kind._value([_scalar(stats[0], total), *stats[1:]])
+        if totals is not None:
+            for name, loss in {"total": total, **losses}.items():
+                measured[name] = (Sum, [loss / totals.world_size])
+            for name, (kind, stats) in measured.items():
+                out[f"{_CARRIED}{kind.__name__}:{name}"] = torch.stack([_scalar(s, total) for s in stats])
+    return TensorDict(out, batch_size=())
+
+
+def merge(outs: Sequence[TensorDictBase], group: Group) -> TensorDictBase:
+    """The output that the whole batch would have given, without gradient."""
+    carried = [sorted(key for key in out.keys() if key.startswith(_CARRIED)) for out in outs]  # noqa: SIM118
+    if not carried or not carried[0] or any(keys != carried[0] for keys in carried):
+        raise ValueError(
+            "merge needs one or more outputs of this loss, each from a call with totals: "
+            "loss(part, totals=loss.count(batch))."
+        )
+    keys = carried[0]
+    sizes = [len(outs[0][key]) for key in keys]
+    rows = torch.stack([torch.cat([out[key] for key in keys]) for out in outs])
+    # Ranks may hold different numbers of parts, so each sends one row.
+    mine = torch.cat(
+        [_kind(key)._combine(part) for key, part in zip(keys, rows.split(sizes, 1), strict=True)]
+    )
+    merged = {}
+    for key, part in zip(keys, stack_over(mine, group).split(sizes, 1), strict=True):
+        merged[key.split(":", 2)[2]] = _kind(key)._value(list(_kind(key)._combine(part)))
+    return TensorDict(merged, batch_size=())
+
+
+def _kind(key: str) -> type[Metric]:
+    return _KINDS[key.split(":")[1]]
+
+
+def _scalar(value: Tensor | int, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        return like.new_full((), value)
+    if value.device != like.device:
+        value = like.new_zeros(()) + value  # a host scalar reaches the device without a copy that waits
+    return value if value.dtype is like.dtype else value.to(like.dtype)

@@ -1,0 +1,41 @@
+"""Writing a policy's log-probs of stored actions into a batch."""
+
+from torch import nn
+from torchrl.modules import set_recurrent_mode
+
+from objectives._keys import Key, as_key
+from objectives.batch_module import BatchModule
+from objectives.layout import Layout, Steps
+from objectives.scoring.scorers import scorer_for
+from objectives.scoring.workspace import Workspace, check_module
+from objectives.view import BatchView
+
+
+class Rescore(BatchModule):
+    """Scores the stored actions exactly as the loss will, so that the first ratio is 1.
+
+    A sampler's own log-probs can differ from the loss's: a tanh saturates, or generation takes other kernels.
+
+    Args:
+        actor: The policy to score with.
+        layout: The loss's layout.
+        into: Where to write the joint log-prob, such as `"ref_log_prob"`. By default the old log-probs are
+            replaced, and with them any stored distribution parameters.
+    """
+
+    def __init__(self, actor: nn.Module, *, layout: Layout = Steps(), into: Key | None = None) -> None:
+        super().__init__(layout)
+        check_module("actor", actor)
+        self.actor = actor
+        self.into = None if into is None else as_key("into", into)
+        self._scorer = scorer_for(actor, layout)
+        self._declare(self._scorer.in_keys, self._scorer.old_keys if self.into is None else [self.into])
+
+    def _write(self, view: BatchView) -> None:
+        with set_recurrent_mode(True):
+            scores = self._scorer.score(Workspace(view, view.decisions()))
+        if self.into is not None:
+            view.write(self.into, scores.log_prob)
+        else:
+            for key, entry in self._scorer.stored_entries(scores).items():
+                view.batch.set(key, entry)

@@ -1,0 +1,156 @@
+"""Taking a probabilistic actor apart into networks to run and heads to score.
+
+`actor.get_dist` would draw earlier heads anew and so condition later ones on the wrong actions.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict import TensorDictBase, unravel_key
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictSequential,
+    set_composite_lp_aggregate,
+)
+from torch import Tensor, nn
+
+from objectives._keys import Key, join, missing, path, with_suffix
+from objectives.scoring.heads import Head, make_head
+from objectives.scoring.workspace import chained, unchain
+
+Prepare = Callable[[Key, Tensor], Tensor]
+_NO_PARAMETERS = (
+    "It holds a head's distribution parameters. An exact KL needs the ones that the collector stored; "
+    'without them use a sampled estimator such as "k3".'
+)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A place where the actor draws actions.
+
+    Attributes:
+        log_prob_keys: For each action key, where the collector stored its log-prob.
+        joint_key: Where it stored their sum, under `composite_lp_aggregate`.
+        parameter_keys: What the distribution is built from.
+    """
+
+    log_prob_keys: dict[Key, Key]
+    joint_key: Key | None
+    parameter_keys: list[Key]
+
+    def heads(self, entries: TensorDictBase, prepare: Prepare) -> dict[Key, Head]:
+        raise NotImplementedError
+
+    def parameters(self, entries: TensorDictBase) -> dict[Key, Any]:
+        found = {}
+        for key in self.parameter_keys:
+            entry = entries.get(key, None)
+            if entry is None:
+                raise missing([key], entries, _NO_PARAMETERS)
+            if isinstance(entry, TensorDictBase):
+                found.update({join(key, name): leaf for name, leaf in entry.items(True, True)})
+            else:
+                found[key] = entry
+        return found
+
+
+@dataclass(frozen=True)
+class _KnownDraw(Draw):
+    """One head whose distribution class is known, so that it can be built alone."""
+
+    distribution_class: Callable[..., Any]
+    options: Mapping[str, Any]
+    argument_names: dict[Key, str]
+
+    def heads(self, entries: TensorDictBase, prepare: Prepare) -> dict[Key, Head]:
+        arguments = {
+            self.argument_names.get(key, path(key)[-1]): prepare(key, entry)
+            for key, entry in self.parameters(entries).items()
+        }
+        head = make_head(self.distribution_class, {**arguments, **self.options})
+        return dict.fromkeys(self.log_prob_keys, head)
+
+
+@dataclass(frozen=True)
+class _OpaqueDraw(Draw):
+    """A module that builds its distribution in a way of its own."""
+
+    module: Any
+
+    def heads(self, entries: TensorDictBase, prepare: Prepare) -> dict[Key, Head]:
+        entries = entries.copy()
+        for key, entry in self.parameters(entries).items():
+            entries.set(key, prepare(key, entry))
+        distribution = self.module.get_dist(entries)
+        if isinstance(distribution, CompositeDistribution):
+            return {key: Head(distribution.dists[key]) for key in self.log_prob_keys}
+        return dict.fromkeys(self.log_prob_keys, Head(distribution))
+
+
+def plan(actor: Any) -> list[nn.Module | Draw]:
+    """The actor's networks and draws, in the order in which it runs them."""
+    if isinstance(actor, ProbabilisticTensorDictModule):
+        return list(_draws(actor))
+    get_dist = getattr(type(actor), "get_dist", ProbabilisticTensorDictSequential.get_dist)
+    if isinstance(actor, TensorDictSequential) and get_dist is ProbabilisticTensorDictSequential.get_dist:
+        stages = [stage for child in chained(actor) for stage in plan(child)]
+        if any(isinstance(stage, Draw) for stage in stages):
+            return stages
+    elif hasattr(actor, "get_dist") and hasattr(actor, "dist_sample_keys"):
+        return [_OpaqueDraw(*_stored_keys(actor, _keys(actor.dist_sample_keys)), [], actor)]
+    return list(unchain(actor))
+
+
+def _draws(module: ProbabilisticTensorDictModule) -> list[Draw]:
+    make, options = module.distribution_class, module.distribution_kwargs
+    if isinstance(make, functools.partial) and not make.args:
+        options, make = {**make.keywords, **options}, make.func
+    inputs, actions = _keys(module.in_keys), _keys(module.dist_sample_keys)
+    plain = type(module).get_dist is ProbabilisticTensorDictModule.get_dist
+    if plain and make is CompositeDistribution:
+        return _composite_draws(module, inputs[0], options)
+    if plain and len(actions) == 1:
+        names = {key: path(name)[-1] for key, name in zip(inputs, module.dist_keys, strict=True)}
+        return [_KnownDraw(*_stored_keys(module, actions), inputs, make, options, names)]
+    return [_OpaqueDraw(*_stored_keys(module, actions), inputs, module)]
+
+
+def _composite_draws(module: nn.Module, parameters: Key, options: Mapping[str, Any]) -> list[Draw]:
+    classes, renamed, extra = (
+        {unravel_key(name): value for name, value in (options.get(option) or {}).items()}
+        for option in ("distribution_map", "name_map", "extra_kwargs")
+    )
+    actions = {name: unravel_key(renamed.get(name, name)) for name in classes}
+    stored, joint = _stored_keys(module, list(actions.values()), composite=True)
+    return [
+        _KnownDraw(
+            {key: stored[key]}, joint, [join(parameters, name)], classes[name], extra.get(name, {}), {}
+        )
+        for name, key in actions.items()
+    ]
+
+
+def _stored_keys(
+    module: Any, actions: list[Key], composite: bool = False
+) -> tuple[dict[Key, Key], Key | None]:
+    """Where a collector running `module` leaves each head's log-prob, and their sum if it does."""
+    stored = {action: with_suffix(action, "_log_prob") for action in actions}
+    # The property only answers under the setting that the module was built with.
+    for aggregated in (False, True):
+        with set_composite_lp_aggregate(aggregated), contextlib.suppress(RuntimeError, AttributeError):
+            listed = _keys(module.log_prob_keys)
+            if aggregated and (composite or len(actions) > 1):
+                return stored, listed[0]
+            named = dict(zip(_keys(module.dist_sample_keys), listed, strict=True))
+            return {action: named.get(action, key) for action, key in stored.items()}, None
+    return stored, None
+
+
+def _keys(keys: Any) -> list[Key]:
+    return [unravel_key(key) for key in keys]

@@ -1,0 +1,75 @@
+"""A set of decisions, and sums over it in which nothing else takes part."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from objectives._numerics import align
+
+
+class Selection:
+    """The decisions that count.
+
+    Args:
+        mask: True where a decision counts. `None` means everywhere, and costs nothing.
+        shape: The shape of the decisions.
+        sequences: Whether the last dimension runs along a sequence. If not, each decision is one.
+    """
+
+    def __init__(self, mask: Tensor | None, shape: torch.Size, sequences: bool = False) -> None:
+        self.mask = mask if mask is None or mask.shape == shape else mask.expand(shape)
+        self.shape = shape
+        self.sequences = sequences
+        self._count: Tensor | None = None
+
+    def only(self, keep: Tensor | None) -> "Selection":
+        """The decisions of this selection where `keep` is true."""
+        if keep is None:
+            return self
+        return Selection(keep if self.mask is None else self.mask & keep, self.shape, self.sequences)
+
+    def dense(self, device: torch.device) -> Tensor:
+        """The mask as a tensor, also when everything counts."""
+        return torch.ones(self.shape, dtype=torch.bool, device=device) if self.mask is None else self.mask
+
+    def blank(self, x: Tensor) -> Tensor:
+        """`x` with 0 outside the selection. Unlike a product, this stops NaN, forwards and backwards."""
+        if self.mask is None:
+            return x if x.shape[: len(self.shape)] == self.shape else x.expand(self.shape)
+        return torch.where(align(self.mask, x), x, x.new_zeros(()))
+
+    def count(self) -> Tensor | int:
+        if self.mask is None:
+            return math.prod(self.shape)
+        if self._count is None:
+            self._count = self.mask.sum()
+        return self._count
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self.blank(x).sum()
+
+    def lengths(self) -> Tensor | int:
+        """How many decisions each sequence has, shaped to broadcast against the decisions."""
+        if self.mask is None:
+            return self.shape[-1] if self.sequences else 1
+        return self.mask.sum(-1, keepdim=True) if self.sequences else self.mask.long()
+
+    def of_sequences(self) -> "Selection":
+        """The sequences that have a decision in this selection."""
+        if not self.sequences:
+            return self
+        mask = None if self.mask is None else self.mask.any(-1, keepdim=True)
+        return Selection(mask, torch.Size((*self.shape[:-1], 1)))
+
+    def sequence_sum(self, x: Tensor) -> Tensor:
+        return self.blank(x).sum(-1, keepdim=True) if self.sequences else self.blank(x)
+
+    def sequence_mean(self, x: Tensor) -> Tensor:
+        """The mean of `x` over each sequence, shaped to broadcast against the decisions."""
+        return self.sequence_sum(x) / at_least_one(self.lengths())
+
+
+def at_least_one(count: Tensor | int) -> Tensor | int:
+    """A denominator that makes the mean of nothing 0."""
+    return count.clamp_min(1) if isinstance(count, Tensor) else max(count, 1)

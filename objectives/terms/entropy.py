@@ -1,0 +1,54 @@
+"""The entropy bonus."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from objectives._checks import Scalar, check_number
+from objectives._keys import Key, as_key, show, show_all
+from objectives.decisions import Decisions
+from objectives.layout import Layout
+from objectives.metrics import Mean
+from objectives.scoring.scores import add_up
+from objectives.terms.protocol import TermOutput
+
+
+class EntropyTerm(nn.Module):
+    """Minus the entropy, summed over heads. Reports `entropy`.
+
+    A head without a closed form is estimated, with a correct gradient and without random draws: a
+    `TanhNormal` on a fixed grid, any other from its stored action.
+
+    Args:
+        coef: One coefficient, or one for each head by its action key.
+    """
+
+    name = "entropy"
+    reports = ("entropy",)
+
+    def __init__(self, coef: Scalar | Mapping[Key, Scalar]) -> None:
+        super().__init__()
+        if isinstance(coef, Mapping):
+            coef = {as_key("A head of the entropy coefficient", head): value for head, value in coef.items()}
+            for head, value in coef.items():
+                check_number(f"The entropy coefficient of {show(head)}", value)
+        else:
+            check_number("The entropy coefficient", coef)
+        self.coef = coef
+
+    def reads(self, layout: Layout) -> list[Key]:
+        return [layout.entropy]
+
+    def forward(self, step: Decisions) -> TermOutput:
+        heads = step.entropies()
+        entropy = add_up(list(heads.values()))
+        if not isinstance(self.coef, Mapping):
+            loss = -self.coef * entropy
+        elif set(self.coef) == set(heads):
+            loss = add_up([-self.coef[key] * heads[key] for key in heads])
+        else:
+            raise ValueError(
+                f"The entropy coefficients are for {show_all(self.coef)}, but the heads are "
+                f"{show_all(heads)}. Give one for each action key; 0 turns a head off."
+            )
+        return TermOutput(loss, {"entropy": Mean(entropy)})

@@ -1,0 +1,37 @@
+"""What a term is."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from objectives.decisions import Decisions
+from objectives.metrics import Metric
+
+
+@dataclass(frozen=True)
+class TermOutput:
+    """What a term gives back.
+
+    Attributes:
+        loss: To minimise: one number per decision, its coefficient included.
+        metrics: What to report, by name.
+    """
+
+    loss: Tensor
+    metrics: dict[str, Metric] = field(default_factory=dict)
+
+
+class Term(Protocol):
+    """A part of the loss. One that is an `nn.Module` becomes a submodule, with its parameters and state.
+
+    A term may also have `reads(layout)` and `reports`, which feed the loss's `in_keys` and `out_keys`.
+
+    Attributes:
+        name: The term is reported as `loss_<name>`.
+    """
+
+    name: str
+
+    def __call__(self, step: Decisions) -> TermOutput:
+        """The term's value at each decision."""
