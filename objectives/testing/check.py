@@ -1,0 +1,128 @@
+"""Running the laws on a subject, and reporting what they found."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.objectives import LossModule
+
+from objectives._checks import check_choice, check_part
+from objectives._preserve import preserved
+from objectives.layout import Layout
+from objectives.terms import PolicyTerm
+from objectives.testing.examples import examples
+from objectives.testing.laws import LAWS
+from objectives.testing.subject import Broken, NotApplicable, Subject
+
+
+@dataclass(frozen=True)
+class LawResult:
+    """What one law found.
+
+    Attributes:
+        law: Its number, from 1 to 12.
+        name: Its name.
+        status: `"holds"`, `"broken"`, or `"n/a"` where the subject has nothing that the law speaks of.
+        message: On which input it broke and what changed, or why it does not apply.
+    """
+
+    law: int
+    name: str
+    status: str
+    message: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class LawReport:
+    """The results of `check_laws`, one for each law. It is true when none is broken."""
+
+    results: list[LawResult]
+
+    @property
+    def broken(self) -> list[LawResult]:
+        return [result for result in self.results if result.status == "broken"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.broken
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [f"{r.law:>2}  {r.name:<28}{r.status:<8}{r.message}".rstrip() for r in self.results]
+        return "\n".join(lines)
+
+
+def check_laws(
+    subject: Any,
+    batch: TensorDictBase | None = None,
+    *,
+    layout: Layout | None = None,
+    advantage: nn.Module | None = None,
+    laws: Iterable[int] = range(1, 13),
+    seed: int = 0,
+) -> LawReport:
+    """Check the laws by experiment. Weights, gradients, modes and random state stay as they are.
+
+    Args:
+        subject: A surrogate, a term, an `Objective` or a TorchRL loss.
+        batch: A small batch, of four rows or more, that the loss can run on. A surrogate or term without
+            one is tried on built-in steps, agents and tokens. Float64 makes the checks sharpest.
+        layout: Where things are in `batch`, unless the subject is an `Objective`, which knows.
+        advantage: The advantage module used with the loss, for laws 4, 8 and 10.
+        laws: The numbers of the laws to check.
+        seed: Chooses the masks and splits.
+
+    Examples:
+        >>> from objectives import Surrogate
+        >>> def centred(step):  # looks at other decisions, padding included
+        ...     return Surrogate(step.ratio * (step.advantage - step.advantage.mean()))
+        >>> [result.name for result in check_laws(centred, laws=[3, 5, 6]).broken]
+        ['Padding is free', 'Any split gives the whole']
+    """
+    check_part("subject", subject, "a surrogate, a term or a loss")
+    laws = list(laws)
+    for law in laws:
+        check_choice("law", law, LAWS)
+    if isinstance(subject, LossModule):
+        if batch is None:
+            raise ValueError("A whole loss needs a batch to be checked on: check_laws(loss, batch).")
+        subjects = {"": Subject(subject, batch, layout, advantage)}
+    else:
+        term = subject if isinstance(getattr(subject, "name", None), str) else PolicyTerm(subject)
+        subjects = {
+            name: Subject(*pair, None, advantage) for name, pair in examples(term, batch, layout).items()
+        }
+    return LawReport([_check(law, subjects, seed) for law in laws])
+
+
+def law_table(reports: Mapping[str, LawReport]) -> str:
+    """A Markdown table with a row for each law and a column for each report."""
+    rows = [["law", *reports], ["---"] * (len(reports) + 1)]
+    for results in zip(*(report.results for report in reports.values()), strict=True):
+        cells = ["**broken**" if result.status == "broken" else result.status for result in results]
+        rows.append([f"{results[0].law}. {results[0].name}", *cells])
+    return "\n".join("| " + " | ".join(row) + " |" for row in rows)
+
+
+def _check(law: int, subjects: dict[str, Subject], seed: int) -> LawResult:
+    name, experiment = LAWS[law]
+    reasons = []
+    for where, subject in subjects.items():
+        with preserved(subject.loss):
+            subject.loss.eval()
+            try:
+                experiment(subject, torch.Generator().manual_seed(seed))
+            except NotApplicable as reason:
+                reasons.append(str(reason))
+            except Broken as fault:
+                return LawResult(law, name, "broken", f"{where}: {fault}" if where else str(fault))
+    return (
+        LawResult(law, name, "n/a", reasons[0])
+        if len(reasons) == len(subjects)
+        else LawResult(law, name, "holds")
+    )

@@ -1,0 +1,74 @@
+"""The changes to a batch that the laws say make no difference."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from objectives._keys import Key, leaf_keys
+from objectives._numerics import align
+from objectives.layout import Tokens
+from objectives.testing.subject import NotApplicable, Subject
+
+
+def some(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Random flags: false on all of the first row, true on all of the second, and mixed after."""
+    flags = torch.rand(shape, generator=generator) < 0.4
+    flags[0], flags[1] = False, True
+    return flags
+
+
+def mask_key(subject: Subject) -> Key:
+    """The entry to mask with. A TorchRL language-model loss has only its token mask."""
+    layout = subject.layout
+    if isinstance(layout, Tokens) and (layout.mask is None or not subject.ours):
+        return layout.token_mask
+    if layout.mask is None:
+        raise NotApplicable("the layout has mask=None")
+    return layout._mask_keys()[0]
+
+
+def masked(subject: Subject, batch: TensorDictBase, where: Tensor) -> TensorDictBase:
+    """`batch` with the mask also false at the samples `where`."""
+    key = subject.view(batch).find(mask_key(subject)) or mask_key(subject)
+    mask = batch.get(key, torch.ones(batch.shape, dtype=torch.bool, device=device(batch)))
+    return batch.copy().set(key, mask.masked_fill(align(where.to(mask.device), mask), 0))
+
+
+def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float | None) -> TensorDictBase:
+    """`batch` with `value` in every float at an excluded decision; network inputs get `inputs` or stay."""
+    view, out = subject.view(batch), batch.copy()
+    valid = view.decisions().dense(device(batch))
+    flags = [mask_key(subject)]
+    if isinstance(subject.layout, Tokens):
+        flags += [subject.layout.token_mask, subject.layout.attention_mask]
+    for key in leaf_keys(batch):
+        entry, fill = batch.get(key), inputs if subject.is_input(key) else value
+        if isinstance(entry, Tensor) and entry.is_floating_point() and fill is not None and key not in flags:
+            used = valid if entry.shape[: valid.ndim] == valid.shape else valid.any(-1)
+            out.set(key, entry.masked_fill(~align(used, entry), fill))
+    return out
+
+
+def with_rows(subject: Subject, batch: TensorDictBase, dim: int) -> TensorDictBase:
+    """`batch` with a masked copy of its first three positions appended along `dim`."""
+    extra = batch[(slice(None),) * dim + (slice(3),)]
+    nothing, everything = (
+        torch.zeros(batch.shape, dtype=torch.bool),
+        torch.ones(extra.shape, dtype=torch.bool),
+    )
+    return torch.cat([masked(subject, batch, nothing), masked(subject, extra, everything)], dim)
+
+
+def with_columns(layout: Tokens, batch: TensorDictBase, width: int) -> TensorDictBase:
+    """A token batch with up to three more columns of padding on the right."""
+    out = batch.copy()
+    for key in leaf_keys(batch):
+        entry = batch.get(key)
+        if isinstance(entry, Tensor) and entry.shape[1:2] == (width,):
+            extra = entry[:, :3] * 0 if key in (layout.token_mask, layout.attention_mask) else entry[:, :3]
+            out.set(key, torch.cat([entry, extra.to(entry.dtype)], 1))
+    return out
+
+
+def device(batch: TensorDictBase) -> torch.device:
+    return next(leaf.device for leaf in batch.values(True, True) if isinstance(leaf, Tensor))
