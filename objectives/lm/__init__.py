@@ -1,0 +1,12 @@
+"""Language models: token log-probs from hidden states, and Hugging Face models as TensorDict modules."""
+
+from objectives._extras import require
+
+require("transformers", "lm")
+
+from objectives.lm.adapter import from_torchrl  # noqa: E402
+from objectives.lm.sampler import TokenSampler  # noqa: E402
+from objectives.lm.scorer import TokenScorer  # noqa: E402
+from objectives.lm.token_scores import TokenScores, score_tokens  # noqa: E402
+
+__all__ = ["TokenSampler", "TokenScorer", "TokenScores", "from_torchrl", "score_tokens"]

@@ -1,0 +1,62 @@
+"""Changes to a user's model that last for one call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Run `forward` in place of the module's own. Its hooks, such as FSDP's, still run around it."""
+    earlier = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if earlier is not None:
+            vars(module)["forward"] = earlier
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and keep the gradient checkpointing that this mode would turn off."""
+    with ExitStack() as stack:
+        stack.enter_context(_eval_mode(model))
+        for layer in checkpointed_layers(model):
+            stack.enter_context(replaced_forward(layer, partial(_checkpointed, layer, layer.forward)))
+        yield
+
+
+def checkpointed_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that the user asked to be run again in the backward pass, if there will be one."""
+    if not torch.is_grad_enabled():
+        return []
+    return [
+        m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing
+    ]
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _checkpointed(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any) -> Any:
+        with _eval_mode(layer):  # The second run comes during backward, with the model in the user's mode.
+            return forward(*args, **kwargs)
+
+    return layer._gradient_checkpointing_func(run, *args)

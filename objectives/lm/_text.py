@@ -1,0 +1,48 @@
+"""Reading rows of tokens out of a batch, with errors that name the key."""
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from objectives.lm._readers import PAD, transformer_of
+from objectives.lm.token_scores import check_token_ids
+
+
+def read_text(batch: TensorDictBase, key: NestedKey, mask_key: NestedKey, model: nn.Module) -> Tensor:
+    """The token ids `[B, T]`, with `PAD` in place of whatever stands at the padded positions."""
+    tokens = _read(batch, key)
+    if tokens.ndim != 2 or tokens.is_floating_point():
+        raise ValueError(
+            f'"{key}" must hold integer token ids of shape [B, T], but is {tokens.dtype} of shape '
+            f"{list(tokens.shape)}. A collector's batch has a time dimension: call batch.reshape(-1) first."
+        )
+    transformer = transformer_of(model)
+    if tokens.device != (device := transformer.get_input_embeddings().weight.device):
+        raise ValueError(
+            f'"{key}" is on {tokens.device}, but the model is on {device}. Move the batch there.'
+        )
+    real = read_mask(batch, mask_key, key)
+    check_token_ids(tokens[real], len(transformer.get_input_embeddings().weight))
+    return tokens.long().masked_fill(~real, PAD)
+
+
+def read_mask(batch: TensorDictBase, key: NestedKey, tokens_key: NestedKey) -> Tensor:
+    mask, shape = _read(batch, key), batch[tokens_key].shape
+    if mask.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f'"{key}" has shape {list(mask.shape)}, but "{tokens_key}" has shape {list(shape)}. '
+            "Position t of a mask belongs to token t: do not shift it."
+        )
+    return mask.reshape(shape).bool()
+
+
+def _read(batch: TensorDictBase, key: NestedKey) -> Tensor:
+    value = batch.get(key, None)
+    if value is None:
+        found = sorted(map(str, batch.keys(include_nested=True, leaves_only=True)))
+        raise KeyError(f'The batch has no "{key}", only {found}. Add it, or name the key that holds it.')
+    if not isinstance(value, Tensor):
+        raise ValueError(
+            f'"{key}" must be a tensor, but is a {type(value).__name__}. '
+            "Convert a batch in TorchRL's LLM layout with objectives.lm.from_torchrl."
+        )
+    return value

@@ -1,0 +1,117 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from objectives.lm import score_tokens, token_scores
+
+
+@pytest.fixture(autouse=True)
+def many_slices(monkeypatch):
+    monkeypatch.setattr(token_scores, "_CPU_LOGITS", 1)
+
+
+def inputs(dtype=torch.float64, vocabulary=700):
+    hidden, weight, bias = torch.randn(3, 5, 8), torch.randn(vocabulary, 8), torch.randn(vocabulary)
+    tokens, mask = torch.randint(vocabulary, (3, 5)), torch.rand(3, 5) < 0.6
+    tokens[0, :4], mask[0, :4] = torch.tensor([0, 255, 256, vocabulary - 1]), True
+    return [x.to(dtype).requires_grad_() for x in (hidden, weight, bias)], tokens, mask
+
+
+@pytest.mark.parametrize("used", [["log_prob"], ["entropy"], ["log_prob", "entropy"]])
+@pytest.mark.parametrize("temperature", [1.0, 0.3])
+def test_values_and_gradients_equal_those_of_the_whole_softmax(used, temperature):
+    (hidden, weight, bias), tokens, mask = inputs()
+    scores = score_tokens(hidden, weight, tokens, mask=mask, temperature=temperature, entropy=True, bias=bias)
+    policy = torch.distributions.Categorical(logits=(hidden @ weight.T + bias) / temperature)
+    whole = {"log_prob": policy.log_prob(tokens) * mask, "entropy": policy.entropy() * mask}
+    found, expected = [getattr(scores, name) for name in used], [whole[name] for name in used]
+    pull = [torch.randn_like(value) for value in found]
+
+    assert_close(found, expected)
+    leaves = (hidden, weight, bias)
+    assert_close(torch.autograd.grad(found, leaves, pull), torch.autograd.grad(expected, leaves, pull))
+
+
+def test_a_frozen_head_still_passes_the_gradient_to_the_hidden_states():
+    (hidden, weight, _), tokens, _ = inputs()
+    assert score_tokens(hidden, weight, tokens).entropy is None
+    assert torch.autograd.gradcheck(lambda h: score_tokens(h, weight.detach(), tokens).log_prob, hidden)
+
+
+@pytest.mark.parametrize("anything_valid", [True, False])
+def test_garbage_at_masked_positions_changes_nothing(anything_valid):
+    (hidden, weight, _), tokens, mask = inputs()
+    mask &= anything_valid
+
+    def result(hidden, tokens):
+        scores = score_tokens(hidden, weight, tokens, mask=mask, entropy=True)
+        assert not scores.log_prob[~mask].any() and not scores.entropy[~mask].any()
+        return scores.log_prob, torch.autograd.grad(
+            (scores.log_prob + scores.entropy).sum(), (hidden, weight)
+        )
+
+    dirty = hidden.detach().masked_fill(~mask[..., None], torch.nan).requires_grad_()
+    assert_close(result(dirty, tokens.masked_fill(~mask, -100)), result(hidden, tokens))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_half_precision_is_computed_in_float32(dtype, autocast):
+    (hidden, weight, _), tokens, _ = inputs(dtype)
+    with torch.autocast("cpu", enabled=autocast):
+        found = score_tokens(hidden, weight, tokens).log_prob
+        gradient = torch.autograd.grad(found.sum(), weight)
+    expected = torch.distributions.Categorical(logits=hidden.double() @ weight.double().T).log_prob(tokens)
+    assert_close(found, expected.float())
+    assert_close(gradient, torch.autograd.grad(expected.sum(), weight))
+
+
+def test_bfloat16_logits_give_the_float32_log_prob():
+    weight = torch.tensor([[8.0], [7.5], [-4.25]], dtype=torch.bfloat16)
+    scores = score_tokens(torch.ones(1, 1, dtype=torch.bfloat16), weight, torch.tensor([2]))
+    assert scores.log_prob.item() == pytest.approx(-12.7241, abs=1e-4)
+
+
+def test_huge_logits_stay_finite():
+    (hidden, weight, _), tokens, _ = inputs(torch.float32)
+    scores = score_tokens(hidden * 1e4, weight, tokens, entropy=True)
+    gradients = torch.autograd.grad((scores.log_prob + scores.entropy).sum(), (hidden, weight))
+    assert all(value.isfinite().all() for value in (scores.log_prob, scores.entropy, *gradients))
+
+
+def test_the_logits_are_never_held_whole():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    hidden, weight = torch.randn(100, 2, requires_grad=True), torch.randn(10_000, 2, requires_grad=True)
+    with Largest() as largest:
+        scores = score_tokens(hidden, weight, torch.zeros(100, dtype=torch.long), entropy=True)
+        (scores.log_prob + scores.entropy).sum().backward()
+    assert 0 < largest.size < 100 * 10_000 / 20
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"temperature": 0.0}, "temperature must be above 0"),
+        ({"temperature": -1.0}, "temperature must be above 0"),
+        ({"temperature": float("nan")}, "temperature must be above 0"),
+        ({"hidden": torch.zeros(2, 3, 8)}, r"tokens has shape \[2, 4\], but hidden has shape \[2, 3, 8\]"),
+        ({"mask": torch.ones(2, 5)}, r"mask has shape \[2, 5\], but hidden has shape \[2, 4, 8\]"),
+        ({"weight": torch.zeros(8, 10)}, r"as \[vocabulary, 8\]"),
+        ({"bias": torch.zeros(3)}, r"bias has shape \[3\]"),
+        ({"tokens": torch.zeros(2, 4)}, "integer ids"),
+        ({"tokens": torch.full((2, 4), -100)}, "-100 is outside the vocabulary of 10"),
+        ({"tokens": torch.full((2, 4), 10)}, "10 is outside the vocabulary of 10"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(change, message):
+    good = {"hidden": torch.zeros(2, 4, 8), "weight": torch.zeros(10, 8), "tokens": torch.ones(2, 4).long()}
+    with pytest.raises(ValueError, match=message):
+        score_tokens(**{**good, **change})
