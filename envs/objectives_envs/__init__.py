@@ -3,6 +3,7 @@
 from objectives_envs.golf import Golf
 from objectives_envs.gym_batch import GymBatch
 from objectives_envs.registry import make_env
+from objectives_envs.text import TextEnv
 from objectives_envs.vmas_batch import VmasBatch
 
-__all__ = ["Golf", "GymBatch", "VmasBatch", "make_env"]
+__all__ = ["Golf", "GymBatch", "TextEnv", "VmasBatch", "make_env"]

@@ -1,0 +1,185 @@
+"""A TorchRL environment in which an episode is one prompt and one answer."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsFloat
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Binary, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from objectives_envs.text.answers import exact_answer
+from objectives_envs.text.examples import Example, Prompt
+from objectives_envs.text.prompts import tokenize_prompts
+
+Reward = Callable[[Prompt, str, str | None], SupportsFloat | None]
+"""`reward(prompt, completion, answer)` gives a number, or None or NaN where it cannot judge."""
+
+
+class RewardError(RuntimeError):
+    """The reward function failed, or returned something that is no reward."""
+
+
+class TextEnv(EnvBase):
+    """Gives each of `prompts_per_batch` prompts to `group_size` rows, and rewards the answers.
+
+    The observation is `prompt` and `prompt_mask` (padded on the left), `group_id` and `example_id`. The
+    action is `tokens`, `attention_mask` and `token_mask`: the prompt and the answer together. A step writes,
+    beside `reward`, the flags `rewarded` (false where the reward is NaN; use it as the layout's `mask`),
+    `overlong` (the answer has no end token) and `mask_sample`.
+
+    Args:
+        examples: They come in a new random order on each pass.
+        tokenizer: A Hugging Face tokenizer. Its chat template is used, if it has one.
+        prompts_per_batch: The number of groups, over all ranks.
+        group_size: The number of answers to each prompt.
+        max_new_tokens: The longest answer.
+        max_prompt_tokens: A longer prompt is an error.
+        reward: Judges each answer.
+        end_tokens: The ids that end an answer. By default the tokenizer's end-of-sequence token.
+        mask_overlong: Whether to set `mask_sample` on answers that were cut off, as DAPO does.
+        seed: Fixes the order. None keeps the order of `examples`.
+        rank: With `world_size`, selects this process's share of each batch's prompts.
+    """
+
+    batch_locked = True
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        tokenizer: Any,
+        *,
+        prompts_per_batch: int,
+        group_size: int,
+        max_new_tokens: int,
+        max_prompt_tokens: int | None = None,
+        reward: Reward = exact_answer,
+        end_tokens: Sequence[int] | None = None,
+        mask_overlong: bool = False,
+        seed: int | None = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if min(len(examples), group_size, max_new_tokens) < 1 or prompts_per_batch < world_size:
+            raise ValueError(
+                f"Got {len(examples)} examples, {group_size=}, {max_new_tokens=} and {prompts_per_batch=}. "
+                "Each must be 1 or more, the last for each rank."
+            )
+        self._groups = range(rank, prompts_per_batch, world_size)
+        super().__init__(device=device, batch_size=[len(self._groups) * group_size])
+        self.examples, self.tokenizer, self.group_size = examples, tokenizer, group_size
+        self._reward, self._mask_overlong = reward, mask_overlong
+        self._end_tokens = {tokenizer.eos_token_id} if end_tokens is None else set(end_tokens)
+        self._prompts = tokenize_prompts(examples, tokenizer, max_prompt_tokens)
+        self._width = max(map(len, self._prompts))
+        self._prompts_per_batch = prompts_per_batch
+        self._set_seed(seed)
+        self._make_specs(max_new_tokens)
+
+    def completions(self, batch: TensorDictBase) -> list[str]:
+        """Each row's answer as text, without its end token."""
+        return self._decode(self._answers(batch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the stream of prompts."""
+        return {"seed": self._seed, "batches_done": self._batches_done}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved place. The next reset gives the prompts that stood there."""
+        self._set_seed(state["seed"])
+        self._batches_done = state["batches_done"]
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed, self._batches_done = seed, 0
+        self._ordered_pass, self._order = -1, list[int]()
+
+    def _make_specs(self, max_new_tokens: int) -> None:
+        def ids(*shape: int) -> Unbounded:
+            return Unbounded((*self.batch_size, *shape), dtype=torch.long)
+
+        def flags(width: int) -> Binary:
+            return Binary(shape=(*self.batch_size, width), dtype=torch.bool)
+
+        prompt, text = self._width, self._width + max_new_tokens
+        observation = {
+            "prompt": ids(prompt),
+            "prompt_mask": flags(prompt),
+            "group_id": ids(),
+            "example_id": ids(),
+        }
+        verdict = {name: flags(1) for name in ("rewarded", "overlong", "mask_sample")}
+        action = {"tokens": ids(text), "attention_mask": flags(text), "token_mask": flags(text)}
+        self.observation_spec = Composite({**observation, **verdict}, shape=self.batch_size)
+        self.action_spec = Composite(action, shape=self.batch_size)
+        self.reward_spec = Unbounded((*self.batch_size, 1))
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        # Only a step moves on, so a collector's extra resets skip no prompts.
+        positions = [self._batches_done * self._prompts_per_batch + group for group in self._groups]
+        example_ids = [self._example_at(position) for position in positions]
+        groups = self.observation_spec.zero()[: len(positions)]
+        for row, example_id in enumerate(example_ids):
+            prompt = self._prompts[example_id]
+            groups["prompt"][row, -len(prompt) :] = torch.tensor(prompt)
+            groups["prompt_mask"][row, -len(prompt) :] = True
+        groups.update({"group_id": torch.tensor(positions), "example_id": torch.tensor(example_ids)})
+        return groups.repeat_interleave(self.group_size, dim=0)
+
+    def _example_at(self, position: int) -> int:
+        this_pass, offset = divmod(position, len(self.examples))
+        if self._seed is None:
+            return offset
+        if this_pass != self._ordered_pass:
+            self._ordered_pass, self._order = this_pass, list(range(len(self.examples)))
+            random.Random(f"{self._seed} {this_pass}").shuffle(self._order)
+        return self._order[offset]
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        answers = self._answers(tensordict)
+        examples = [self.examples[index] for index in tensordict["example_id"].tolist()]
+        reward = torch.tensor(
+            [[self._judge(*pair)] for pair in zip(examples, self._decode(answers), strict=True)]
+        )
+        overlong = torch.tensor([[not self._has_ended(answer)] for answer in answers])
+        outcome = {
+            "reward": reward,
+            "rewarded": ~reward.isnan(),
+            "overlong": overlong,
+            "mask_sample": overlong & self._mask_overlong,
+            "done": torch.ones_like(overlong),
+            "terminated": torch.ones_like(overlong),
+        }
+        self._batches_done += 1
+        observation = tensordict.select("prompt", "prompt_mask", "group_id", "example_id")
+        return TensorDict({**observation, **outcome}, self.batch_size, device=self.device)
+
+    def _answers(self, batch: TensorDictBase) -> list[list[int]]:
+        tokens, chosen = (batch[key].flatten(0, -2).cpu() for key in ("tokens", "token_mask"))
+        return [row[mask].tolist() for row, mask in zip(tokens, chosen, strict=True)]
+
+    def _has_ended(self, answer: list[int]) -> bool:
+        return bool(answer) and answer[-1] in self._end_tokens
+
+    def _decode(self, answers: list[list[int]]) -> list[str]:
+        texts = [answer[:-1] if self._has_ended(answer) else answer for answer in answers]
+        return [self.tokenizer.decode(text, skip_special_tokens=True) for text in texts]
+
+    def _judge(self, example: Example, completion: str) -> float:
+        try:
+            reward = self._reward(example.prompt, completion, example.answer)
+        except Exception as error:
+            raise RewardError(f"the reward function raised {error!r} for {example.place}.") from error
+        if reward is None:
+            return math.nan
+        try:
+            if not isinstance(reward, str) and not math.isinf(reward):
+                return float(reward)
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        raise RewardError(
+            f"the reward function returned {reward!r:.60} for {example.place}. "
+            "Return one finite number, or None to leave the sample out."
+        )

@@ -1,0 +1,48 @@
+"""Prompts with their answers, and their split into training and evaluation."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+Prompt = str | list[dict[str, str]]
+"""A user's message, or a chat: messages that each have a `role` and a `content`."""
+
+
+class DataError(ValueError):
+    """Examples that cannot be used. The message says where they are and what to change."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt, its answer if one is known, and where it came from, for error messages."""
+
+    prompt: Prompt
+    answer: str | None = None
+    source: str = field(default="", compare=False)
+
+    @property
+    def place(self) -> str:
+        """How a message names this example."""
+        return self.source or f"the prompt {str(self.prompt)[:40]!r}"
+
+
+@dataclass(frozen=True)
+class Task:
+    """Examples to train on, and others to evaluate on."""
+
+    train: Sequence[Example]
+    held_out: Sequence[Example]
+
+
+def hold_out(examples: Sequence[Example], count: int) -> Task:
+    """Keep `count` different prompts out of training, with all their repeats, but no more than a fifth.
+
+    The choice is random, and the same on every call.
+    """
+    by_prompt = {str(example.prompt): example for example in examples}
+    if len(by_prompt) < 2:
+        raise DataError("two different prompts are needed, one to train on and one to evaluate on.")
+    kept_out = random.Random(0).sample(list(by_prompt), min(count, max(len(by_prompt) // 5, 1)))
+    unseen = set(kept_out)
+    train = [example for example in examples if str(example.prompt) not in unseen]
+    return Task(train, [by_prompt[prompt] for prompt in kept_out])
