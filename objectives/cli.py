@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import io
 import json
+import logging
 import os
 import re
 import signal
@@ -25,11 +26,15 @@ from objectives.recipes.run.files import read_json
 _RECIPES = {
     "ppo": ("objectives.recipes.ppo", "PPOConfig"),
     "mappo": ("objectives.recipes.ppo", "MAPPOConfig"),
+    "grpo": ("objectives.recipes.grpo", "GRPOConfig"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, print its result as a line of JSON, and return the exit status."""
+    logging.getLogger("torchrl").setLevel(
+        os.environ.get("RL_LOGGING_LEVEL", "WARNING")
+    )  # it prints to stdout
     try:
         arguments = _parser().parse_args(argv)
         result = arguments.command(arguments)

@@ -1,0 +1,146 @@
+"""The options of ``objectives train grpo``."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from objectives.recipes.run import RunConfig, RunError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GRPOConfig(RunConfig):
+    """Train a language model with GRPO or one of its kin. Under torchrun, the processes share the prompts."""
+
+    recipe: ClassVar[str] = "grpo"
+
+    checkpoint_seconds: float = 600.0
+    """The time between checkpoints. 0 saves after every step."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A causal language model: its name on the Hugging Face Hub, or its folder."""
+    data: Path | None = None
+    """Prompts and answers, as JSON Lines, JSON or CSV. By default, the built-in sums."""
+    eval_data: Path | None = None
+    """Prompts to evaluate on. By default, some of --data are kept out of training."""
+    eval_prompts: int = 128
+    """The most prompts to evaluate on."""
+    reward: str | None = None
+    """module:function or file.py:function, of (prompt, completion, answer). By default, exact answers."""
+
+    steps: int = 30
+    """How many batches to sample and train on."""
+    prompts_per_step: int = 4
+    """Prompts in each batch."""
+    group_size: int = 8
+    """Answers to each prompt."""
+    max_prompt_tokens: int = 512
+    """A longer prompt is an error."""
+    max_new_tokens: int | None = None
+    """The longest answer. By default 12 for the built-in sums, and 128 for --data."""
+    temperature: float = 1.0
+    """For sampling and scoring alike. Evaluation takes the likeliest tokens."""
+
+    objective: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
+    """The loss, with its paper's settings."""
+    lr: float = 1e-5
+    """Adam's learning rate."""
+    max_grad_norm: float | None = 1.0
+    """The bound on the gradient's norm."""
+    epochs: int = 1
+    """Passes over each batch."""
+    minibatches: int = 1
+    """Optimiser steps in each pass."""
+    mask_overlong: bool = False
+    """Do not train on answers that were cut off. They still count in their group's baseline."""
+
+    kl_coef: float = 0.0
+    """The weight of a KL penalty against the starting model. At 0 no reference model is loaded."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where the penalty goes. In the reward, advantages are REINFORCE++'s with a group baseline."""
+    kl_estimator: Literal["k1", "k2", "k3", "abs"] = "k3"
+    """How the KL is estimated from the sampled tokens."""
+    kl_input_clamp: float | None = 20.0
+    """The bound on the log-ratio that enters the estimator."""
+    kl_output_clamp: float | None = 10.0
+    """The bound on each token's estimate."""
+    kl_target: float | None = None
+    """Adapt the penalty's weight to keep the KL per token near this."""
+
+    collector: Literal["sync", "async"] = "sync"
+    """async samples the next batch, with a copy of the model, while this one is trained on."""
+    sampler_device: str | None = None
+    """Where that copy runs. By default on --device."""
+    max_correction: float = 2.0
+    """The bound on the weight that corrects a token for the gap between sampler and trainer."""
+    max_log_prob_error: float | None = None
+    """Drop answers whose mean exp|sampler's - trainer's log-prob| is over this. Under async, 2 by default."""
+
+    micro_batch_tokens: int = 4096
+    """The most tokens in a backward pass. It bounds memory, and does not change the update."""
+    activation_checkpointing: bool = False
+    """Save memory by running each layer again in the backward pass."""
+    bf16: bool = False
+    """Run the model under bfloat16 autocast. Weights and log-probs stay float32."""
+    compile: bool = False
+    """Compile the model's feed-forward and normalisation layers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive(
+            "steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "temperature"
+        )
+        self.require_positive(
+            "lr", "max_grad_norm", "epochs", "minibatches", "eval_prompts", "micro_batch_tokens"
+        )
+        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target")
+        self.require_between("kl_coef", low=0)
+        self.require_between("max_correction", "max_log_prob_error", low=1)
+        if self.group_size < 2:
+            raise RunError(
+                f"--group-size must be 2 or more, as answers are compared, but is {self.group_size}."
+            )
+        if not self.kl_coef and (self.kl_target is not None or self.kl_in == "reward"):
+            raise RunError("--kl-target and --kl-in reward need a --kl-coef above 0.")
+        if self.kl_coef and (self.kl_in, self.kl_estimator) == ("loss", "k1"):
+            raise RunError(
+                "--kl-estimator k1 has a mean gradient of 0 in the loss. Use k3, or --kl-in reward."
+            )
+        if self.eval_data is not None and self.data is None:
+            raise RunError("--eval-data needs --data.")
+        if self.sampler_device is not None and self.collector != "async":
+            raise RunError("--sampler-device needs --collector async.")
+
+    @property
+    def answers_per_step(self) -> int:
+        """Over all processes."""
+        return self.prompts_per_step * self.group_size
+
+    @property
+    def answer_tokens(self) -> int:
+        """``--max-new-tokens``, or its default for the task."""
+        return self.max_new_tokens or (12 if self.data is None else 128)
+
+    @property
+    def error_threshold(self) -> float | None:
+        """``--max-log-prob-error``, or its default for the collector."""
+        return self.max_log_prob_error or (2.0 if self.collector == "async" else None)
+
+    def check_sharing(self, world_size: int) -> None:
+        """Refuse sizes that leave a process without a prompt, or with minibatches of unequal size."""
+        if self.prompts_per_step < world_size:
+            raise RunError(f"--prompts-per-step must be at least the number of processes ({world_size}).")
+        for rank in range(world_size):
+            answers = len(range(rank, self.prompts_per_step, world_size)) * self.group_size
+            if answers % self.minibatches:
+                raise RunError(
+                    f"--minibatches ({self.minibatches}) must divide a process's {answers} answers."
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        saved = super().to_json()
+        if Path(self.model).is_dir():
+            saved["model"] = str(Path(self.model).resolve())
+        file, _, function = (self.reward or "").rpartition(":")
+        if file.endswith(".py"):
+            saved["reward"] = f"{Path(file).resolve()}:{function}"
+        return saved

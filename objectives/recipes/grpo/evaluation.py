@@ -1,0 +1,94 @@
+"""Measuring a model by its likeliest answers to prompts that were kept out of training."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from objectives.recipes.grpo.config import GRPOConfig
+from objectives.recipes.grpo.model import LanguageModel
+from objectives.recipes.grpo.task import load_reward, load_task, reporting_task_errors
+from objectives.recipes.run import RunError, choose_device, load_checkpoint
+from objectives.recipes.run.files import atomic_write
+from objectives_envs.text import Example, Reward, exact_answer
+
+_ROWS_AT_ONCE = 32
+
+
+class Exam:
+    """The held-out prompts, shared out among the ranks. On the built-in task it always measures accuracy."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        examples: Sequence[Example],
+        reward: Reward,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        self._model, self._examples, self._group = model, examples, process_group
+        self._rank, self._size = (
+            (0, 1) if process_group is None else (process_group.rank(), process_group.size())
+        )
+        batches = math.ceil(len(examples) / (_ROWS_AT_ONCE * self._size))
+        self._env = model.env(
+            examples,
+            exact_answer if model.config.data is None else reward,
+            prompts_per_batch=max(math.ceil(len(examples) / batches), self._size),
+            group_size=1,
+            seed=None,
+            rank=self._rank,
+            world_size=self._size,
+        )
+        self._batches = batches
+
+    def take(self, answers_file: Path | None = None) -> float:
+        """The mean reward of the answers that got one. The first rank writes them to `answers_file`."""
+        by_rank: list[Any] = [self._answer()] * self._size
+        if self._group is not None:
+            dist.all_gather_object(by_rank, by_rank[self._rank], self._group)
+        found = {position: answer for answers in by_rank for position, answer in answers.items()}
+        answers = [found[position] for position in range(len(self._examples))]
+        if answers_file is not None and self._rank == 0:
+            with atomic_write(answers_file) as file:
+                for answer in answers:
+                    file.write(
+                        json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+                    )
+        rewards = [answer["reward"] for answer in answers if answer["reward"] is not None]
+        return sum(rewards) / len(rewards) if rewards else math.nan
+
+    def _answer(self) -> dict[int, dict[str, Any]]:
+        env, sampler, answers = self._env, self._model.sampler(greedy=True), {}
+        env.set_seed(None)
+        for _ in range(self._batches):
+            with self._model.autocast():
+                batch = env.step(sampler(env.reset()))
+            for row, completion in zip(batch, env.completions(batch), strict=True):
+                example = self._examples[int(row["example_id"])]
+                answers[int(row["group_id"])] = {
+                    "prompt": example.prompt,
+                    "answer": example.answer,
+                    "completion": completion,
+                    "reward": float(row["next", "reward"]) if row["next", "rewarded"] else None,
+                }
+        return answers
+
+
+@reporting_task_errors()
+def evaluate(config: GRPOConfig) -> dict[str, Any]:
+    """Measure the model in the last checkpoint of the run folder ``config.out``."""
+    assert config.out is not None
+    checkpoint = load_checkpoint(config.out)
+    if checkpoint is None:
+        raise RunError(f"{config.out} has no checkpoint yet.")
+    examples, reward = load_task(config).held_out, load_reward(config.reward)
+    model = LanguageModel(config, choose_device(config.device))
+    try:
+        model.network.load_state_dict(checkpoint["shared"]["policy"])
+    except RuntimeError as error:
+        raise RunError(f"the checkpoint in {config.out} does not fit the model {config.model}.") from error
+    score = Exam(model, examples, reward).take()
+    return {"eval_return": score, "eval_prompts": len(examples), "iteration": checkpoint["iteration"]}

@@ -1,0 +1,55 @@
+"""The GRPO recipe, from top to bottom. Copy this file to change it."""
+
+from typing import Any
+
+import torch
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+
+from objectives.recipes.grpo import parts
+from objectives.recipes.grpo.config import GRPOConfig
+from objectives.recipes.grpo.evaluation import Exam
+from objectives.recipes.grpo.metrics import batch_metrics
+from objectives.recipes.grpo.model import LanguageModel
+from objectives.recipes.grpo.prepare import Prepare
+from objectives.recipes.grpo.rollouts import open_rollouts
+from objectives.recipes.grpo.task import load_reward, load_task, reporting_task_errors
+from objectives.recipes.grpo.update import Update
+from objectives.recipes.run import Run
+
+
+def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
+    """Train, or continue the run in ``config.out``, and return its summary."""
+    with Run(config, resume=resume) as run, reporting_task_errors():
+        config.check_sharing(run.world_size)
+        task, reward = load_task(config), load_reward(config.reward)
+        model = LanguageModel(config, run.device)
+        exam = Exam(model, task.held_out, reward, run.process_group)
+        rollouts = run.closing(open_rollouts(model, task.train, reward, run))
+
+        kl = parts.build_kl(config)
+        loss = parts.build_loss(config, model.scorer, kl)
+        optimizer = torch.optim.Adam(loss.parameters(), lr=config.lr, fused=True)
+        prepare, update = Prepare(model, kl, run), Update(model, loss, optimizer, run)
+        storage = LazyTensorStorage(rollouts.env.batch_size[0], device=run.device)
+        # Unshuffled, so that a group stays together and runs its prompt once.
+        buffer = TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement(shuffle=False))
+
+        shared = {"policy": model.network, "optimizer": optimizer} | ({} if kl is None else {"kl": kl})
+        run.start(config.steps, shared=shared, per_rank={"rollouts": rollouts}, x="iteration", y="reward")
+        if run.iteration == 0:
+            run.summary["eval_return_before"] = exam.take(run.path / "answers_before.jsonl")
+
+        for step in range(run.iteration, config.steps):
+            batch = prepare(rollouts.collect(step))
+            buffer.empty()
+            buffer.extend(batch)
+            metrics = batch_metrics(batch, step, kl, run.process_group) | update(buffer)
+            if kl is not None:
+                kl.update(metrics["kl"])
+            run.log({"frames": (step + 1) * config.answers_per_step, **metrics})
+
+        if run.is_main:
+            model.save(run.path / "model")
+        score = exam.take(run.path / "answers.jsonl")
+        frames = config.steps * config.answers_per_step
+        return run.finish(eval_return=score, eval_prompts=len(task.held_out), frames=frames)

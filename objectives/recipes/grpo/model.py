@@ -1,0 +1,72 @@
+"""Loading and saving the language model, and the parts that depend on it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from objectives._extras import require
+from objectives.lm import TokenSampler, TokenScorer
+from objectives.recipes.grpo.config import GRPOConfig
+from objectives.recipes.run import RunError
+from objectives.recipes.run.errors import first_line
+from objectives.recipes.run.files import reporting_write_errors
+from objectives_envs.text import Example, Reward, TextEnv
+
+
+class LanguageModel:
+    """The model that ``--model`` names, in float32, with its tokenizer."""
+
+    def __init__(self, config: GRPOConfig, device: torch.device) -> None:
+        transformers = require("transformers", "lm")
+        transformers.logging.disable_progress_bar()
+        try:
+            self.network = transformers.AutoModelForCausalLM.from_pretrained(
+                config.model, dtype=torch.float32, trust_remote_code=False
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, trust_remote_code=False)
+            if config.activation_checkpointing:
+                self.network.activation_checkpointing_enable()
+        except Exception as error:  # the hub, the file formats and the architectures each raise their own
+            raise RunError(f"cannot load --model {config.model}: {first_line(error)}") from error
+        self.config, self.device = config, device
+        self.scorer = TokenScorer(self.network.to(device), temperature=config.temperature)
+        ends = self.network.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        self._end_tokens = [token for token in dict.fromkeys(ends) if token is not None]
+
+    def autocast(self) -> torch.autocast:
+        """The precision in which to run the model."""
+        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.config.bf16)
+
+    def sampler(self, **options: Any) -> TokenSampler:
+        """A policy for a collector. `options` are `TokenSampler`'s."""
+        length = self.config.answer_tokens
+        return TokenSampler(self.scorer, max_new_tokens=length, end_tokens=self._end_tokens, **options)
+
+    def env(self, examples: Sequence[Example], reward: Reward, **options: Any) -> TextEnv:
+        """An environment whose prompts leave this model room to answer. `options` are `TextEnv`'s."""
+        length, limit = self.config.answer_tokens, self.config.max_prompt_tokens
+        context = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+        if context is not None and context <= length:
+            raise RunError(f"--max-new-tokens ({length}) leaves no room in the model's {context} positions.")
+        return TextEnv(
+            examples,
+            self.tokenizer,
+            reward=reward,
+            max_new_tokens=length,
+            max_prompt_tokens=limit if context is None else min(limit, context - length),
+            end_tokens=self._end_tokens,
+            device=self.device,
+            **options,
+        )
+
+    def save(self, folder: Path) -> None:
+        """Write a folder that ``from_pretrained`` and ``--model`` read."""
+        with reporting_write_errors(folder):
+            try:
+                self.network.save_pretrained(folder)
+            except require("safetensors", "lm").SafetensorError as error:
+                raise OSError(first_line(error)) from error
+            self.tokenizer.save_pretrained(folder)

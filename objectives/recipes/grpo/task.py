@@ -1,0 +1,71 @@
+"""The prompts and the reward that the options name, and the environment that serves them."""
+
+import contextlib
+import importlib
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from objectives.recipes.grpo.config import GRPOConfig
+from objectives.recipes.run import RunError
+from objectives.recipes.run.errors import first_line, note
+from objectives_envs.text import (
+    DataError,
+    Reward,
+    RewardError,
+    Task,
+    exact_answer,
+    hold_out,
+    read_examples,
+    sums,
+)
+
+
+@contextlib.contextmanager
+def reporting_task_errors() -> Iterator[None]:
+    """Turn what is wrong with the user's data, reward or model into a one-line message."""
+    try:
+        yield
+    except (DataError, RewardError, FloatingPointError) as error:
+        raise RunError(first_line(error)) from error
+
+
+def load_task(config: GRPOConfig) -> Task:
+    """The built-in sums, or the user's files."""
+    if config.data is None:
+        task = sums()
+        return Task(task.train, task.held_out[: config.eval_prompts])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        paths = [path for path in (config.data, config.eval_data) if path is not None]
+        examples, *held_out = (read_examples(path, need_answers=config.reward is None) for path in paths)
+    for warning in caught:
+        note(str(warning.message))
+    if held_out:
+        return Task(examples, held_out[0][: config.eval_prompts])
+    return hold_out(examples, config.eval_prompts)
+
+
+def load_reward(name: str | None) -> Reward:
+    """Import ``--reward``. This is the only place where a user's code is imported."""
+    if name is None:
+        return exact_answer
+    where, _, function = name.rpartition(":")
+    if not where or not function:
+        raise RunError(f"--reward must be module:function or file.py:function, but is {name!r}.")
+    folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
+    # As for a script: an installed command does not look in the current folder by itself.
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        reward = getattr(importlib.import_module(module), function)
+    except Exception as error:  # whatever the user's module raises
+        raise RunError(
+            f"cannot import --reward {name}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    try:
+        inspect.signature(reward).bind("prompt", "completion", "answer")
+    except (TypeError, ValueError):
+        raise RunError(f"--reward {name} must be a function of (prompt, completion, answer).") from None
+    return reward

@@ -1,0 +1,192 @@
+import json
+import math
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+from objectives.cli import main
+from objectives.recipes.grpo import GRPOConfig, parts
+from objectives.recipes.grpo.model import LanguageModel
+from tests.recipes.grpo.conftest import REWARDS, Folder
+
+
+def starting_weights(tiny):
+    return hf.AutoModelForCausalLM.from_pretrained(tiny[1]).state_dict()
+
+
+def test_two_steps_with_the_real_model_fill_the_run_folder(tmp_path):
+    options = ["--steps", "2", "--prompts-per-step", "1", "--group-size", "4", "--eval-prompts", "2"]
+    assert main(["train", "grpo", *options, "--out", str(tmp_path)]) == 0
+
+    run = Folder(tmp_path)
+    assert {"config.json", "curve.png", "answers_before.jsonl"} <= {path.name for path in tmp_path.iterdir()}
+    assert {"eval_return_before", "eval_return", "seconds"} <= set(run.summary)
+    assert run.metrics["frames"] == [4, 8]
+    assert run.metrics["kl_approx"] == pytest.approx([0, 0], abs=1e-3)
+    assert hf.AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
+    for large in (tmp_path / "checkpoint.pt", tmp_path / "model" / "model.safetensors"):
+        large.unlink()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--objective", "grpo"],
+        ["--objective", "dapo", "--epochs", "2", "--minibatches", "2"],
+        ["--objective", "dr_grpo"],
+        ["--objective", "gspo"],
+        ["--objective", "cispo"],
+        ["--kl-coef", "0.01", "--kl-in", "reward", "--kl-estimator", "k1"],
+        ["--collector", "async"],
+        ["--bf16"],
+    ],
+    ids=" ".join,
+)
+def test_the_model_learns(train, options):
+    run = train("--steps", 15, *options)
+    assert run.summary["eval_return_before"] < 0.2
+    assert run.summary["eval_return"] > 0.8
+
+
+def test_the_saved_model_is_the_one_that_was_evaluated(train, capsys):
+    run = train("--steps", 15)
+    answers = [json.loads(line) for line in (run.path / "answers.jsonl").read_text().splitlines()]
+    assert len({answer["prompt"] for answer in answers}) == run.summary["eval_prompts"] == 5
+    assert sum(answer["completion"].count("7") / 20 for answer in answers) == pytest.approx(
+        run.summary["eval_return"]
+    )
+    assert train("--model", run.path / "model").summary["eval_return_before"] == run.summary["eval_return"]
+
+    assert main(["evaluate", str(run.path)]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["eval_return"] == run.summary["eval_return"]
+
+
+def test_the_built_in_task_is_evaluated_by_accuracy_whatever_the_reward(train):
+    run = train("--data", "None", "--eval-prompts", 33, "--steps", 15)
+    assert run.metrics["reward"][-1] > 0.8
+    assert (run.summary["eval_return"], run.summary["eval_prompts"]) == (0, 33)
+
+
+def test_eval_data_takes_the_place_of_held_out_prompts(train, tmp_path):
+    (tmp_path / "test.jsonl").write_text('{"prompt": "=1+é"}')
+    run = train("--eval-data", tmp_path / "test.jsonl")
+    assert json.loads((run.path / "answers.jsonl").read_text())["prompt"] == "=1+é"
+
+
+@pytest.mark.parametrize("side", [None, "loss", "reward"])
+def test_the_reference_is_loaded_and_scored_only_with_a_kl(train, monkeypatch, side):
+    loaded, load = [], LanguageModel.__init__
+    monkeypatch.setattr(LanguageModel, "__init__", lambda *args: loaded.append(load(*args)))
+    metrics = train(*([] if side is None else ["--kl-coef", 0.1, "--kl-in", side])).metrics
+    assert len(loaded) == (1 if side is None else 2)
+    assert ("kl" in metrics, "loss_kl" in metrics) == (side is not None, side == "loss")
+    if side is not None:
+        assert metrics["kl"][0] == pytest.approx(0, abs=1e-6)
+        assert metrics["kl"][-1] > 1e-3
+
+
+@pytest.mark.parametrize("side", ["loss", "reward"])
+def test_a_strong_kl_holds_the_model_back(train, side):
+    weak, strong = (train("--steps", 12, "--kl-coef", coef, "--kl-in", side).metrics for coef in (1e-3, 10))
+    assert strong["kl"][-1] < weak["kl"][-1] / 3
+
+
+def test_the_kl_options_reach_the_kl():
+    kl = parts.build_kl(GRPOConfig(kl_coef=0.3, kl_estimator="k2", kl_input_clamp=2, kl_output_clamp=None))
+    assert (kl.coef, kl.estimator, kl.input_clamp, kl.output_clamp) == (0.3, "k2", 2, None)
+
+
+def test_an_adaptive_coefficient_moves_once_a_step(train):
+    metrics = train("--kl-coef", 0.1, "--kl-target", 1e-5, "--steps", 4).metrics
+    assert metrics["kl_coef"] == pytest.approx([0.1, 0.05, 0.075, 0.1125])
+
+
+def test_unrewarded_samples_are_counted_and_are_no_baseline_for_the_rest(train, tiny):
+    run = train("--reward", f"{REWARDS}:only_short")
+    assert all(0 < count < 32 for count in run.metrics["num_unrewarded"])
+    assert run.metrics["reward"] == [1, 1, 1]
+    assert_close(run.weights, starting_weights(tiny), atol=0, rtol=0)
+
+
+def test_a_run_without_any_reward_ends_cleanly(train):
+    run = train("--reward", f"{REWARDS}:never")
+    assert run.metrics["num_unrewarded"] == [32] * 3
+    assert math.isnan(run.metrics["reward"][0]) and run.summary["eval_return"] is None
+
+
+def test_overlong_answers_are_masked_on_request(train):
+    metrics = train("--mask-overlong").metrics
+    assert metrics["num_mask_sample_filtered"] == [32 * share for share in metrics["overlong_fraction"]]
+    assert metrics["num_mask_sample_filtered"][0] > 0
+
+
+@pytest.mark.parametrize(
+    "option", [["--micro-batch-tokens", "30"], ["--activation-checkpointing"]], ids=" ".join
+)
+def test_saving_memory_does_not_change_the_update(train, option):
+    assert_close(train(*option).metrics, train().metrics, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["my_reward:score", "sub/my_reward.py:score"])
+def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
+    file = tmp_path / ("sub" if "/" in name else "") / "my_reward.py"
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("def score(prompt, completion, answer):\n    return 5")
+    monkeypatch.chdir(tmp_path)
+    try:
+        assert train("--reward", name).summary["eval_return"] == 5
+    finally:
+        sys.modules.pop("my_reward", None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--group-size", 1], "--group-size must be 2 or more"),
+        (["--temperature", 0], "--temperature must be above 0"),
+        (["--kl-in", "reward"], "need a --kl-coef"),
+        (["--kl-coef", 0.1, "--kl-estimator", "k1"], "k1 has a mean gradient of 0"),
+        (["--max-log-prob-error", 0.5], "--max-log-prob-error must be 1 or more"),
+        (["--minibatches", 5], "must divide"),
+        (["--objective", "ppo"], "--objective"),
+        (["--sampler-device", "cpu"], "needs --collector async"),
+        (["--data", "absent.csv"], "cannot read absent.csv"),
+        (["--data", __file__], 'line 1: no column is named "prompt"'),
+        (["--max-prompt-tokens", 5], "data.csv, line"),
+        (["--max-new-tokens", 5000], "leaves no room"),
+        (["--model", "./absent"], "cannot load --model ./absent"),
+        (["--reward", "sevens"], "must be module:function"),
+        (["--reward", "absent:f"], "No module named 'absent'"),
+        (["--reward", f"{REWARDS}:absent"], "has no attribute 'absent'"),
+        (["--reward", f"{REWARDS}:of_one_argument"], "function of (prompt, completion, answer)"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_folder(train, capsys, options, message):
+    run = train(*options, status=1)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not run.path.exists()
+
+
+def test_a_reward_that_raises_is_reported_with_its_row(train, capsys):
+    train("--reward", f"{REWARDS}:broken", status=1)
+    assert "ZeroDivisionError" in (error := capsys.readouterr().err) and "data.csv, line" in error
+
+
+def test_a_non_finite_step_never_reaches_the_weights(train, monkeypatch, capsys):
+    networks, build = [], parts.build_loss
+
+    def with_a_nan_gradient(config, actor, kl):
+        networks.append(actor.model)
+        actor.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+        return build(config, actor, kl)
+
+    monkeypatch.setattr(parts, "build_loss", with_a_nan_gradient)
+    run = train(status=1)
+    assert "not finite" in capsys.readouterr().err
+    start = hf.AutoModelForCausalLM.from_pretrained(networks[0].name_or_path)
+    assert_close(networks[0].state_dict(), start.state_dict(), atol=0, rtol=0)
+    assert not (run.path / "summary.json").exists()
