@@ -16,7 +16,7 @@ class PPOConfig(RunConfig):
     """golf (built in, with a composite action), a Gymnasium id, or vmas:SCENARIO."""
     frames: int = 300_000
     """Environment steps to train on, rounded up to whole batches."""
-    num_envs: int = 16
+    num_envs: int = 32
     """Environments that are stepped side by side; in each worker, if there are workers."""
     frames_per_batch: int = 2048
     """Steps to collect for each update."""
@@ -27,7 +27,7 @@ class PPOConfig(RunConfig):
     eval_episodes: int = 32
     """Episodes that measure the policy before and after the training."""
 
-    lr: float = 1e-3
+    lr: float = 2e-3
     """Adam's learning rate."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0."""
@@ -71,6 +71,8 @@ class PPOConfig(RunConfig):
     ray_address: str | None = None
     """The Ray cluster to join. By default a local one is started."""
 
+    trace: bool = True
+    """Trace the update once and repeat only its kernels. Turn this off to debug or edit the loss."""
     compile: bool = False
     """Compile the update, and on CUDA capture it as a graph."""
     bf16: bool = False

@@ -66,4 +66,5 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
             run.log({"frames": frames, **rollout_metrics(rollout, run.process_group), **metrics, "lr": lr})
 
         run.save("policy.pt", policy.state_dict())
-        return run.finish(**measure(config, policy), frames=config.iterations * config.frames_per_batch)
+        frames, compiling = config.iterations * config.frames_per_batch, round(update.compile_seconds, 3)
+        return run.finish(**measure(config, policy), frames=frames, compile_seconds=compiling)

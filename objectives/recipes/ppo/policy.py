@@ -42,4 +42,4 @@ class Policy(TensorDictModuleBase):
             for name, value in arguments.items():
                 tensordict.set(keys[name], value)
             tensordict.set(action_key, head.act(arguments, explore=explore))
-        return tensordict.set("policy_version", self.version.repeat(tensordict.batch_size))
+        return tensordict.set("policy_version", self.version.expand(tensordict.batch_size).clone())

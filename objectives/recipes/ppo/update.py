@@ -1,44 +1,83 @@
 """The epochs of one PPO update. Every collector, and any number of ranks, goes through this one class."""
 
+import inspect
+import time
+from typing import Any
+
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torchrl.data import TensorDictReplayBuffer
 
 from objectives import Objective, accumulate
 from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.ppo.tracing import Step, Traced
 from objectives.recipes.run import GuardedStep, Run
+from objectives.recipes.run.compiler import can_compile
 
 
 class Update:
-    """Trains on a buffer for ``--epochs`` epochs, and returns the metrics of the last."""
+    """Trains on a buffer for ``--epochs`` epochs, and returns the metrics of the last.
+
+    Attributes:
+        compile_seconds: The time that tracing and compiling have taken.
+    """
 
     def __init__(
         self, config: PPOConfig, loss: Objective, optimizer: torch.optim.Optimizer, run: Run
     ) -> None:
+        start = time.perf_counter()
         self._config, self._loss = config, loss
-        self._step = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
-        self._replicated = None
-        if run.process_group is not None:
-            self._replicated = DistributedDataParallel(loss, broadcast_buffers=False)
+        self._guard = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
+        self._replicated = None if run.process_group is None else _replicate(loss, run)
+        self._reporting_step: Step = self._step
+        self._quiet_step: Step = self._step
+        compile = config.compile and can_compile(run.device)
+        if config.trace and self._replicated is None:  # a trace would miss DDP's hooks and waits
+            self._quiet_step = self._reporting_step = Traced(
+                self._step, self._guard.rehearsal, compile=compile
+            )
+            if not compile:  # compiled, the metrics cost too little to be worth a second compilation
+                self._quiet_step = Traced(self._step_without_metrics, self._guard.rehearsal, compile=False)
+        elif compile:
+            loss.compile(dynamic=False)
+        self._warm: set[tuple[Step, torch.Size]] = set()
+        self.compile_seconds = time.perf_counter() - start
 
     def __call__(self, buffer: TensorDictReplayBuffer) -> dict[str, Tensor]:
-        for _ in range(self._config.epochs):
+        for step in [*[self._quiet_step] * (self._config.epochs - 1), self._reporting_step]:
             # One shuffle an epoch, cut into views, is far cheaper than sampling each minibatch.
-            minibatches = buffer.sample(len(buffer)).split(self._config.minibatch_size)
-            outs = [self._train_on(minibatch) for minibatch in minibatches]
-            self._step.check(self._loss, minibatches)
-        with torch.no_grad():
-            stacked = TensorDict.stack(outs)
-            return {
-                name: v.sum() if name.startswith("num_") else v.mean() for name, v in sorted(stacked.items())
-            }
+            minibatches = buffer.sample(len(buffer)).exclude("index").split(self._config.minibatch_size)
+            outs = [self._take(step, minibatch) for minibatch in minibatches]
+            self._guard.check(self._loss, minibatches)  # the epoch's only wait for the device
+        columns = {name: torch.stack([out[name] for out in outs]) for name in sorted(outs[0])}
+        return {name: v.sum() if name.startswith("num_") else v.mean() for name, v in columns.items()}
 
-    def _train_on(self, minibatch: TensorDictBase) -> TensorDictBase:
+    def _step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         if self._replicated is None:
             out = self._loss(minibatch)
             out["total"].backward()
         else:  # ranks hold different numbers of valid steps, so a mean of their means would be wrong
             out = accumulate(self._replicated, minibatch)
-        return out.set("grad_norm", self._step(out["total"]))
+        return {**out.detach(), "grad_norm": self._guard(out["total"])}
+
+    def _step_without_metrics(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
+        self._step(minibatch)
+        return {}
+
+    def _take(self, step: Step, minibatch: TensorDictBase) -> dict[str, Tensor]:
+        if (step, minibatch.shape) in self._warm:
+            return step(minibatch)
+        start = time.perf_counter()
+        out = step(minibatch)
+        self.compile_seconds += time.perf_counter() - start
+        self._warm.add((step, minibatch.shape))
+        return out
+
+
+def _replicate(loss: Objective, run: Run) -> DistributedDataParallel:
+    """Buffers are equal on all ranks already, so DDP need not send them. Its option for that was renamed."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(loss, process_group=run.process_group, **no_buffers)

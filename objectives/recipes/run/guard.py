@@ -1,6 +1,7 @@
 """An optimiser step that never lets a NaN or an infinity into the weights."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -43,6 +44,17 @@ class GuardedStep:
         for parameter in self._parameters:
             parameter.grad = None
         return norm
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Inside, steps run in full but change nothing, and are not counted as skipped."""
+        halted, skipped = self._halted.clone(), self._skipped.clone()
+        self._halted.fill_(1.0)
+        try:
+            yield
+        finally:
+            self._halted.copy_(halted)
+            self._skipped.copy_(skipped)
 
     def check(self, loss: nn.Module, batches: Sequence[TensorDictBase]) -> None:
         """Stop the run if a step was skipped. `batches` are those of the latest steps, in their order.
