@@ -74,7 +74,9 @@ def check_part(name: str, value: object, example: str) -> None:
 def describe(value: object) -> str:
     if isinstance(value, type):
         return f"the class {value.__name__} itself (call it: {value.__name__}(...))"
-    return repr(value) if isinstance(value, str | Real | None) else f"a {type(value).__name__}"
+    if isinstance(value, str | Real | None):
+        return repr(value)
+    return "a list" if isinstance(value, list) else f"a {type(value).__name__}"
 
 
 def sides(value: Range) -> tuple[Scalar | None, Scalar | None]:

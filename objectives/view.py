@@ -40,6 +40,7 @@ class BatchView:
         self.layout = layout
         self.shape = layout._shape(batch)
         self.has_sequences = len(self.shape) > batch.ndim
+        self._first: tuple[Key, torch.device] | None = None
 
     def find(self, key: Key) -> Key | None:
         """Where the entry is, or `None`."""
@@ -53,6 +54,7 @@ class BatchView:
         for place in self.layout._places(key):
             entry = self.batch.get(place, None)
             if isinstance(entry, Tensor):
+                self._check_device(place, entry.device)
                 return entry
             if entry is not None:
                 found = describe(self.batch[place])
@@ -137,6 +139,15 @@ class BatchView:
     def write(self, key: Key, value: Tensor) -> None:
         self.batch.set(self.layout._places(key)[0], value)
 
+    def _check_device(self, key: Key, device: torch.device) -> None:
+        if self._first is None:
+            self._first = (key, device)
+        elif device != self._first[1]:
+            raise ValueError(
+                f"{show(self._first[0])} is on {self._first[1]}, but {show(key)} is on {device}. "
+                "Move the whole batch with batch.to(device)."
+            )
+
     def _advice(self, key: Key) -> str:
         for name, named in vars(self.layout).items():
             if named == key:
@@ -149,6 +160,9 @@ def stand_in(batch: TensorDictBase, layout: Layout) -> TensorDictBase:
     """One row of zeros like those of an empty batch, since many networks cannot run on no rows."""
     size = torch.Size(max(length, 1) for length in batch.shape)
     row = batch.new_zeros(size)
+    for key, entry in batch.items(True, True):
+        if isinstance(entry, Tensor) and entry.requires_grad:  # so that backward still has a graph to run
+            row.set(key, row.get(key) + entry.sum())
     if isinstance(layout, Tokens) and row.get(layout.attention_mask, None) is not None:
         row.get(layout.attention_mask).fill_(1)  # attention over nothing is NaN
     return row

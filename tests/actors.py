@@ -50,9 +50,13 @@ class Joined(nn.Linear):
         return loc, scale.exp()
 
 
-def squashed(loc, scale):
+class Stretch(D.AffineTransform):
+    __eq__, __hash__ = object.__eq__, object.__hash__  # so that torch cannot cancel it in a KL
+
+
+def stretched(loc, scale):
     """A distribution with no closed-form entropy or KL."""
-    return D.TransformedDistribution(D.Normal(loc, scale), [D.AffineTransform(0.5, 2.0)])
+    return D.TransformedDistribution(D.Normal(loc, scale), [Stretch(0.5, 2.0)])
 
 
 def linear(source, target, size):
@@ -153,7 +157,7 @@ KINDS = {
     "beta": lambda: Setup(
         single(Module(Positive(WIDTH, 4), ["observation"], ["concentration1", "concentration0"]), D.Beta)
     ),
-    "no_closed_form": lambda: Setup(composite((D.Categorical, squashed))),
+    "no_closed_form": lambda: Setup(composite((D.Categorical, stretched))),
     "composite": lambda: Setup(composite()),
     "nested": lambda: Setup(composite((rl.OneHotCategorical, rl.TanhNormal), nest=("action",)), size=(4, 5)),
     "aggregated": lambda: Setup(composite(nest=("action",))),

@@ -74,7 +74,8 @@ class Subject:
     def live(self, batch: TensorDictBase) -> TensorDictBase:
         batch = batch.copy()
         for key, probe in self.probes.items():
-            batch[key] = batch[key] + probe[batch[POSITION]].view_as(batch[key])
+            if batch.get(key, None) is not None:
+                batch[key] = batch[key] + probe[batch[POSITION]].view_as(batch[key])
         return batch
 
     def call(self, batch: TensorDictBase, **options: Any) -> TensorDictBase:

@@ -1,0 +1,165 @@
+import math
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictSequential
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives.value import GAE as TorchRLGAE
+from torchrl.objectives.value import MultiAgentGAE
+
+import objectives as o
+from objectives.advantages.scan import discounted_sum
+from tests.actors import WIDTH, gru, linear
+from tests.tools import close, f64, same
+
+
+def steps(reward, value, next_value, done=None, terminated=None, **root):
+    never = [0] * len(reward)
+    after = {"reward": f64(reward), "state_value": f64(next_value)}
+    after |= {"done": f64(done or never) > 0, "terminated": f64(terminated or never) > 0}
+    return TensorDict({"state_value": f64(value), "next": after, **root}, [len(reward)])
+
+
+def rollout(*size, agents=()):
+    done = torch.rand(*size, 1) < 0.15
+    seen = torch.randn(*size[:-1], size[-1] + 1, *agents, WIDTH).double()
+    now, later = seen.narrow(len(size) - 1, 0, size[-1]), seen.narrow(len(size) - 1, 1, size[-1])
+    final = torch.where(done.view(*size, *[1] * (len(agents) + 1)), torch.randn_like(later), later)
+    after = {"observation": final, "reward": torch.randn(*size, 1).double(), "done": done}
+    after["terminated"] = done & (torch.rand(*size, 1) < 0.5)
+    return TensorDict({"observation": now, "next": after}, size)
+
+
+def critic():
+    return linear("observation", "state_value", 1).double()
+
+
+@pytest.mark.parametrize(("terminated", "expected"), [(0, [3.5, 2.5]), (1, [0.26, -2.0])])
+def test_truncation_bootstraps_and_termination_does_not(terminated, expected):  # F08
+    batch = steps([1, 1, 9], [2, 3, -1], [3, 5, 9], done=[0, 1, 0], terminated=[0, terminated, 0])
+    o.GAE(None, gamma=0.9, lmbda=0.8)(batch)
+    close(batch["advantage"][:2], expected)
+    close(batch["value_target"][:2], f64(expected) + f64([2, 3]))
+    assert batch["advantage"].shape == (3, 1)
+
+
+def test_the_value_after_a_termination_may_be_nan():
+    batch = steps([1], [2], [math.nan], done=[1], terminated=[1])
+    close(o.GAE(None, gamma=0.9, lmbda=0.8)(batch)["advantage"], [-1])
+
+
+BORDERS = {
+    "truncation": {"done": [0, 1, 0, 0]},
+    "ids": {"collector": {"traj_ids": torch.tensor([0, 0, 1, 1])}},
+    "is_init": {"is_init": torch.tensor([True, False, True, False])},
+}
+
+
+@pytest.mark.parametrize("border", BORDERS)
+def test_nothing_leaks_across_a_trajectory_border(border):  # F09
+    advantage = o.GAE(None, gamma=0.5, lmbda=1.0)
+    close(
+        advantage(steps([1, 1, 10, 10], [0] * 4, [0, 2, 0, 4], **BORDERS[border]))["advantage"],
+        [2, 2, 16, 12],
+    )
+    spoilt = advantage(steps([1, 1, 10, math.nan], [0] * 4, [0, 2, 0, 4], **BORDERS[border]))["advantage"]
+    close(spoilt[:2], [2, 2])
+    assert spoilt[2:].isnan().all()
+
+
+def test_masked_steps_are_absent():
+    mask = {"mask": torch.tensor([True, True, False, True])}
+    batch = steps([1, 1, math.nan, 5], [0, 0, math.inf, 1], [0, 2, math.nan, 4], collector=mask)
+    o.GAE(None, gamma=0.5, lmbda=1.0)(batch)
+    close(batch["advantage"], [2, 2, 0, 6])
+    close(batch["value_target"], [2, 2, 0, 7])
+
+
+@pytest.mark.parametrize("size", [(37,), (3, 70), (2, 3, 17), (40, 1)])
+def test_equals_torchrls(size):
+    batch, value = rollout(*size), critic()
+    theirs = TorchRLGAE(gamma=0.875, lmbda=0.75, value_network=value, vectorized=False)(batch.clone())
+    ours = o.GAE(value, gamma=0.875, lmbda=0.75)(batch)
+    assert ours is batch
+    for key in ("advantage", "value_target", "state_value", ("next", "state_value")):
+        same(ours[key], theirs[key])
+        assert not ours[key].requires_grad
+
+
+def test_time_is_the_dimension_of_that_name():
+    batch, advantage = rollout(3, 9), o.GAE(critic(), gamma=0.9, lmbda=0.8)
+    turned = batch.clone().transpose(0, 1).refine_names("time", None)
+    same(advantage(turned)["advantage"].transpose(0, 1), advantage(batch)["advantage"])
+
+
+def test_a_flat_batch_and_sampled_slices_give_each_piece_its_own_advantages():  # F09
+    batch, advantage = rollout(4, 12), o.GAE(critic(), gamma=0.9, lmbda=0.8)
+    batch["next", "done"] = batch["next", "terminated"] = torch.zeros(4, 12, 1, dtype=torch.bool)
+    batch["collector", "traj_ids"] = torch.arange(4)[:, None].expand(4, 12)
+    same(advantage(batch.reshape(-1))["advantage"].view(4, 12, 1), advantage(batch.clone())["advantage"])
+    sampler = SliceSampler(slice_len=5, traj_key=("collector", "traj_ids"))
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(48), sampler=sampler, batch_size=40)
+    buffer.extend(batch.reshape(-1))
+    flat = buffer.sample()
+    same(advantage(flat.clone())["advantage"].view(8, 5, 1), advantage(flat.reshape(8, 5))["advantage"])
+
+
+@pytest.mark.parametrize("size", [(2, 9), (3,)])
+def test_a_team_reward_equals_its_copy_per_agent_and_torchrls(size):  # F03
+    batch = rollout(*size, agents=(3,))
+    for step in (batch, batch["next"]):
+        step["agents"] = TensorDict({"observation": step.pop("observation")}, [*size, 3])
+    value = linear(("agents", "observation"), ("agents", "state_value"), 1).double()
+    advantage = o.GAE(value, gamma=0.875, lmbda=0.75, layout=o.Agents())
+    copied = batch.clone()
+    for key in ("reward", "done", "terminated"):
+        copied["next", "agents", key] = copied["next"].pop(key).unsqueeze(-2).expand(*size, 3, 1)
+    peer = MultiAgentGAE(gamma=0.875, lmbda=0.75, value_network=value, vectorized=False)
+    peer.set_keys(value=("agents", "state_value"))
+    expected = peer(batch.clone())["advantage"]
+    same(advantage(batch)["agents", "advantage"], expected)
+    same(advantage(copied)["agents", "advantage"], expected)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("stored_state", [False, True])
+def test_a_recurrent_critic_values_each_state_as_stepping_through_would(flat, stored_state):  # F15
+    value = TensorDictSequential(gru("recall"), linear("recall", "state_value", 1)).double()
+    batch = rollout(3, 10)
+    done = batch["next", "done"]
+    batch["is_init"] = torch.cat([torch.zeros_like(done[:, :1]), done[:, :-1]], 1)
+    batch["collector", "traj_ids"] = batch["is_init"].squeeze(-1).cumsum(1) + 100 * torch.arange(3)[:, None]
+    batch["collector", "mask"] = torch.arange(10) < torch.tensor([[10], [7], [10]])
+    state, states, values, next_values = torch.randn(3, 1, WIDTH).double() * stored_state, [], [], []
+    with torch.no_grad(), set_recurrent_mode(False):
+        for step in batch.clone().unbind(1):
+            states.append(state * ~step["is_init"][..., None])
+            values.append(value(step.set("recall_state", state))["state_value"])
+            state = step["next", "recall_state"]
+            next_values.append(
+                value(step["next"].copy().set("is_init", step["is_init"] & False))["state_value"]
+            )
+    expected = batch.clone().update(
+        {"state_value": torch.stack(values, 1), ("next", "state_value"): torch.stack(next_values, 1)}
+    )
+    if stored_state:
+        batch["recall_state"] = torch.stack(states, 1)
+    found = o.GAE(value, gamma=0.9, lmbda=0.8)(batch.reshape(-1) if flat else batch)["advantage"]
+    same(found.view(3, 10, 1), o.GAE(None, gamma=0.9, lmbda=0.8)(expected)["advantage"])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 7), (1, 1031), (5, 300), (700, 33), (70, 1000)])
+def test_the_scan_equals_the_recursion(shape):
+    x, decay = torch.randn(shape).double(), torch.rand(shape).double() ** 0.05 * (torch.rand(shape) > 0.02)
+    expected = x.clone()
+    for t in reversed(range(shape[1] - 1)):
+        expected[:, t] += decay[:, t] * expected[:, t + 1]
+    before = x.clone(), decay.clone()
+    same(discounted_sum(x, decay), expected)
+    same((x, decay), before, 0)
+
+
+def test_an_empty_batch_gets_empty_advantages():
+    assert o.GAE(critic(), gamma=0.9, lmbda=0.8)(rollout(2, 3)[:0])["advantage"].shape == (0, 3, 1)

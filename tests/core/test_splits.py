@@ -1,0 +1,119 @@
+"""Any split gives the whole, in one process."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import objectives as o
+from tests.actors import build, build_tokens
+from tests.core.test_laws import STEP_LOSSES, TOKEN_LOSSES
+from tests.tools import batch_of, close, grad, same
+
+REDUCTIONS = ["mean", "sequence_mean", "sequence_sum"]
+SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+def spoil(setup, share):
+    """Mask, flag and weight random samples."""
+    size = setup.batch.shape
+    setup.batch.update(
+        {
+            "collector": {"mask": torch.rand(size) >= share},
+            "mask_sample": torch.rand(size) < share,
+            "priority_weight": torch.rand(size).double(),
+        }
+    )
+    return setup.batch
+
+
+def whole(loss, batch):
+    out = loss(batch)
+    return out, list(grad(out, *loss.parameters()))
+
+
+def accumulated(loss, batch, **limits):
+    loss.zero_grad()
+    return o.accumulate(loss, batch, **limits), [weight.grad for weight in loss.parameters()]
+
+
+def assert_same(found, expected):
+    same(found[0], expected[0])
+    same(found[1], expected[1])
+
+
+@SEEDED
+@given(
+    seed=st.integers(0, 2**20),
+    name=st.sampled_from(list(TOKEN_LOSSES)),
+    reduction=st.sampled_from(REDUCTIONS),
+    rows=st.integers(1, 12),
+    share=st.sampled_from([0, 0.2, 0.6, 1]),
+    cuts=st.lists(st.integers(0, 12), max_size=4),
+    budget=st.integers(1, 40),
+)
+def test_any_split_of_tokens_gives_the_whole(seed, name, reduction, rows, share, cuts, budget):
+    torch.manual_seed(seed)
+    setup = build_tokens(rows=rows)
+    loss, batch = TOKEN_LOSSES[name](setup, o.KL(0.2), reduction=reduction), spoil(setup, share)
+    expected = whole(loss, batch)
+    edges, totals = [0, *sorted(cuts), rows], loss.count(batch)
+    outs = [loss(batch[start:end], totals=totals) for start, end in itertools.pairwise(edges)]
+    gradients = grad({"total": sum(out["total"] for out in outs)}, *loss.parameters())
+    assert_same((loss.merge(outs), list(gradients)), expected)
+    assert_same(accumulated(loss, batch, max_tokens=budget), expected)
+
+
+@SEEDED
+@given(
+    seed=st.integers(0, 2**20),
+    kind=st.sampled_from(
+        ["composite", "nested", "no_closed_form", "head_masks", "recurrent", "agents_masked"]
+    ),
+    variant=st.sampled_from(list(STEP_LOSSES)),
+    share=st.sampled_from([0, 0.2, 0.6, 1]),
+    size=st.integers(1, 12),
+)
+def test_any_split_of_steps_gives_the_whole(seed, kind, variant, share, size):
+    torch.manual_seed(seed)
+    setup = build(kind)
+    loss, batch = STEP_LOSSES[variant](o.ppo, setup), spoil(setup, share)
+    assert_same(accumulated(loss, batch, micro_batch_size=size), whole(loss, batch))
+
+
+def uneven():
+    advantage = [[-4.0, 0, 0], [-1, -1, -1]]
+    return batch_of(log_prob=[[0.0] * 3] * 2, advantage=advantage, token_mask=[[1, 0, 0], [1, 1, 1]])
+
+
+def test_every_token_weighs_the_same_in_uneven_micro_batches():  # F07
+    batch = uneven()
+    out = o.accumulate(o.grpo(None), batch, micro_batch_size=1)
+    close(out["total"], 1.75)
+    close(batch["log_prob"].grad, [[1, 0, 0], [0.25, 0.25, 0.25]])
+    assert not out["total"].requires_grad
+
+
+def test_a_token_budget_bounds_each_part_after_its_padding_is_trimmed():
+    setup, shapes = build_tokens(rows=6), []
+    spans = torch.tensor([[0, 3], [1, 3], [0, 8], [4, 8], [5, 7], [5, 6]])
+    setup.batch["attention_mask"] = (torch.arange(8) >= spans[:, :1]) & (torch.arange(8) < spans[:, 1:])
+    setup.actor.module.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    loss = o.grpo(setup.actor)
+    found = accumulated(loss, setup.batch, max_tokens=7)
+    assert shapes == [(2, 3), (1, 8), (1, 4), (2, 2)]
+    assert_same(found, whole(loss, setup.batch))
+
+
+def test_an_empty_batch_accumulates_zeros():
+    setup = build_tokens()
+    out, gradients = accumulated(o.grpo(setup.actor), setup.batch[:0], micro_batch_size=2)
+    assert not any(value.any() for value in (*out.values(), *gradients))
+
+
+def test_merge_refuses_outputs_without_totals():
+    loss = o.grpo(None)
+    with pytest.raises(ValueError, match=r"totals=loss\.count"):
+        loss.merge([loss(uneven())])

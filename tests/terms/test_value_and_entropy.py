@@ -1,0 +1,104 @@
+import math
+
+import pytest
+import torch
+import torch.distributions as D
+from tensordict.nn import TensorDictModule
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import TanhNormal
+
+import objectives as o
+from tests.actors import build, stretched
+from tests.tools import batch_of, close, f64, fixed_actor, grad, same
+
+ECHO = TensorDictModule(torch.nn.Identity(), ["new"], ["state_value"])
+
+
+def value_loss(**options):
+    return o.Objective(None, terms=[o.ValueTerm(ECHO, **options)])
+
+
+def test_value_clipping_takes_the_larger_error():  # F20
+    new = f64([1.5, 0.5, 1.1], grad=True)
+    batch = batch_of(new=new, state_value=[1.0] * 3, value_target=[2.0] * 3)
+    out = value_loss(coef=3.0, clip=0.2)(batch)
+    close(out["total"], 0.64 + 2.25 + 0.81)
+    close(grad(out, new), [0, -3, -1.8])
+    close(batch["state_value"], [1, 1, 1])
+
+
+def test_value_clipping_without_stored_values_names_the_key():  # F20
+    with pytest.raises(KeyError, match='"state_value" is not in the batch'):
+        value_loss(clip=0.2)(batch_of(new=[1.0], value_target=[2.0]))
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("l2", 0.25 + 9), ("l1", 3.5), ("smooth_l1", 0.125 + 2.5)])
+def test_value_distances(kind, expected):
+    close(value_loss(coef=2.0, loss=kind)(batch_of(new=[1.5, -1], value_target=[1.0, 2]))["total"], expected)
+
+
+def test_a_stored_value_never_stands_in_for_the_critics():
+    critic = TensorDictModule(torch.nn.Identity(), ["new"], ["value"])
+    batch = batch_of(new=[1.0], state_value=[1.0], value_target=[2.0])
+    with pytest.raises(KeyError, match=r'critic does not write "state_value"; its out_keys are "value"'):
+        o.Objective(None, terms=[o.ValueTerm(critic)])(batch)
+
+
+def test_explained_variance_is_accurate_far_from_zero():
+    target = 1e3 + torch.randn(50)
+    new = target + 0.5 * torch.randn(50) + 2
+    expected = 1 - (target - new).double().var() / target.double().var()
+    close(value_loss()(batch_of(new=new, value_target=target))["explained_variance"], expected)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_explained_variance_of_equal_targets_is_zero(rows):  # F06
+    batch = batch_of(new=torch.randn(rows), value_target=torch.full((rows,), 0.7))
+    assert value_loss()(batch)["explained_variance"] == 0
+
+
+def test_one_central_value_serves_all_agents():
+    setup = build("agents")
+    batch = setup.batch.exclude(("agents", "state_value")).set("new", torch.randn(7, 1).double())
+    expected = (batch["new"][:, None] - batch["agents", "value_target"]).square().mean() / 2
+    same(o.mappo(setup.actor, ECHO)(batch)["loss_critic"], expected)
+
+
+def test_the_entropy_bonus_has_a_gradient():  # F22
+    actor, weights = fixed_actor(D.Categorical, logits=f64([0.8, 0.2]).log())
+    out = o.Objective(actor, terms=[o.EntropyTerm(0.1)])(
+        batch_of(observation=[0.0], action=torch.tensor([1]))
+    )
+    close(out["total"], -0.05)
+    close(grad(out, weights["logits"]), [0.0222, -0.0222])
+
+
+def test_entropy_coefficients_per_head_and_head_masks():
+    setup = build("head_masks")
+    heads = setup.actor.get_dist(setup.batch.copy()).dists
+    tool, move = heads["tool"].entropy(), heads["move"].entropy().sum(-1) * setup.batch["moved"]
+    out = o.ppo(setup.actor, None, entropy_coef={"tool": 0.1, "move": 0.03}, layout=setup.layout)(setup.batch)
+    same(out["loss_entropy"], -(0.1 * tool + 0.03 * move).mean())
+    same(out["entropy"], (tool + move).mean())
+
+
+@pytest.mark.parametrize(("loc", "scale"), [(0.3, 0.1), (1.0, 1.0), (-2.0, 4.0), (9.0, 0.5)])
+def test_tanh_entropy_and_its_gradient_match_a_large_sample(loc, scale):
+    actor, weights = fixed_actor(TanhNormal, loc=f64([loc]), scale=f64([scale]))
+    out = o.Objective(actor, terms=[o.EntropyTerm(1.0)])(batch_of(observation=[0.0], action=[[0.1]]))
+    # Evenly spaced quantiles stand for the sample.
+    z = D.Normal(0.0, 1.0).icdf((torch.arange(200_000).double() + 0.5) / 200_000)
+    x = weights["loc"] + weights["scale"] * z
+    expected = (D.Normal(weights["loc"], weights["scale"]).log_prob(x) + 2 * x.cosh().log()).mean()
+    same(out["total"], expected, 1e-3)
+    same(grad(out, *weights.values()), torch.autograd.grad(expected, list(weights.values())), 5e-3)
+
+
+def test_an_entropy_without_closed_form_is_unbiased_also_after_the_policy_moved():
+    actor, weights = fixed_actor(stretched, loc=f64(0.0), scale=f64(1.0))
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+        batch = actor(batch_of(observation=torch.zeros(400_000)))
+        weights["loc"].fill_(0.3), weights["scale"].fill_(0.8)
+    out = o.Objective(actor, terms=[o.EntropyTerm(1.0)])(batch)
+    close(out["entropy"], 0.5 * math.log(2 * math.pi * math.e * 1.6**2), 0.01)
+    close(torch.stack(grad(out, weights["loc"], weights["scale"])), [0, -1 / 0.8], 0.04)
