@@ -35,7 +35,7 @@ def from_torchrl(
     pad = tokenizer.pad_token_id
     if pad is None or pad == tokenizer.eos_token_id:
         raise ValueError(
-            f"The tokenizer's pad token is {tokenizer.pad_token!r} and its end token {tokenizer.eos_token!r}. "
+            f"The pad token is {tokenizer.pad_token!r}, and the end token {tokenizer.eos_token!r}. "
             "TorchRL hides or deletes each token that equals the pad token, so answers lose their ends. "
             "Before collecting, set tokenizer.pad_token to a special token that is not otherwise used."
         )

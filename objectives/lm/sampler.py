@@ -116,4 +116,9 @@ class TokenSampler(TensorDictModuleBase):
             )
         if self.greedy:
             return log_probs.argmax(1, keepdim=True)
-        return torch.multinomial(log_probs.exp(), 1, generator=self.generator)
+        if log_probs.device.type != "cpu":
+            return torch.multinomial(log_probs.exp(), 1, generator=self.generator)
+        # On a CPU, multinomial's random number for each token of the vocabulary is a tenth of all sampling.
+        cumulative = log_probs.exp().cumsum(1)
+        share = 1 - torch.rand(len(log_probs), 1, generator=self.generator)
+        return torch.searchsorted(cumulative, share * cumulative[:, -1:])

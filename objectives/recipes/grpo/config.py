@@ -27,7 +27,7 @@ class GRPOConfig(RunConfig):
     reward: str | None = None
     """module:function or file.py:function, of (prompt, completion, answer). By default, exact answers."""
 
-    steps: int = 30
+    steps: int = 20
     """How many batches to sample and train on."""
     prompts_per_step: int = 4
     """Prompts in each batch."""
@@ -42,7 +42,7 @@ class GRPOConfig(RunConfig):
 
     objective: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
     """The loss, with its paper's settings."""
-    lr: float = 1e-5
+    lr: float = 2e-5
     """Adam's learning rate."""
     max_grad_norm: float | None = 1.0
     """The bound on the gradient's norm."""

@@ -1,0 +1,179 @@
+"""A whole GRPO step on SmolLM2-135M (sample, reward, backward, Adam): the recipe against TRL's GRPOTrainer.
+
+Groups of 8, with 48 prompt and 16 new tokens. Both sides have no KL and no activation checkpointing.
+"""
+
+import sys
+import tempfile
+import time
+from typing import Any
+
+import datasets
+import harness
+import torch
+import transformers
+import trl
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+
+from objectives import GroupAdvantage, Rescore, accumulate
+from objectives.recipes.grpo import GRPOConfig, parts
+from objectives.recipes.grpo.metrics import batch_metrics
+from objectives.recipes.grpo.model import LanguageModel
+from objectives.recipes.grpo.prepare import Prepare
+from objectives.recipes.grpo.rollouts import Rollouts
+from objectives.recipes.grpo.update import Update
+from objectives.recipes.run import Run
+from objectives_envs.text import Example
+
+PROMPT_TOKENS, NEW_TOKENS = 48, 16
+PROMPTS = [
+    f"Write a long story about {count} foxes who live in a forest near the sea." for count in range(10, 90)
+]
+
+
+def reward(prompt: object, completion: str, answer: object) -> float:
+    return len(completion) / 100
+
+
+class Ours:
+    """The recipe's own parts, stepped as its loop steps them."""
+
+    def __init__(self, config: GRPOConfig, run: Run) -> None:
+        self.model = LanguageModel(config, run.device)
+        self.rollouts = Rollouts(self.model, [Example(prompt) for prompt in PROMPTS], reward, run)
+        self.loss = parts.build_loss(config, self.model.scorer, None)
+        optimizer = torch.optim.Adam(self.loss.parameters(), lr=config.lr, fused=True)
+        self.prepare, self.update = (
+            Prepare(self.model, None, run),
+            Update(self.model, self.loss, optimizer, run),
+        )
+        storage = LazyTensorStorage(config.answers_per_step, device=run.device)
+        self.buffer = TensorDictReplayBuffer(
+            storage=storage, sampler=SamplerWithoutReplacement(shuffle=False)
+        )
+
+    def step(self, step: int) -> None:
+        batch = self.prepare(self.rollouts.collect(step))
+        self.buffer.empty()
+        self.buffer.extend(batch)
+        metrics = batch_metrics(batch, step, None, None) | self.update(self.buffer)
+        assert (batch["prompt_mask"].sum(1) == PROMPT_TOKENS).all()
+        assert metrics["answer_tokens"] > 0.95 * NEW_TOKENS
+
+    def clipped_gradient(self, sampled: dict[str, Any]) -> torch.Tensor:
+        """Our gradient on the answers that TRL sampled, from our own rewards and advantages."""
+        prompt, answer, chosen = (
+            sampled["prompt_ids"],
+            sampled["completion_ids"],
+            sampled["completion_mask"].bool(),
+        )
+        batch = TensorDict(
+            tokens=torch.cat([prompt, answer], 1),
+            attention_mask=torch.cat([sampled["prompt_mask"].bool(), chosen], 1),
+            token_mask=torch.nn.functional.pad(chosen, (prompt.shape[1], 0)),
+            group_id=prompt.unique(dim=0, return_inverse=True)[1],
+            batch_size=[len(prompt)],
+        )
+        rewards = [reward(None, text, None) for text in self.rollouts.env.completions(batch)]
+        batch["next"] = {"reward": torch.tensor(rewards).to(prompt.device), "rewarded": chosen.any(1)}
+        with self.model.autocast():
+            Rescore(self.model.scorer, layout=parts.LAYOUT)(batch)
+            batch["generation_log_prob"] = batch["old_log_prob"]
+            accumulate(self.loss, GroupAdvantage(eps=1e-4)(batch))  # TRL's epsilon
+        torch.nn.utils.clip_grad_norm_(self.loss.parameters(), 1.0)
+        gradient = flat_gradient(self.loss)
+        self.loss.zero_grad()
+        return gradient
+
+
+class Peer(trl.GRPOTrainer):
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        self.sampled = super()._generate_and_score_completions(inputs)
+        return self.sampled
+
+
+class Turns(transformers.TrainerCallback):
+    """Checks TRL's first gradient against ours, and takes one of our steps after each of its own."""
+
+    def __init__(self, ours: Ours, peer: Peer) -> None:
+        self.ours, self.peer = ours, peer
+        self.times: dict[str, list[float]] = {"ours": [], "TRL": []}
+
+    def now(self) -> float:
+        if self.ours.model.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = self.now()
+
+    def on_pre_optimizer_step(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step == 0:
+            theirs = flat_gradient(self.peer.model)
+            self.error = float(
+                (self.ours.clipped_gradient(self.peer.sampled) - theirs).norm() / theirs.norm()
+            )
+            assert self.error < (0.2 if self.ours.model.config.bf16 else 1e-3), (
+                f"gradients differ: {self.error}"
+            )
+
+    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        handover = self.now()
+        self.ours.step(state.global_step)
+        if state.global_step > 1:  # the first one warms up, and holds the check
+            self.times["TRL"].append(handover - self.start)
+            self.times["ours"].append(self.now() - handover)
+
+
+def flat_gradient(module: torch.nn.Module) -> torch.Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
+
+
+def build_peer(config: GRPOConfig, folder: str) -> Peer:
+    arguments = trl.GRPOConfig(
+        output_dir=folder,
+        max_steps=config.steps,
+        per_device_train_batch_size=config.answers_per_step,
+        num_generations=config.group_size,
+        max_completion_length=NEW_TOKENS,
+        learning_rate=config.lr,
+        optim="adamw_torch_fused",
+        activation_checkpointing=False,
+        bf16=config.bf16,
+        use_cpu=config.device == "cpu",
+        model_init_kwargs={"dtype": torch.float32},
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+    def rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+        return [reward(None, messages[0]["content"], None) for messages in completions]
+
+    chats = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS])
+    peer = Peer(config.model, reward_funcs=rewards, args=arguments, train_dataset=chats)
+    peer.remove_callback(transformers.PrinterCallback)
+    return peer
+
+
+def main() -> bool:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompts", type=int, default=GRPOConfig.prompts_per_step, help="groups in a step")
+    parser.add_argument("--bf16", action="store_true", help="for both sides")
+    args = harness.options(parser)
+    sizes = {"steps": args.rounds + 1, "prompts_per_step": args.prompts, "max_new_tokens": NEW_TOKENS}
+    config = GRPOConfig(**sizes, lr=1e-6, device=str(args.device), bf16=args.bf16)
+    with Run(config) as run, tempfile.TemporaryDirectory() as folder:
+        turns = Turns(Ours(config, run), build_peer(config, folder))
+        turns.peer.add_callback(turns)
+        turns.peer.train()
+    found = harness.ratio(turns.times["TRL"], turns.times["ours"])
+    note = f"{harness.milliseconds(turns.times)}; gradients differ by {turns.error:.0e}"
+    return harness.report(f"GRPO step, {args.prompts} groups of 8", "TRL GRPOTrainer", found, 2, note)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
