@@ -23,7 +23,9 @@ def path(key: Key) -> tuple[str, ...]:
 
 
 def join(*keys: Key) -> Key:
-    names = tuple(name for key in keys for name in path(key))
+    names: tuple[str, ...] = ()
+    for key in keys:
+        names += path(key)
     return names[0] if len(names) == 1 else names
 
 

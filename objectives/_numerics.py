@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from objectives._checks import Scalar
 
@@ -13,12 +14,16 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 or x.dtype is torch.float64 else x.float()
 
 
+def detached(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
+
+
 def constant(x: Tensor) -> Tensor:
-    return widen(x.detach() if x.requires_grad else x)
+    return widen(detached(x))
 
 
 def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return hardtanh(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO)  # a clamp whose backward is one kernel
 
 
 def bound(x: Tensor, low: Scalar | None, high: Scalar | None) -> Tensor:

@@ -3,14 +3,13 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, Protocol
 
-import torch
 from torch import Tensor
 
 from objectives._checks import Scalar, check_number
 from objectives._keys import Key, as_key, missing, path
 from objectives._numerics import clamp_log_ratio, outside
 from objectives.layout import Layout, as_list
-from objectives.metrics import Max, Mean, Metric, Min, Sum
+from objectives.metrics import Max, Mean, Metric, Min, Nothing, Sum
 from objectives.selection import Selection
 from objectives.view import BatchView
 
@@ -66,7 +65,7 @@ class Drop:
                 return FilterOutput(~flag, {self.reports[0]: Sum(flag, samples)})
         if self.required:
             raise missing(self.reads(view.layout), view.batch, "Store the flag, or pass required=False.")
-        return FilterOutput(None, {self.reports[0]: Sum(torch.zeros(()), Selection(None, torch.Size()))})
+        return FilterOutput(None, {self.reports[0]: Nothing()})
 
 
 @dataclass

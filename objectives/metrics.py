@@ -1,11 +1,12 @@
 """Metrics that merge exactly: each is a few statistics, a rule to combine them, and a formula."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from objectives.selection import Selection, at_least_one
+from objectives.selection import Selection
 
 Statistics = list[Tensor | int]
 
@@ -22,7 +23,7 @@ class Metric:
     values: Tensor
     over: Selection | None = None
 
-    def _measure(self, valid: Selection) -> Statistics:
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
         raise NotImplementedError
 
     @staticmethod
@@ -38,26 +39,38 @@ class Metric:
 class Sum(Metric):
     """The sum. Of booleans, a count."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        return [valid.sum(self.values)]
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return [valid.sum(values)]
+
+
+@dataclass
+class Nothing(Sum):
+    """A count that is known to be 0."""
+
+    values: Any = 0
+
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return [values]
 
 
 class Mean(Metric):
     """The mean, and 0 of nothing. Of booleans, a share."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        return [valid.sum(self.values), valid.count()]
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return [valid.mean(values), valid.count()]
 
     @staticmethod
-    def _value(stats: list) -> Tensor:
-        return stats[0] / at_least_one(stats[1])
+    def _combine(parts: Tensor) -> Tensor:
+        """Each row is some means and then their count."""
+        means, counts = parts[:, :-1], parts[:, -1:]
+        return torch.cat([(means * counts).sum(0) / counts.sum().clamp_min(1), counts.sum(0)])
 
 
 class Max(Metric):
     """The largest value, and 0 of nothing."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        return [torch.where(valid.dense(self.values.device), self.values, -torch.inf).max()]
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return [torch.where(valid.dense(values.device), values, -torch.inf).max()]
 
     @staticmethod
     def _combine(parts: Tensor) -> Tensor:
@@ -71,8 +84,8 @@ class Max(Metric):
 class Min(Max):
     """The smallest value, and 0 of nothing."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        return Max(-self.values)._measure(valid)
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return super()._measure(-values, valid)
 
     @staticmethod
     def _value(stats: list) -> Tensor:
@@ -82,46 +95,45 @@ class Min(Max):
 class Setting(Metric):
     """One number that does not depend on the batch, such as a coefficient."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        return [self.values.clone()]
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return [values.clone()]
 
     @staticmethod
     def _combine(parts: Tensor) -> Tensor:
         return parts[0]
 
 
-class EffectiveSampleSize(Metric):
+class EffectiveSampleSize(Mean):
     """mean(w)² / mean(w²) of importance weights: 1 when all are equal, near 0 when one dominates."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        weights = valid.blank(self.values)
-        return [weights.sum(), (weights * weights).sum(), valid.count()]
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        return [valid.mean(values), valid.mean(values * values), valid.count()]
 
     @staticmethod
     def _value(stats: list) -> Tensor:
-        total, squares, count = stats
-        return total * total / (squares * count).clamp_min(torch.finfo(total.dtype).tiny)
+        mean, square, _ = stats
+        return mean * mean / square.clamp_min(1e-30)
 
 
+@dataclass(kw_only=True)
 class ExplainedVariance(Metric):
-    """1 - var(error) / var(target), from the two stacked along a last dimension; 0 if no target varies."""
+    """1 - var(values) / var(target), where the values are errors; 0 if no target varies."""
 
-    def _measure(self, valid: Selection) -> Statistics:
-        pairs = valid.blank(self.values).reshape(-1, 2)
-        count = valid.count()
-        mean = pairs.sum(0) / at_least_one(count)
-        spread = valid.blank(self.values - mean).reshape(-1, 2)
-        return [count, *mean.unbind(), *(spread * spread).sum(0).unbind()]
+    target: Tensor
+
+    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+        error, target = valid._moments(values), valid._moments(self.target)
+        return [error[0], target[0], error[1], target[1], valid.count()]
 
     @staticmethod
     def _combine(parts: Tensor) -> Tensor:
-        counts, means, squares = parts[:, :1], parts[:, 1:3], parts[:, 3:]
-        mean = (counts * means).sum(0) / counts.sum().clamp_min(1)
-        return torch.cat([counts.sum(0), mean, (squares + counts * (means - mean) ** 2).sum(0)])
+        # A part's variance about the whole's mean is its own, plus its mean's offset squared.
+        offsets = parts[:, 2:4] - Mean._combine(parts)[2:4]
+        return Mean._combine(torch.cat([parts[:, :2] + offsets * offsets, parts[:, 2:]], 1))
 
     @staticmethod
     def _value(stats: list) -> Tensor:
-        count, _, mean, unexplained, total = stats
+        unexplained, variance, _, mean, _ = stats
         # Equal targets leave a variance of rounding errors, which must not be divided by.
-        noise = (mean * (8 * torch.finfo(mean.dtype).eps)) ** 2 * count
-        return (1 - unexplained / total).masked_fill(total <= noise, 0)
+        noise = mean * (8 * torch.finfo(mean.dtype).eps)
+        return ((variance - unexplained) / variance).masked_fill(variance <= noise * noise, 0)

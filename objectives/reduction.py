@@ -44,18 +44,19 @@ class Reducer:
         self.valid = valid
         self.weight = None if weight is None else valid.blank(weight)
         self.lengths = at_least_one(valid.lengths()) if reduction == "sequence_mean" else None
+        self.plain_mean = totals is None and reduction == "mean"
         if totals is not None:
             count: Tensor | int = totals.decisions if reduction == "mean" else totals.sequences
         else:
             count = valid.count() if reduction == "mean" else valid.of_sequences().count()
-        self.count = at_least_one(count)
+        self.count = count
         self.factor = (1 if totals is None else totals.world_size) / (1 if length is None else length)
 
     def __call__(self, values: Tensor) -> Tensor:
-        values = self.valid.blank(values)
         if self.weight is not None:
             values = values * self.weight
         if self.lengths is not None:
             values = values / self.lengths
-        mean = values.sum() / self.count
-        return mean if isinstance(self.factor, float) and self.factor == 1 else mean * self.factor
+        if self.plain_mean:
+            return self.valid.mean(values)
+        return self.valid.sum(values) / at_least_one(self.count) * self.factor

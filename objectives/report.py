@@ -15,14 +15,14 @@ from objectives.metrics import (
     Metric,
     Min,
     Setting,
-    Statistics,
     Sum,
 )
 from objectives.reduction import Totals
 from objectives.selection import Selection
 
+# A subclass stands before its base.
 _KINDS = {
-    kind.__name__: kind for kind in (Sum, Mean, Max, Min, Setting, EffectiveSampleSize, ExplainedVariance)
+    kind.__name__: kind for kind in (Sum, EffectiveSampleSize, Mean, Min, Max, Setting, ExplainedVariance)
 }
 _CARRIED = "_part:"
 
@@ -35,16 +35,18 @@ def report(
     total = sum(others, first)
     out = {"total": total, **losses}
     with torch.no_grad():
-        measured: dict[str, tuple[type[Metric], Statistics]] = {"num_valid": (Sum, [valid.count()])}
-        for name, metric in metrics.items():
-            measured[name] = (type(metric), metric._measure(metric.over or valid))
-        for name, (kind, stats) in measured.items():
-            out[name] = kind._value([_scalar(stats[0], total), *stats[1:]])
+        count = _like(valid.count(), total)
         if totals is not None:
-            for name, loss in {"total": total, **losses}.items():
-                measured[name] = (Sum, [loss / totals.world_size])
-            for name, (kind, stats) in measured.items():
-                out[f"{_CARRIED}{kind.__name__}:{name}"] = torch.stack([_scalar(s, total) for s in stats])
+            shares = {name: loss / totals.world_size for name, loss in out.items()}
+            for name, share in {**shares, "num_valid": count}.items():
+                out[f"{_CARRIED}Sum:{name}"] = _like(share, total).reshape(1)
+        out["num_valid"] = count
+        for name, metric in metrics.items():
+            stats = metric._measure(_like(metric.values, total), metric.over or valid)
+            out[name] = metric._value(stats)
+            if totals is not None:
+                kind = next(label for label, known in _KINDS.items() if isinstance(metric, known))
+                out[f"{_CARRIED}{kind}:{name}"] = torch.stack([_like(each, total) for each in stats])
     return TensorDict(out, batch_size=())
 
 
@@ -73,7 +75,7 @@ def _kind(key: str) -> type[Metric]:
     return _KINDS[key.split(":")[1]]
 
 
-def _scalar(value: Tensor | int, like: Tensor) -> Tensor:
+def _like(value: Tensor | int, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         return like.new_full((), value)
     if value.device != like.device:

@@ -50,7 +50,7 @@ class Clip:
     Attributes:
         eps: How far the ratio may go from 1, or a pair `(below, above)`. `None` is the plain r·A.
         dual: Where A < 0, the gain is at least `dual`·A (Ye et al., 2020).
-        max_ratio: Caps r in the unclipped branch.
+        max_ratio: Caps r first, which bounds the loss where A < 0.
     """
 
     eps: Range = 0.2
@@ -64,12 +64,15 @@ class Clip:
         check_bound("max_ratio", self.max_ratio, above=1)
 
     def __call__(self, step: PolicyInputs) -> Surrogate:
-        ratio, advantage = step.ratio, step.advantage
-        clipped = _clip(ratio, self.eps)
-        gain = torch.minimum(bound(ratio, None, self.max_ratio) * advantage, clipped * advantage)
+        ratio, advantage = bound(step.ratio, None, self.max_ratio), step.advantage
+        # The clipped branch only wins where the clip binds, so it needs no gradient.
+        clipped = _clip(ratio.detach(), self.eps)
+        free, held = ratio * advantage, clipped * advantage
+        gain = torch.where(held < free, held, free)
         if self.dual is not None:
-            gain = torch.where(advantage < 0, torch.maximum(gain, self.dual * advantage), gain)
-        return Surrogate(gain, clipped != ratio)
+            floor = self.dual * advantage
+            gain = torch.where((advantage < 0) & (gain < floor), floor, gain)
+        return Surrogate(gain, clipped != step.ratio)
 
 
 @dataclass

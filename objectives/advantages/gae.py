@@ -71,7 +71,7 @@ class GAE(BatchModule):
 
         value, next_value = view.number(layout.state_value), view.number(under_next(layout.state_value))
         delta = real.blank(reward + self.gamma * next_value.masked_fill(terminated, 0) - value)
-        decay = (~stops).to(delta.dtype) * (self.gamma * self.lmbda)
+        decay = (~stops).to(delta.dtype).mul_(self.gamma * self.lmbda)
         advantage = real.blank(
             discounted_sum(delta.movedim(time, -1), decay.movedim(time, -1)).movedim(-1, time)
         )
@@ -104,8 +104,8 @@ def _write_values(critic: nn.Module, view: BatchView, real: Selection, stops: Te
     else:
         now.run(critic)
         later.run(critic)
-        next_value = later.entries.get(key)
-    view.batch.set(key, now.entries.get(key))
+        next_value = later.get(key)
+    view.batch.set(key, now.get(key))
     view.batch.set(under_next(key), next_value)
 
 
@@ -120,13 +120,13 @@ def _recurrent_values(
     ends[..., -1] = True
     is_init = view.tensor("is_init", "A recurrent critic needs it: add TorchRL's InitTracker.")
     starts = is_init | align(ends.roll(1, -1), is_init)
-    now.entries.set("is_init", starts)
+    now.set("is_init", starts)
     with set_recurrent_mode(True):
         now.run(critic)
-    later.entries.set("is_init", torch.zeros_like(starts))
+    later.set("is_init", torch.zeros_like(starts))
     for state in states:
-        later.entries.set(state, now.entries.get(join("next", state)))
+        later.set(state, now.get(join("next", state)))
     with set_recurrent_mode(False):
         later.run(critic)
-    value = now.entries.get(key)
-    return torch.where(align(ends, value), later.entries.get(key), value.roll(-1, time))
+    value = now.get(key)
+    return torch.where(align(ends, value), later.get(key), value.roll(-1, time))

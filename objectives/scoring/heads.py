@@ -11,14 +11,13 @@ from typing import Any
 import torch
 import torch.distributions as D
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import softplus, threshold
 from torchrl import modules as rl
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl
 
 from objectives._numerics import widen
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-_FORBIDDEN = -1e20  # stands for log 0 where it is multiplied by 0
 
 
 class Head:
@@ -57,10 +56,10 @@ class _Categorical(Head):
         return self.log_probs.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * self.log_probs.clamp_min(_FORBIDDEN)).sum(-1)
+        return -(self.log_probs.exp() * _finite(self.log_probs)).sum(-1)
 
     def kl_from(self, old: Any) -> Tensor:
-        gap = old.log_probs.clamp_min(_FORBIDDEN) - self.log_probs.clamp_min(_FORBIDDEN)
+        gap = _finite(old.log_probs) - _finite(self.log_probs)
         return (old.log_probs.exp() * gap).sum(-1)
 
     def in_range(self, action: Tensor) -> Tensor:
@@ -124,6 +123,11 @@ class _TanhNormal(_IndependentNormal):
         z = torch.linspace(-6, 6, 41, dtype=self.loc.dtype, device=self.loc.device)
         slopes = _log_tanh_slope(self.loc.unsqueeze(-1) + self.scale.unsqueeze(-1) * z)
         return super().entropy() + (slopes * (-0.5 * z * z).softmax(0)).sum(-1) + self.log_radius
+
+
+def _finite(log_probs: Tensor) -> Tensor:
+    """A forbidden action's log 0 is multiplied by 0, so any finite number may stand for it."""
+    return threshold(log_probs, -1e20, -1e20)
 
 
 def _log_tanh_slope(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensordict import TensorDictBase, unravel_key
+from tensordict import unravel_key
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from objectives._keys import Key, join, missing, path, with_suffix
 from objectives.scoring.heads import Head, make_head
-from objectives.scoring.workspace import chained, unchain
+from objectives.scoring.workspace import Workspace, chained, unchain
 
 Prepare = Callable[[Key, Tensor], Tensor]
 _NO_PARAMETERS = (
@@ -44,19 +44,16 @@ class Draw:
     joint_key: Key | None
     parameter_keys: list[Key]
 
-    def heads(self, entries: TensorDictBase, prepare: Prepare) -> dict[Key, Head]:
+    def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
         raise NotImplementedError
 
-    def parameters(self, entries: TensorDictBase) -> dict[Key, Any]:
+    def parameters(self, space: Workspace) -> dict[Key, Any]:
         found = {}
         for key in self.parameter_keys:
-            entry = entries.get(key, None)
-            if entry is None:
-                raise missing([key], entries, _NO_PARAMETERS)
-            if isinstance(entry, TensorDictBase):
-                found.update({join(key, name): leaf for name, leaf in entry.items(True, True)})
-            else:
-                found[key] = entry
+            leaves = space.leaves(key)
+            if not leaves:
+                raise missing([key], space.tensordict(), _NO_PARAMETERS)
+            found.update(leaves)
         return found
 
 
@@ -68,10 +65,10 @@ class _KnownDraw(Draw):
     options: Mapping[str, Any]
     argument_names: dict[Key, str]
 
-    def heads(self, entries: TensorDictBase, prepare: Prepare) -> dict[Key, Head]:
+    def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
         arguments = {
             self.argument_names.get(key, path(key)[-1]): prepare(key, entry)
-            for key, entry in self.parameters(entries).items()
+            for key, entry in self.parameters(space).items()
         }
         head = make_head(self.distribution_class, {**arguments, **self.options})
         return dict.fromkeys(self.log_prob_keys, head)
@@ -83,9 +80,9 @@ class _OpaqueDraw(Draw):
 
     module: Any
 
-    def heads(self, entries: TensorDictBase, prepare: Prepare) -> dict[Key, Head]:
-        entries = entries.copy()
-        for key, entry in self.parameters(entries).items():
+    def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
+        entries = space.tensordict()
+        for key, entry in self.parameters(space).items():
             entries.set(key, prepare(key, entry))
         distribution = self.module.get_dist(entries)
         if isinstance(distribution, CompositeDistribution):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from objectives._keys import Key, show, show_all
-from objectives._numerics import align, widen
+from objectives._numerics import align, detached, widen
 from objectives.layout import Agents, Layout, Steps, as_list
 from objectives.scoring.plan import Draw, Prepare, plan
 from objectives.scoring.scores import NO_OLD_LOG_PROB, ScoredHead, add_up, fit_action
@@ -119,9 +119,9 @@ class DistributionScorer:
                 'estimator="exact" needs every head to store its distribution parameters under keys of its '
                 f'own, but the actor\'s are {show_all(self.parameter_keys)}. Rename them, or use "k3".'
             )
-        old = {}
+        old, stored = {}, Workspace(scores.space.view, scores.space.valid)
         for draw in self.draws:
-            old.update(draw.heads(scores.space.view.batch, lambda key, entry: _widened(entry.detach())))
+            old.update(draw.heads(stored, lambda key, entry: _widened(entry.detach())))
         return add_up([scored.kl_from(old[scored.key]) for scored in scores.heads])
 
     def stored_entries(self, scores: Scores) -> dict[Key, Tensor]:
@@ -130,7 +130,7 @@ class DistributionScorer:
         if self.joint_key is not None:
             entries[self.joint_key] = scores.log_prob
         for draw in self.draws:
-            fresh = draw.parameters(scores.space.entries)
+            fresh = draw.parameters(scores.space)
             entries.update({key: fresh[key] for key in fresh if scores.space.view.find(key) is not None})
         return entries
 
@@ -142,13 +142,13 @@ class DistributionScorer:
         }
         used = next(iter(active.values())) if len(active) == 1 else space.valid
         scored = []
-        for key, head in draw.heads(space.entries, _guard(used)).items():
+        for key, head in draw.heads(space, _guard(used)).items():
             if head.action_shape[: len(view.shape)] != view.shape:
                 raise ValueError(
                     f"The head {show(key)} draws {list(head.action_shape)}, but there is one decision per "
                     f"{view.layout._decision}, {list(view.shape)}. Check the layout and its parameters."
                 )
-            stored = view.tensor(self.action_keys[key], "It is the action that the actor drew.").detach()
+            stored = detached(view.tensor(self.action_keys[key], "It is the action that the actor drew."))
             action = active[key].blank(fit_action(self.action_keys[key], _widened(stored), head.action_shape))
             log_prob = widen(head.log_prob(action))
             if log_prob.shape[: len(view.shape)] != view.shape:
@@ -156,7 +156,7 @@ class DistributionScorer:
             scored.append(ScoredHead(key, draw, head, action, active[key], log_prob))
             if key in self.conditions:  # later heads see the action that was taken, not a new draw
                 mask = align(active[key].dense(stored.device), stored)
-                space.entries.set(key, torch.where(mask, stored, head.in_range(stored)))
+                space.set(key, torch.where(mask, stored, head.in_range(stored)))
         return scored
 
     def _old_keys(self, layout: Steps, own: dict[Key, Key]) -> tuple[Key | None, dict[Key, Key]]:

@@ -1,57 +1,108 @@
 """Running TensorDict modules on a batch without changing it, and without what it excludes doing harm."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
+from torchrl.modules import SafeModule, ValueOperator
 
 from objectives._checks import check_type
-from objectives._keys import Key, join, missing, show, show_all
+from objectives._keys import Key, join, missing, path, show, show_all
 from objectives._numerics import align, widen
 from objectives.layout import Agents
 from objectives.selection import Selection
 from objectives.view import BatchView
 
+_PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
 
 class Workspace:
-    """A shallow copy of a batch, for modules to read from and write into."""
+    """A batch with what modules have written laid over it. The batch itself stays as it is.
+
+    Copying a TensorDict and writing into it costs as much as a small network. So a plain
+    `TensorDictModule` is called on its tensors directly, and only other modules get a TensorDict.
+    """
 
     def __init__(self, view: BatchView, valid: Selection, entries: TensorDictBase | None = None) -> None:
         self.view = view
         self.valid = valid
-        self.entries = (view.batch if entries is None else entries).copy()
+        self._below = view.batch if entries is None else entries
+        self._written: dict[Key, Tensor] = {}
         self._safe: list[Key] = []
 
     def fork(self) -> "Workspace":
-        other = Workspace(self.view, self.valid, self.entries)
-        other._safe = list(self._safe)
+        other = Workspace(self.view, self.valid, self._below)
+        other._written, other._safe = dict(self._written), list(self._safe)
         return other
+
+    def get(self, key: Key) -> Any:
+        return self._written[key] if key in self._written else self._below.get(key, None)
+
+    def set(self, key: Key, entry: Tensor) -> None:
+        self._written[key] = entry
+
+    def leaves(self, key: Key) -> dict[Key, Any]:
+        """The entry at `key`, or all that are nested under it."""
+        entry = self.get(key)
+        if entry is not None and not isinstance(entry, TensorDictBase):
+            return {key: entry}
+        prefix = path(key)
+        found = {} if entry is None else {join(key, name): leaf for name, leaf in entry.items(True, True)}
+        for name, leaf in self._written.items():
+            if name[: len(prefix)] == prefix:
+                found[name] = leaf
+        return found
+
+    def tensordict(self) -> TensorDictBase:
+        """Everything, as a shallow copy that may be written into."""
+        entries = self._below.copy()
+        for key, entry in self._written.items():
+            entries.set(key, entry)
+        return entries
 
     def run(self, module: nn.Module) -> None:
         if self.valid.mask is not None:
             self._make_finite(keys_in(module))
             self._safe.extend(keys_out(module))
         try:
-            out = module(self.entries)
+            self._call(module)
         except Exception as error:
-            cause = _likely_cause(module, self.entries)
+            cause = _likely_cause(module, self.tensordict())
             if cause is None:
                 raise
             raise cause from error
-        if out is not self.entries:
-            check_type(f"The output of {type(module).__name__}", out, TensorDictBase, "a TensorDict")
-            self.entries.update(out)
+
+    def _call(self, module: Any) -> None:
+        inputs = [self.get(key) for key in module.in_keys] if _is_plain(module) else [None]
+        if all(isinstance(entry, Tensor) for entry in inputs):
+            self._keep(module, module.module(*inputs))
+            return
+        entries = self.tensordict()
+        out = module(entries)
+        check_type(f"The output of {type(module).__name__}", out, TensorDictBase, "a TensorDict")
+        self._below, self._written = entries if out is entries else entries.update(out), {}
+
+    def _keep(self, module: TensorDictModule, out: Any) -> None:
+        """Take a network's result as `TensorDictModule` would."""
+        keys = module.out_keys_source
+        if isinstance(out, (dict, TensorDictBase)) and all(key in out for key in keys):
+            out = tuple(out[key] for key in keys)
+        out = out if isinstance(out, tuple) else (out,)
+        if len(out) == len(keys) and all(isinstance(entry, Tensor) for entry in out):
+            self._written.update({key: entry for key, entry in zip(keys, out, strict=True) if key != "_"})
+        else:
+            self._below, self._written = module._write_to_tensordict(self.tensordict(), out), {}
 
     def output(self, module: nn.Module, key: Key, role: str) -> Tensor:
         """What `module` wrote under `key`; never a stored entry that only looks like it."""
         place = output_key(module, self.view, key, role)
-        entry = self.entries.get(place, None)
+        entry = self.get(place)
         if not isinstance(entry, Tensor):
-            raise missing([place], self.entries, f"The {role} must write a tensor there.")
+            raise missing([place], self.tensordict(), f"The {role} must write a tensor there.")
         return entry
 
     def value(self, critic: nn.Module) -> Tensor:
@@ -73,12 +124,10 @@ class Workspace:
             if key in self._safe:
                 continue
             self._safe.append(key)
-            entry = self.entries.get(key, None)
-            if isinstance(entry, TensorDictBase):
-                self._make_finite([join(key, leaf) for leaf in entry.keys(True, True)])
-            elif isinstance(entry, Tensor) and entry.is_floating_point():
-                finite = entry.nan_to_num(0.0, 0.0, 0.0)
-                self.entries.set(key, torch.where(self.mask_for(key, entry, self.valid), entry, finite))
+            for name, entry in self.leaves(key).items():
+                if isinstance(entry, Tensor) and entry.is_floating_point():
+                    finite = entry.nan_to_num(0.0, 0.0, 0.0)
+                    self.set(name, torch.where(self.mask_for(name, entry, self.valid), entry, finite))
 
 
 def keys_in(module: nn.Module) -> list[Key]:
@@ -116,7 +165,7 @@ def check_module(name: str, module: nn.Module) -> None:
 def unchain(module: nn.Module) -> list[nn.Module]:
     """The modules that a plain sequence runs, in order."""
     plain = type(module).forward in _PLAIN_FORWARDS and not module.partial_tolerant
-    if not plain or module._forward_hooks or module._forward_pre_hooks:
+    if not plain or _is_hooked(module):
         return [module]
     return [leaf for child in chained(module) for leaf in unchain(child)]
 
@@ -124,6 +173,18 @@ def unchain(module: nn.Module) -> list[nn.Module]:
 def chained(sequence: TensorDictSequential) -> list[nn.Module]:
     children = sequence.module
     return list(children.values() if isinstance(children, nn.ModuleDict) else children)
+
+
+def _is_plain(module: Any) -> bool:
+    """Whether calling the module does no more than to call its network on its `in_keys`."""
+    if type(module) not in _PLAIN_MODULES or _is_hooked(module):
+        return False
+    options = module.method or module.method_kwargs or module._kwargs or module._get_kwargs
+    return not options and module.inplace is True
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -65,5 +65,4 @@ class ValueTerm(nn.Module):
         if self.clip is not None:
             old = step.read(step.layout.state_value)
             loss = torch.maximum(loss, distance(old + within(value - old, self.clip) - target))
-        explained = ExplainedVariance(torch.stack([error.detach(), target], -1))
-        return TermOutput(self.coef * loss, {"explained_variance": explained})
+        return TermOutput(self.coef * loss, {"explained_variance": ExplainedVariance(error, target=target)})

@@ -1,0 +1,46 @@
+"""GAE from stored values, against the faster of TorchRL's two modes at each shape."""
+
+import statistics
+import sys
+
+import harness
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.objectives.value import GAE as TorchRLGAE
+
+from objectives import GAE
+
+SHAPES = [(1, 2048), (64, 128), (4096, 32), (256, 1024), (64, 8192)]
+
+
+def rollout(rows: int, steps: int, device: torch.device) -> TensorDictBase:
+    """Episodes of about 100 steps, half of them truncated."""
+    done = torch.rand(rows, steps, 1) < 0.01
+    after = {"done": done, "terminated": done & (torch.rand(rows, steps, 1) < 0.5)}
+    after |= {key: torch.randn(rows, steps, 1) for key in ("reward", "state_value")}
+    return TensorDict({"state_value": torch.randn(rows, steps, 1), "next": after}, [rows, steps]).to(device)
+
+
+def main() -> bool:
+    args = harness.options(harness.parser(__doc__))
+    modules = {"ours": GAE(None, gamma=0.99, lmbda=0.95)}
+    for name, vectorized in (("vectorised", True), ("loop", False)):
+        modules[name] = TorchRLGAE(gamma=0.99, lmbda=0.95, value_network=None, vectorized=vectorized, device=args.device)
+    ratios, met = [], True
+    for shape in SHAPES:
+        batch = rollout(*shape, args.device)
+        results = [module(batch.copy()).select("advantage", "value_target").to_dict() for module in modules.values()]
+        for result in results[1:]:
+            torch.testing.assert_close(results[0], result, rtol=1e-3, atol=1e-3)
+        sides = {name: lambda m=module, b=batch: m(b) for name, module in modules.items()}
+        times = harness.in_turns(sides, args.device, rounds=9)
+        faster = min(("vectorised", "loop"), key=lambda name: statistics.median(times[name]))
+        ratios.append(harness.ratio(times[faster], times["ours"]))
+        work = f"GAE, {shape[0]} x {shape[1]}"
+        met &= harness.report(work, f"TorchRL GAE, {faster}", ratios[-1], 1, harness.milliseconds(times))
+    means = (statistics.geometric_mean(getattr(r, side) for r in ratios) for side in ("median", "low", "high"))
+    return harness.report("GAE, geometric mean", "TorchRL GAE", harness.Ratio(*means), 4) and met
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,84 @@
+"""What the benchmarks share: their options, timing in turns, and the table of ratios."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """How many times better ours is: the median over the rounds, and the quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options of every benchmark. Add your own, then call `options`."""
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--device", type=torch.device, default="cpu")
+    made.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both sides")
+    return made
+
+
+def options(made: argparse.ArgumentParser) -> argparse.Namespace:
+    args = made.parse_args()
+    if args.device.type == "cuda" and not torch.cuda.is_available():
+        made.error("--device cuda: torch sees no CUDA device")
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    return args
+
+
+def in_turns(
+    sides: Mapping[str, Callable[[], object]], device: torch.device, *, rounds: int = 15, seconds: float = 0.05
+) -> dict[str, list[float]]:
+    """Seconds per call of each side in each round.
+
+    Taking turns lets a busy machine slow all sides alike. A turn repeats its call for about `seconds`.
+    """
+
+    def timed(call: Callable[[], object], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return (time.perf_counter() - start) / repeats
+
+    repeats = {}
+    for name, call in sides.items():
+        once = timed(call, 1)  # warms up, too
+        repeats[name] = max(1, round(seconds / timed(call, 3))) if once < seconds else 1
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            times[name].append(timed(sides[name], repeats[name]))
+    return times
+
+
+def ratio(peer: list[float], ours: list[float]) -> Ratio:
+    """The peer's cost over ours, round by round."""
+    each = [theirs / mine for theirs, mine in zip(peer, ours, strict=True)]
+    low, median, high = statistics.quantiles(each, method="inclusive") if len(each) > 1 else each * 3
+    return Ratio(median, low, high)
+
+
+def report(work: str, peer: str, found: Ratio, bar: float | None = None, note: str = "") -> bool:
+    """Print one row, and say whether it meets its bar."""
+    met = bar is None or found.median >= bar
+    verdict = "" if bar is None else f"bar {bar:g}x {'met' if met else 'MISSED'}"
+    print(f"{work:<46} {peer:<26} {found!s:<26} {verdict:<16} {note}".rstrip(), flush=True)
+    return met
+
+
+def milliseconds(times: Mapping[str, list[float]]) -> str:
+    return ", ".join(f"{name} {statistics.median(each) * 1e3:.3g} ms" for name, each in times.items())
