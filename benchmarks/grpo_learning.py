@@ -25,10 +25,11 @@ def run(seed: int, out: Path, options: list[str]) -> bool:
     summary = json.loads((out / "summary.json").read_text())
     before, after = summary["eval_return_before"], summary["eval_return"]
     gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    cpu = usage.ru_utime + usage.ru_stime
     met = after - before >= LEAST_GAIN and gigabytes < MOST_GIGABYTES
     print(
         f"seed {seed}: accuracy {before:.3f} -> {after:.3f}, {time.perf_counter() - start:.0f} s, "
-        f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU, peak {gigabytes:.1f} GB, {'met' if met else 'MISSED'}",
+        f"{cpu:.0f} s of CPU, peak {gigabytes:.1f} GB, {'met' if met else 'MISSED'}",
         flush=True,
     )
     return met

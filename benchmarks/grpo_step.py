@@ -163,9 +163,10 @@ def main() -> bool:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prompts", type=int, default=GRPOConfig.prompts_per_step, help="groups in a step")
     parser.add_argument("--bf16", action="store_true", help="for both sides")
+    parser.add_argument("--compile", action="store_true", help="ours only")
     args = harness.options(parser)
     sizes = {"steps": args.rounds + 1, "prompts_per_step": args.prompts, "max_new_tokens": NEW_TOKENS}
-    config = GRPOConfig(**sizes, lr=1e-6, device=str(args.device), bf16=args.bf16)
+    config = GRPOConfig(**sizes, lr=1e-6, device=str(args.device), bf16=args.bf16, compile=args.compile)
     with Run(config) as run, tempfile.TemporaryDirectory() as folder:
         turns = Turns(Ours(config, run), build_peer(config, folder))
         turns.peer.add_callback(turns)

@@ -26,6 +26,7 @@ from objectives import (
     grpo,
 )
 from objectives.lm import TokenSampler, TokenScorer
+from objectives.testing import check_laws
 from objectives_envs.text import Example, TextEnv
 from tests.lm.models import tiny_model, tiny_tokenizer
 
@@ -138,3 +139,12 @@ def test_sequences_on_which_sampler_and_trainer_disagree_are_measured_and_droppe
     assert not seen.all() and (threshold is None or 0 < correct < 1)
     expected = gradients(grpo(scorer, layout=LAYOUT), sample[~dropped])
     assert_close(gradients(loss, sample), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "soft-capped"])
+def test_the_laws_hold_with_a_hugging_face_model_as_the_actor(architecture):
+    scorer = TokenScorer(tiny_model(architecture))
+    batch = GroupAdvantage()(collect(scorer, sampler=TokenScorer(scorer.model, temperature=1.3)))
+    # Law 11 is about the loss's own code: the scorer does wait for the device, to find what it can skip.
+    report = check_laws(grpo(scorer, kl=KL(0.1)), batch, laws=range(1, 11))
+    assert not report.broken, report

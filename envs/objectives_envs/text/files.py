@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from objectives_envs.text.examples import DataError, Example, Prompt
 
+_IS_JSON = {".json": True, ".jsonl": True, ".ndjson": True, ".csv": False, ".tsv": False}
 _PROMPT_NAMES = ("prompt", "question")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
@@ -37,7 +38,7 @@ def read_examples(path: str | os.PathLike[str], *, need_answers: bool = True) ->
     path = Path(path)
     try:
         text = _read_text(path)
-        is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip().startswith(("{", "["))
+        is_json = _IS_JSON.get(path.suffix.lower(), text.lstrip().startswith(("{", "[")))
         rows = _json_rows(text) if is_json else _csv_rows(text)
         examples = [_example(row, path, need_answers) for row in rows] if text.strip() else []
     except _BadLine as bad:
@@ -141,6 +142,8 @@ def _example(row: _Row, path: Path, need_answers: bool) -> Example:
         answer = None
     elif not isinstance(answer, str):
         answer = json.dumps(answer, ensure_ascii=False)
+    if re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False)):
+        raise _BadLine(row.line, '"prompt" holds half of a character, such as an emoji that was cut in two.')
     return Example(_prompt(prompt, row.line), answer, source=f"{path}, line {row.line}")
 
 

@@ -82,7 +82,7 @@ class GRPOConfig(RunConfig):
     bf16: bool = False
     """Run the model under bfloat16 autocast. Weights and log-probs stay float32."""
     compile: bool = False
-    """Compile the model's feed-forward and normalisation layers."""
+    """Compile the model's feed-forward layers and norms for the training pass."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

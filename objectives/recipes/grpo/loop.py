@@ -51,5 +51,5 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
         if run.is_main:
             model.save(run.path / "model")
         score = exam.take(run.path / "answers.jsonl")
-        frames = config.steps * config.answers_per_step
-        return run.finish(eval_return=score, eval_prompts=len(task.held_out), frames=frames)
+        sizes = {"eval_prompts": len(task.held_out), "frames": config.steps * config.answers_per_step}
+        return run.finish(eval_return=score, **sizes, compile_seconds=update.compile_seconds)

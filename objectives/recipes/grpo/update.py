@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrl.data import TensorDictReplayBuffer
 
 from objectives import Objective, accumulate
+from objectives.recipes.grpo.compiling import compile_layers
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.run import GuardedStep, Run
 
@@ -19,6 +20,7 @@ class Update:
     ) -> None:
         self._model, self._config, self._loss = model, model.config, loss
         self._step = GuardedStep(optimizer, max_grad_norm=model.config.max_grad_norm)
+        self.compile_seconds = round(compile_layers(model), 3) if model.config.compile else 0.0
         self._replicated: Objective | DistributedDataParallel = loss
         if run.process_group is not None:
             self._replicated = DistributedDataParallel(loss, broadcast_buffers=False)

@@ -56,6 +56,8 @@ GOOD = '{"prompt": "p", "answer": 1}'
         ("a.jsonl", '{"prompt": ["p"], "answer": 1}', 'line 1: "prompt" must be text'),
         ("a.json", f'[\n{GOOD},\n{{\n"prompt": " "}}\n]', 'line 3: "prompt" is missing or empty'),
         ("a.json", f"[\n{GOOD},\n{GOOD}", "line 3: this is not valid JSON"),
+        ("a.json", f"// my prompts\n[{GOOD}]", "line 1: this is not valid JSON"),
+        ("a.json", '{"prompt": "\\ud83d", "answer": 1}', "line 1: .* half of a character"),
         ("a.json", "[]", "holds no prompts"),
         ("a.csv", " \n", "holds no prompts"),
         ("a.csv", "prompt,answer\n", "holds no prompts"),

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import sys
@@ -8,7 +9,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 from objectives.cli import main
-from objectives.recipes.grpo import GRPOConfig, parts
+from objectives.recipes.grpo import GRPOConfig, compiling, parts
 from objectives.recipes.grpo.model import LanguageModel
 from tests.recipes.grpo.conftest import REWARDS, Folder
 
@@ -190,3 +191,21 @@ def test_a_non_finite_step_never_reaches_the_weights(train, monkeypatch, capsys)
     start = hf.AutoModelForCausalLM.from_pretrained(networks[0].name_or_path)
     assert_close(networks[0].state_dict(), start.state_dict(), atol=0, rtol=0)
     assert not (run.path / "summary.json").exists()
+
+
+def test_compiled_layers_give_the_same_update_from_graphs_that_serve_every_batch(train, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(compiling, "can_compile", lambda device: True)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    options = ["--micro-batch-tokens", 20, "--prompts-per-step", 2]
+    compiled = train("--compile", *options)
+
+    assert len(graphs) == 2
+    assert compiled.summary["compile_seconds"] > 0
+    assert_close(compiled.metrics, train(*options).metrics, atol=1e-4, rtol=1e-3)
