@@ -1,4 +1,4 @@
-"""The built-in task: sums of two numbers from 0 to 19, asked in four ways."""
+"""The built-in task: sums of two numbers from 1 to 20, asked in four ways."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ def sums() -> Task:
         >>> len(task.train), len(task.held_out)
         (1088, 128)
     """
-    numbers = range(20)
+    numbers = range(1, 21)  # without 0, or repeating the question could pass for an answer
     unseen = random.Random(0).sample(list(itertools.combinations(numbers, 2)), _HELD_OUT_PAIRS)
     unseen += [(b, a) for a, b in unseen]
     seen = [pair for pair in itertools.product(numbers, repeat=2) if pair not in unseen]

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from objectives_envs.text import DataError, Example, hold_out, sums
+from objectives_envs.text import DataError, Example, exact_answer, hold_out, sums
 
 
 def numbers(example):
@@ -32,3 +32,8 @@ def test_a_held_out_prompt_leaves_training_with_its_repeats(different, count, ke
 def test_one_prompt_cannot_be_split():
     with pytest.raises(DataError, match="two different prompts"):
         hold_out([Example("a"), Example("a")], 1)
+
+
+def test_repeating_the_question_earns_nothing():
+    task = sums()
+    assert not any(exact_answer(e.prompt, e.prompt, e.answer) for e in [*task.train, *task.held_out])
