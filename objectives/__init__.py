@@ -7,9 +7,11 @@ from objectives.advantages import (
     GroupAdvantage,
     LengthAdaptive,
     ReinforcePlusPlus,
+    TDError,
     TokenGAE,
     Whiten,
 )
+from objectives.auditing import AuditReport, Finding, audit
 from objectives.correction import Correction
 from objectives.decisions import Decisions
 from objectives.filters import Drop, Filter, FilterOutput, LogProbError
@@ -34,6 +36,7 @@ __all__ = [
     "KL",
     "SAPO",
     "Agents",
+    "AuditReport",
     "Band",
     "BatchView",
     "Clip",
@@ -43,6 +46,7 @@ __all__ = [
     "EntropyTerm",
     "Filter",
     "FilterOutput",
+    "Finding",
     "FlagUniformGroups",
     "GroupAdvantage",
     "KLTerm",
@@ -63,6 +67,7 @@ __all__ = [
     "Steps",
     "Sum",
     "Surrogate",
+    "TDError",
     "Term",
     "TermOutput",
     "TokenGAE",
@@ -71,6 +76,7 @@ __all__ = [
     "ValueTerm",
     "Whiten",
     "accumulate",
+    "audit",
     "cispo",
     "dapo",
     "dr_grpo",

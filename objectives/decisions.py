@@ -34,6 +34,7 @@ class Decisions:
         self._after_trunk: Workspace | None = None
         self._scored: Scores | None = None
         self._known: dict[str, Tensor] = {}
+        self._values: list[tuple[nn.Module, Tensor]] = []
 
     @property
     def log_prob(self) -> Tensor:
@@ -82,14 +83,11 @@ class Decisions:
 
     def value(self, critic: nn.Module) -> Tensor:
         """The live output of `critic`. A trunk that it shares with the actor runs once."""
-        modules = unchain(critic) if self._trunk else [critic]
-        shares = len(modules) >= len(self._trunk) and all(
-            a is b for a, b in zip(modules, self._trunk, strict=False)
-        )
-        space = self._workspace() if shares else Workspace(self._view, self._valid)
-        for module in modules[len(self._trunk) if shares else 0 :]:
-            space.run(module)
-        return self._valid.blank(space.value(critic))
+        for known, value in self._values:
+            if known is critic:
+                return value
+        self._values.append((critic, self._run_critic(critic)))
+        return self._values[-1][1]
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         """The mean of `x` over the valid decisions of each sequence, repeated along it."""
@@ -98,6 +96,16 @@ class Decisions:
     def sequence_sum(self, x: Tensor) -> Tensor:
         """The same for the sum."""
         return self._valid.sequence_sum(x).expand(self._valid.shape)
+
+    def _run_critic(self, critic: nn.Module) -> Tensor:
+        modules = unchain(critic) if self._trunk else [critic]
+        shares = len(modules) >= len(self._trunk) and all(
+            a is b for a, b in zip(modules, self._trunk, strict=False)
+        )
+        space = self._workspace() if shares else Workspace(self._view, self._valid)
+        for module in modules[len(self._trunk) if shares else 0 :]:
+            space.run(module)
+        return self._valid.blank(space.value(critic))
 
     def _has_old_log_prob(self) -> bool:
         return self._on_policy or any(self._view.find(key) is not None for key in self._scorer.old_keys)

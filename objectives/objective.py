@@ -22,7 +22,7 @@ from objectives.scoring.scorers import scorer_for
 from objectives.scoring.workspace import unchain
 from objectives.selection import Selection
 from objectives.terms import Term
-from objectives.view import BatchView, stand_in
+from objectives.view import BatchView, device_of, stand_in
 
 
 class Objective(LossModule):
@@ -164,7 +164,7 @@ class Objective(LossModule):
         view = BatchView(batch, self.layout)
         if 0 in batch.shape:
             view = BatchView(stand_in(batch, self.layout), self.layout)
-            valid = view.decisions().only(torch.zeros((), dtype=torch.bool, device=_device(batch)))
+            valid = view.decisions().only(torch.zeros((), dtype=torch.bool, device=device_of(batch)))
         else:
             valid = view.decisions()
         for keep in self.filters:
@@ -179,7 +179,15 @@ class Objective(LossModule):
 
     def _counts(self, batch: TensorDictBase) -> Tensor:
         _, valid = self._select(batch, {})
-        return torch.stack([part.dense(_device(batch)).sum() for part in (valid, valid.of_sequences())])
+        return torch.stack([part.dense(device_of(batch)).sum() for part in (valid, valid.of_sequences())])
+
+
+def unwrap(loss: Any) -> Objective:
+    """The `Objective` inside `torch.compile` and DDP, in either order."""
+    while hasattr(loss, "_orig_mod") or isinstance(loss, nn.parallel.DistributedDataParallel):
+        loss = loss._orig_mod if hasattr(loss, "_orig_mod") else loss.module
+    check_type("loss", loss, Objective, "an Objective, such as ppo(actor, critic)")
+    return loss
 
 
 def _checked_parts(name: str, parts: Any, example: str) -> tuple[Any, ...]:
@@ -226,7 +234,3 @@ def _add_metrics(metrics: dict[str, Metric], new: dict[str, Metric]) -> None:
         if name in metrics or name.startswith("loss") or name in ("total", "num_valid"):
             raise ValueError(f'The metric name "{name}" is taken, or starts with "loss". Choose another.')
         metrics[name] = metric
-
-
-def _device(batch: TensorDictBase) -> torch.device:
-    return batch.device or next(leaf.device for leaf in batch.values(True, True) if isinstance(leaf, Tensor))

@@ -7,10 +7,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._checks import check_count, check_type
+from objectives._checks import check_count
 from objectives._distributed import Group, rank, sum_over, world_size
 from objectives.layout import Layout, Tokens
-from objectives.objective import Objective
+from objectives.objective import unwrap
 from objectives.reduction import Totals
 from objectives.view import BatchView
 
@@ -35,11 +35,8 @@ def accumulate(
         max_tokens: The most rows times columns in a part. A row that is longer makes a part alone.
         process_group: The ranks that share the batch. Default: a DDP-wrapped loss's own group.
     """
-    objective = getattr(loss, "_orig_mod", loss)
-    if isinstance(objective, torch.nn.parallel.DistributedDataParallel):
-        process_group = process_group or objective.process_group
-        objective = getattr(objective.module, "_orig_mod", objective.module)
-    check_type("loss", objective, Objective, "an Objective")
+    objective = unwrap(loss)
+    process_group = process_group or getattr(loss, "process_group", None)
     parts = _cut(batch, objective.layout, micro_batch_size, max_tokens)
 
     # One all-reduce carries the counts and every rank's number of parts.

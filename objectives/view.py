@@ -156,6 +156,10 @@ class BatchView:
         return "Store it, or correct the key."
 
 
+def device_of(batch: TensorDictBase) -> torch.device:
+    return batch.device or next(leaf.device for leaf in batch.values(True, True) if isinstance(leaf, Tensor))
+
+
 def stand_in(batch: TensorDictBase, layout: Layout) -> TensorDictBase:
     """One row of zeros like those of an empty batch, since many networks cannot run on no rows."""
     size = torch.Size(max(length, 1) for length in batch.shape)

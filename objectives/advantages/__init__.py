@@ -2,6 +2,7 @@
 
 from objectives.advantages.gae import GAE
 from objectives.advantages.group import GDPO, FlagUniformGroups, GroupAdvantage
+from objectives.advantages.td_error import TDError
 from objectives.advantages.tokens import LengthAdaptive, ReinforcePlusPlus, TokenGAE
 from objectives.advantages.whiten import Whiten
 
@@ -12,6 +13,7 @@ __all__ = [
     "GroupAdvantage",
     "LengthAdaptive",
     "ReinforcePlusPlus",
+    "TDError",
     "TokenGAE",
     "Whiten",
 ]

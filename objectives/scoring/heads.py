@@ -83,19 +83,19 @@ class _Normal(Head):
         if loc.shape != scale.shape:
             loc, scale = torch.broadcast_tensors(loc, scale)
         self.loc, self.scale = loc, scale
-        self.log_scale = self.scale.log()
+        self.log_normaliser = scale.log() + _HALF_LOG_2PI
         self.action_shape = self.loc.shape
 
     def log_prob(self, action: Tensor) -> Tensor:
-        z = (action - self.loc) / self.scale
-        return torch.addcmul(-_HALF_LOG_2PI - self.log_scale, z, z, value=-0.5)
+        z = (self.loc - action) / self.scale
+        return torch.addcmul(self.log_normaliser, z, z, value=0.5).neg()
 
     def entropy(self) -> Tensor:
-        return self.log_scale + (0.5 + _HALF_LOG_2PI)
+        return self.log_normaliser + 0.5
 
     def kl_from(self, old: Any) -> Tensor:
         second_moment = (old.scale / self.scale) ** 2 + ((old.loc - self.loc) / self.scale) ** 2
-        return self.log_scale - old.log_scale + 0.5 * (second_moment - 1)
+        return self.log_normaliser - old.log_normaliser + 0.5 * (second_moment - 1)
 
 
 class _IndependentNormal(_Normal):

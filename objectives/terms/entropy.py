@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from objectives._checks import Scalar, check_number
 from objectives._keys import Key, as_key, show, show_all
@@ -40,7 +40,12 @@ class EntropyTerm(nn.Module):
         return [layout.entropy]
 
     def forward(self, step: Decisions) -> TermOutput:
-        heads = step.entropies()
+        return self._output(self._entropies(step))
+
+    def _entropies(self, step: Decisions) -> dict[Key, Tensor]:
+        return step.entropies()
+
+    def _output(self, heads: dict[Key, Tensor]) -> TermOutput:
         entropy = add_up(list(heads.values()))
         if not isinstance(self.coef, Mapping):
             loss = -self.coef * entropy

@@ -8,6 +8,7 @@ from objectives._keys import Key, leaf_keys
 from objectives._numerics import align
 from objectives.layout import Tokens
 from objectives.testing.subject import NotApplicable, Subject
+from objectives.view import device_of
 
 
 def some(shape: torch.Size, generator: torch.Generator) -> Tensor:
@@ -30,14 +31,14 @@ def mask_key(subject: Subject) -> Key:
 def masked(subject: Subject, batch: TensorDictBase, where: Tensor) -> TensorDictBase:
     """`batch` with the mask also false at the samples `where`."""
     key = subject.view(batch).find(mask_key(subject)) or mask_key(subject)
-    mask = batch.get(key, torch.ones(batch.shape, dtype=torch.bool, device=device(batch)))
+    mask = batch.get(key, torch.ones(batch.shape, dtype=torch.bool, device=device_of(batch)))
     return batch.copy().set(key, mask.masked_fill(align(where.to(mask.device), mask), 0))
 
 
 def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float | None) -> TensorDictBase:
     """`batch` with `value` in every float at an excluded decision; network inputs get `inputs` or stay."""
     view, out = subject.view(batch), batch.copy()
-    valid = view.decisions().dense(device(batch))
+    valid = view.decisions().dense(device_of(batch))
     flags = [mask_key(subject)]
     if isinstance(subject.layout, Tokens):
         flags += [subject.layout.token_mask, subject.layout.attention_mask]
@@ -68,7 +69,3 @@ def with_columns(layout: Tokens, batch: TensorDictBase, width: int) -> TensorDic
             extra = entry[:, :3] * 0 if key in (layout.token_mask, layout.attention_mask) else entry[:, :3]
             out.set(key, torch.cat([entry, extra.to(entry.dtype)], 1))
     return out
-
-
-def device(batch: TensorDictBase) -> torch.device:
-    return next(leaf.device for leaf in batch.values(True, True) if isinstance(leaf, Tensor))

@@ -57,7 +57,7 @@ def _steps(actor: nn.Module) -> TensorDictBase:
     with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
         actor(batch)
         for weight in actor.parameters():  # as after some updates, so that ratios differ from 1
-            weight += 0.1 * torch.randn_like(weight)
+            weight.add_(0.1 * torch.randn_like(weight))
     return batch
 
 

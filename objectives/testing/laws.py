@@ -14,6 +14,7 @@ from objectives.layout import Steps, Tokens
 from objectives.terms import KLTerm
 from objectives.testing import edits, syncs
 from objectives.testing.subject import POSITION, Broken, NotApplicable, Result, Subject, brief
+from objectives.view import device_of
 
 
 def joint_first(subject: Subject, generator: Generator) -> None:
@@ -62,7 +63,7 @@ def dropped_is_deleted(subject: Subject, generator: Generator) -> None:
     if not drops:
         raise NotApplicable("the loss has no Drop filter")
     batch = subject.batch
-    rows = edits.some(batch.shape[:1], generator).to(edits.device(batch))
+    rows = edits.some(batch.shape[:1], generator).to(device_of(batch))
     places = drops[0].reads(subject.layout)
     key = (subject.stored(*places) or places)[0]
     flag = batch.get(key, torch.zeros(batch.shape, dtype=torch.bool, device=rows.device))
@@ -165,7 +166,7 @@ def no_signal(subject: Subject, generator: Generator) -> None:
     layout, batch = subject.layout, subject.batch.copy()
     if getattr(subject.advantage, "baseline", "given") == "given":
         raise NotApplicable("there is no group baseline")
-    rows = torch.arange(batch.numel(), device=edits.device(batch)).view(batch.shape)
+    rows = torch.arange(batch.numel(), device=device_of(batch)).view(batch.shape)
     batch.update({layout.group_id: rows.clamp_max(1), layout.reward: torch.where(rows == 0, 0.3, 0.7)})
     largest = _advantages(subject, batch).abs().max().item()
     if largest != 0:

@@ -1,0 +1,42 @@
+"""Priorities for a prioritized replay buffer."""
+
+from torch import nn
+from torchrl.modules import set_recurrent_mode
+
+from objectives._keys import Key, as_key
+from objectives.batch_module import BatchModule
+from objectives.layout import Layout, Steps
+from objectives.scoring.workspace import Workspace, check_module, keys_in
+from objectives.view import BatchView
+
+
+class TDError(BatchModule):
+    """Writes each sample's mean |value_target - value|, which `buffer.update_tensordict_priority` reads.
+
+    It is a module of its own because a loss never changes its input.
+
+    Args:
+        critic: Gives the live value. With `None` the stored `state_value` is used.
+        key: Where to write; the buffer's `priority_key`.
+        layout: Where things are.
+    """
+
+    def __init__(self, critic: nn.Module | None, *, key: Key = "td_error", layout: Layout = Steps()) -> None:
+        super().__init__(layout)
+        if critic is not None:
+            check_module("critic", critic)
+        self.critic = critic
+        self.in_keys = [*([layout.state_value] if critic is None else keys_in(critic)), layout.value_target]
+        self.out_keys = [as_key("key", key)]
+
+    def _write(self, view: BatchView) -> None:
+        valid = view.decisions()
+        if self.critic is None:
+            value = view.number(self.layout.state_value)
+        else:
+            space = Workspace(view, valid)
+            with set_recurrent_mode(True):
+                space.run(self.critic)
+            value = space.value(self.critic)
+        error = valid.sequence_mean((view.number(self.layout.value_target) - value).abs())
+        view.batch.set(self.out_keys[0], error.reshape(view.batch.shape))

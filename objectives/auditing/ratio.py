@@ -1,0 +1,62 @@
+"""Before any update the ratio must be 1. When it is not, find the cause."""
+
+from collections.abc import Iterator
+
+from objectives.auditing import causes, token_causes
+from objectives.auditing.gap import Gap
+from objectives.auditing.probe import Probe
+from objectives.auditing.report import Finding, Note
+from objectives.filters import LogProbError
+
+# Experiments that can close the gap exactly come before those that only recognise its pattern.
+_SUSPECTS = (
+    causes.random_layers,
+    causes.shuffled_steps,
+    causes.saturated_tanh,
+    causes.action_mask,
+    token_causes.shifted_tokens,
+    token_causes.padding_positions,
+    causes.temperature,
+    causes.half_precision,
+    causes.truncation,
+    causes.sampled_in_training_mode,
+)
+
+
+def first_ratio(probe: Probe) -> Iterator[Finding]:
+    old = _old_gaps(probe)
+    gaps = [gap for gap in old if gap.off.any()]
+    if gaps:
+        yield from _explain(gaps, every_head=len(gaps) == len(old))
+        return
+    # Rescored old log-probs agree by construction, so a sampler's fault shows only in its own.
+    key = probe.layout.generation_log_prob
+    if probe.stored(key) is None:
+        return
+    gap = Gap(probe, key, probe.valid.blank(probe.view.log_prob(key)), None)
+    guarded = any(getattr(term, "correction", None) for term in probe.loss._terms)
+    guarded |= any(isinstance(part, LogProbError) for part in probe.loss.filters)
+    for finding in _explain([gap], every_head=True) if gap.off.any() else ():
+        expected = finding.check == "half_precision" or (
+            guarded and finding.check in ("stale_weights", "ratio")
+        )
+        yield Note(finding.check, finding.message) if expected else finding
+
+
+def _old_gaps(probe: Probe) -> list[Gap]:
+    scorer, scores = probe.loss._scorer, probe.scores
+    on_policy = any(getattr(term, "on_policy", False) for term in probe.loss._terms)
+    if on_policy or all(probe.stored(key) is None for key in scorer.old_keys):
+        return []
+    keys = [getattr(scorer, "head_keys", {}).get(head.key) for head in scores.heads]
+    if not keys or keys != [key for key in keys if key in scorer.old_keys]:
+        return [Gap(probe, scorer.old_keys[0], scorer.old_log_prob(scores), None)]
+    pairs = enumerate(zip(keys, scores.heads, strict=True))
+    return [Gap(probe, key, head.stored_log_prob(probe.view, key), index) for index, (key, head) in pairs]
+
+
+def _explain(gaps: list[Gap], every_head: bool) -> Iterator[Finding]:
+    for gap in gaps:
+        cause = next(filter(None, (suspect(gap) for suspect in _SUSPECTS)), None)
+        cause = cause or (causes.stale_weights(gap) if every_head else None) or causes.unknown(gap)
+        yield Finding(cause.check, f"{gap} {cause.message}")

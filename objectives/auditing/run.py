@@ -1,0 +1,56 @@
+"""The order of an audit's checks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from objectives._preserve import preserved
+from objectives.auditing import data, model
+from objectives.auditing.probe import Probe
+from objectives.auditing.ratio import first_ratio
+from objectives.auditing.report import AuditReport, Finding, Note
+from objectives.objective import unwrap
+
+
+def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
+    """Look for the faults that would let `loss` train on `batch` without a word.
+
+    Run it once on a fresh batch, after the advantages and before any update. It takes a few passes
+    without gradient over the whole batch, and one with gradient over a row. The batch, the weights, their
+    gradients, the modes and the random state stay as they are.
+
+    Args:
+        loss: An `Objective`, which may be compiled or wrapped in DDP.
+        batch: What the loss is about to be called on.
+    """
+    loss = unwrap(loss)
+    found: list[Finding] = []
+    with preserved(loss), torch.no_grad():
+        try:
+            for finding in _checks(Probe(loss, batch)):
+                found.append(finding)  # what came before an error is kept
+        except (KeyError, ValueError) as error:
+            found.append(Finding("call", f"The loss cannot run on this batch. {error.args[0]}"))
+    notes: list[Finding] = [finding for finding in found if isinstance(finding, Note)]
+    return AuditReport([finding for finding in found if not isinstance(finding, Note)], notes)
+
+
+def _checks(probe: Probe) -> Iterator[Finding]:
+    for check in (data.fractional_masks, data.episode_ends, data.groups, data.time_order):
+        yield from check(probe)
+    # After any of these, the later checks would only report its echo.
+    for check in (data.nothing_valid, data.non_finite, model.non_finite_weights, model.impossible_actions):
+        blocking = list(check(probe))
+        if blocking:
+            yield from blocking
+            return
+    for check in (
+        model.non_finite_loss,
+        first_ratio,
+        model.summed_agents,
+        model.kl_clamps,
+        model.idle_weights,
+    ):
+        yield from check(probe)

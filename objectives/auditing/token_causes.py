@@ -1,0 +1,88 @@
+"""The suspects for a first ratio other than 1 that only tokens have."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from objectives.auditing.gap import Gap
+from objectives.auditing.report import Finding
+from objectives.layout import Tokens
+
+_SHIFT_FIX = "Position t of a log-prob belongs to tokens[:, t], and comes from the logits at t - 1."
+
+
+def shifted_tokens(gap: Gap) -> Finding | None:
+    if not isinstance(gap.probe.layout, Tokens):
+        return None
+    for shift in (1, -1):
+        both = gap.mask & gap.mask.roll(shift, 1)
+        if both.any() and gap.is_closed_by(gap.live.roll(shift, 1), both):
+            side = "late" if shift > 0 else "early"
+            return Finding(
+                "shifted_tokens", f"The stored log-probs stand one position too {side}. {_SHIFT_FIX}"
+            )
+        rolled = with_logits(gap, functools.partial(torch.roll, shifts=shift, dims=1))
+        if both.any() and rolled is not None and gap.is_closed_by(rolled, both & gap.mask.roll(-shift, 1)):
+            return Finding(
+                "shifted_tokens",
+                "It agrees once the logits move by one position, so one side does not shift them. "
+                f"{_SHIFT_FIX}",
+            )
+    return None
+
+
+def padding_positions(gap: Gap) -> Finding | None:
+    probe, layout = gap.probe, gap.probe.layout
+    if not isinstance(layout, Tokens) or probe.stored(layout.attention_mask) is None:
+        return None
+    padding = probe.view.flag(layout.attention_mask).byte().argmax(1)
+    wrong, trained = gap.off.any(1), gap.mask.any(1)
+    padded = trained & (padding > 0)
+    by_pattern = (
+        (trained & ~padded).any() and torch.equal(wrong, padded) and (wrong.sum() > 1 or trained.sum() < 4)
+    )
+    if not by_pattern and (
+        not padded.any() or probe.actor is None or not gap.is_closed_by(_unpadded(gap, padding))
+    ):
+        return None
+    return Finding(
+        "padding_positions",
+        "It depends on the padding to the left of a row, which one side counts as positions. Pass "
+        "position_ids = attention_mask.cumsum(-1) - 1 and the attention mask to the model on both sides.",
+    )
+
+
+def with_logits(gap: Gap, change: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """The log-probs with the output of the actor's vocabulary layer changed; `None` if it has none."""
+    probe = gap.probe
+    tokens = probe.stored(probe.layout.tokens) if isinstance(probe.layout, Tokens) else None
+    if probe.actor is None or tokens is None:
+        return None
+    layers = [m for m in probe.actor.modules() if isinstance(m, nn.Linear) and m.out_features > tokens.max()]
+    changed = []
+
+    def hook(module: nn.Module, inputs: Any, logits: Any) -> Any:
+        if isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[-1] == module.out_features:
+            changed.append(True)
+            return change(logits)
+        return logits
+
+    if not layers:
+        return None
+    with layers[-1].register_forward_hook(hook):
+        log_prob = gap.of(probe.score())
+    return log_prob if changed else None
+
+
+def _unpadded(gap: Gap, padding: Tensor) -> Tensor:
+    """The log-probs with each row's padding moved to its right."""
+    batch, (_, width) = gap.probe.batch, gap.mask.shape
+    columns = torch.arange(width, device=padding.device)
+    moved, order = batch.copy(), (columns + padding[:, None]) % width
+    for key, entry in batch.items(True, True):
+        if isinstance(entry, Tensor) and entry.shape == gap.mask.shape:
+            moved.set(key, entry.gather(1, order))
+    return gap.of(gap.probe.score(moved)).gather(1, (columns - padding[:, None]) % width)

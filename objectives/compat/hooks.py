@@ -1,0 +1,43 @@
+"""Hooks for TorchRL's trainers."""
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.trainers import Trainer, TrainerHookBase
+
+from objectives._checks import check_type
+from objectives._keys import missing
+from objectives.kl import KL
+
+
+class AdaptKL(TrainerHookBase):
+    """Calls `kl.update` once per rollout, which no trainer does itself: `AdaptKL(kl).register(trainer)`.
+
+    Args:
+        kl: The penalty of the trainer's loss. Its coefficient is saved with that loss.
+        key: The output that measures it. The trainer averages it over the last epoch.
+        steps: Passed on to `kl.update`.
+    """
+
+    def __init__(self, kl: KL, *, key: str = "kl", steps: float = 1) -> None:
+        check_type("kl", kl, KL, "the loss's KL object")
+        self.kl = kl
+        self.key = key
+        self.steps = steps
+
+    def __call__(self, optim_steps: int, average_losses: TensorDictBase | None) -> None:
+        if average_losses is None:
+            return
+        if self.key not in average_losses:
+            raise missing([self.key], average_losses, "Give the loss this KL, or name its output with key=.")
+        self.kl.update(average_losses[self.key], steps=self.steps)
+
+    def register(self, trainer: Trainer, name: str = "adapt_kl") -> None:
+        trainer.register_op("post_optim_complete_log", self)
+        trainer.register_module(name, self)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """There is no state but the loss's."""

@@ -1,0 +1,91 @@
+"""Our terms, with the extra metrics and the random estimates that TorchRL's losses have."""
+
+from typing import Any
+
+from tensordict.nn import CompositeDistribution
+from torch import Tensor
+from torchrl.modules import TanhNormal
+from torchrl.modules.distributions.utils import has_analytic_kl, sample_and_log_prob
+
+from objectives._keys import Key, path, with_suffix
+from objectives.decisions import Decisions
+from objectives.kl import KL
+from objectives.metrics import Max, Mean
+from objectives.scoring.heads import _TanhNormal
+from objectives.scoring.scores import ScoredHead, add_up
+from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, TermOutput, ValueTerm
+
+HEAD_ENTROPY = "composite_entropy/"
+
+
+class Policy(PolicyTerm):
+    def forward(self, step: Decisions) -> TermOutput:
+        out = super().forward(step)
+        return TermOutput(
+            out.loss, {**out.metrics, "max_ratio": Max(step.ratio), "mean_ratio": Mean(step.ratio)}
+        )
+
+
+class Value(ValueTerm):
+    def forward(self, step: Decisions) -> TermOutput:
+        out = super().forward(step)
+        if self.clip is None:
+            return out
+        moved = (step.value(self.critic) - step.read(step.layout.state_value)).abs()
+        return TermOutput(out.loss, {**out.metrics, "value_clip_fraction": Mean(moved > self.clip)})
+
+
+class Entropy(EntropyTerm):
+    """Draws the same random numbers as TorchRL, so that a seeded script goes on as it did."""
+
+    samples = 1
+
+    def _entropies(self, step: Decisions) -> dict[Key, Tensor]:
+        return {scored.key: scored.per_decision(self._of(scored)) for scored in step._scores().heads}
+
+    def _output(self, heads: dict[Key, Tensor]) -> TermOutput:
+        out = super()._output(heads)
+        each = {
+            HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy"))): Mean(heads[key]) for key in heads
+        }
+        return TermOutput(out.loss, {**out.metrics, **each})
+
+    def _of(self, scored: ScoredHead) -> Tensor:
+        head = scored.head
+        if isinstance(head, _TanhNormal):
+            bounds = {"low": head.centre - head.radius, "high": head.centre + head.radius}
+            distribution = TanhNormal(head.loc, head.scale, **bounds)
+        elif (exact := head.entropy()) is not None:
+            return exact
+        else:
+            distribution = head.distribution
+        _, log_prob = sample_and_log_prob(
+            distribution, (self.samples,), reparameterize=distribution.has_rsample
+        )
+        return -log_prob.mean(0)
+
+
+class Penalty(KLTerm):
+    """Samples the KL where TorchRL does, from the same random numbers.
+
+    With padding, whose stored parameters cannot be sampled from, or autoregressive heads, it is exact.
+    """
+
+    def __init__(self, beta: Tensor, actor: Any, samples: int) -> None:
+        super().__init__(KL(beta, estimator="exact"), against="old")
+        self.distribution = actor.build_dist_from_params
+        self.samples = 0 if getattr(actor, "return_composite", False) else samples
+
+    def _divergence(self, step: Decisions) -> Tensor:
+        exact, scores = super()._divergence(step), step._scores()
+        if scores.space.valid.mask is not None or not self.samples:
+            return exact
+        old, live = self.distribution(scores.space.view.batch), self.distribution(scores.space.tensordict())
+        if has_analytic_kl(old, live):
+            return exact
+        gaps = []
+        for scored in scores.heads:
+            then, now = (d[scored.key] if isinstance(d, CompositeDistribution) else d for d in (old, live))
+            action, log_prob = sample_and_log_prob(then, (self.samples,))
+            gaps.append(scored.per_decision((log_prob - now.log_prob(action)).mean(0)))
+        return add_up(gaps)
