@@ -149,11 +149,12 @@ class KLPENPPOLoss(_Wrapped, rl.KLPENPPOLoss):
         return [terms.Policy(Clip(None)), terms.Penalty(self.beta, self.actor_network, self.samples_mc_kl)]
 
     def _outputs(self, out: TensorDictBase) -> TensorDictBase:
-        if out["kl"] > self.dtarg * 1.5:
-            self.beta.mul_(self.increment)
-        elif out["kl"] < self.dtarg / 1.5:
-            self.beta.mul_(self.decrement)
-        return super()._outputs(out.set("loss_objective", out["loss_objective"] + out["loss_kl"]))
+        kl, penalty = out["kl"], out["loss_kl"]
+        factor = self.increment if kl > self.dtarg * 1.5 else self.decrement if kl < self.dtarg / 1.5 else 1
+        self.beta.mul_(factor)
+        # TorchRL changes beta under autograd's feet: the value has the old one, the gradient the new.
+        penalty = penalty.detach() + factor * (penalty - penalty.detach())
+        return super()._outputs(out.set("loss_objective", out["loss_objective"] + penalty))
 
 
 def _agent_group(batch: TensorDictBase, actions: Key | list[Key]) -> Key | None:

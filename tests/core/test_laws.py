@@ -7,7 +7,7 @@ import objectives as o
 from objectives.testing import check_laws
 from tests.actors import KINDS, build, build_tokens
 
-# Law 11 compiles, which is slow, so it runs on the loss that has every term and not on each subset.
+# Law 11 compiles, which is slow, so it has a test of its own on the losses that have every part.
 QUICK = [law for law in range(1, 13) if law != 11]
 
 STEP_LOSSES = {
@@ -79,8 +79,7 @@ def test_ppo_and_mappo_keep_the_laws(kind, variant):
         "agents_composite",
         "unsummed_normal",
     )
-    laws = range(1, 13) if variant == "everything" else QUICK
-    assert_laws(loss, setup.batch, laws, {8, 10} if many_heads else {1, 8, 10})
+    assert_laws(loss, setup.batch, QUICK, {8, 10} if many_heads else {1, 8, 10})
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sequence_mean", "sequence_sum"])
@@ -88,14 +87,13 @@ def test_ppo_and_mappo_keep_the_laws(kind, variant):
 def test_token_losses_keep_the_laws(name, reduction):
     setup, kl = build_tokens(), o.KL(0.2)
     loss = TOKEN_LOSSES[name](setup, kl, reduction=reduction)
-    laws = range(1, 13) if reduction == "sequence_mean" else QUICK
-    assert_laws(loss, setup.batch, laws, {1, 8}, advantage=o.GroupAdvantage())
+    assert_laws(loss, setup.batch, QUICK, {1, 8}, advantage=o.GroupAdvantage())
 
 
 def test_dr_grpo_keeps_the_laws():
     setup = build_tokens()
     loss = o.dr_grpo(setup.actor, length=16, **token_options(o.KL(0.2)))
-    assert_laws(loss, setup.batch, range(1, 13), {1, 8}, advantage=o.GroupAdvantage(scale=None))
+    assert_laws(loss, setup.batch, QUICK, {1, 8}, advantage=o.GroupAdvantage(scale=None))
 
 
 @pytest.mark.parametrize("reduction", ["sequence_mean", "sequence_sum"])
@@ -112,3 +110,16 @@ def test_token_ppo_and_its_reward_share_one_kl():
     assert_laws(
         loss, setup.batch, [4, 8], set(), advantage=o.TokenGAE(setup.critic, gamma=0.9, lmbda=0.8, kl=kl)
     )
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("kind", [*KINDS, *TOKEN_LOSSES, "dr_grpo"])
+def test_the_device_never_waits(kind):
+    setup = build(kind) if kind in KINDS else build_tokens()
+    if kind in KINDS:
+        loss = STEP_LOSSES["everything"](o.mappo if kind.startswith("agents") else o.ppo, setup)
+    elif kind == "dr_grpo":
+        loss = o.dr_grpo(setup.actor, length=16)
+    else:
+        loss = TOKEN_LOSSES[kind](setup, o.KL(0.2), reduction="mean" if kind == "dapo" else "sequence_mean")
+    assert_laws(loss, setup.batch, [11], set())

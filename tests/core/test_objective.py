@@ -77,6 +77,7 @@ def test_token_presets_have_their_published_settings(preset, policy, options):
     same(loss(setup.batch).exclude("num_mask_sample_filtered"), expected)
 
 
+@pytest.mark.compiles
 def test_a_scheduled_clip_and_a_new_mask_reach_the_compiled_loss_without_recompiling():  # F23
     torch.compiler.reset()
     clip, counter, kl = torch.tensor(0.2), CompileCounter(), o.KL(0.5, estimator="abs", adapt=o.Band(0.01))
