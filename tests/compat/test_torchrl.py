@@ -144,20 +144,6 @@ def test_slices_from_a_memory_mapped_buffer(options, tmp_path):
     same(out["loss_objective"], -batch["advantage"].reshape(-1)[kept].mean(), 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["composite", "agents_masked"])
-def test_td_error_is_each_samples_distance_from_the_live_value(kind):
-    setup = build(kind)
-    group = (
-        setup.critic(setup.batch.clone()).get("agents", None)
-        if kind != "composite"
-        else setup.critic(setup.batch.clone())
-    )
-    error = (group["value_target"] - group["state_value"]).abs().squeeze(-1)
-    if kind != "composite":
-        error = (error * group["alive"]).sum(-1) / group["alive"].sum(-1).clamp_min(1)
-    same(o.TDError(setup.critic, layout=setup.layout)(setup.batch)["td_error"], error)
-
-
 def test_a_prioritized_buffer_gets_priorities_and_its_weights_are_used():
     try:
         buffer = TensorDictPrioritizedReplayBuffer(

@@ -58,6 +58,16 @@ def trace(items):
     return reached, seconds
 
 
+def likeliest_first(tests, items, seconds, proven):
+    """Quick tests and proven killers come early; further cases of one test function come late."""
+    seen, cost = collections.Counter(), {}
+    for index in sorted(tests, key=lambda index: hash((index, 0))):
+        seen[items[index].originalname] += 1
+        repeats = 1 if proven[index] else seen[items[index].originalname]
+        cost[index] = (seconds[index] + 0.02) * repeats**2 / (1 + 20 * proven[index])
+    return sorted(tests, key=cost.get)
+
+
 def codes(code):
     yield code
     for constant in code.co_consts:
@@ -112,7 +122,7 @@ class Mutate:
         for mutant in (m for m in chosen if m.label not in harmless):
             proven = killers[mutant.path]
             tests = set().union(*(reached[mutant.path, line] for line in mutant.lines))
-            order = sorted(tests, key=lambda index: seconds[index] / (1 + 100 * proven[index]))
+            order = likeliest_first(tests, items, seconds, proven)
             order += [len(items)] if "Group" in SOURCES[mutant.path] else []
             killer = first_failure(mutant, functions, items + ranks, order)
             proven[killer] += 1
