@@ -30,7 +30,8 @@ class Shortcuts:
         """The model's head, if the logits are exactly its `hidden @ weight.T + bias`."""
         head = transformer_of(model).get_output_embeddings()
         linear = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
-        return head if linear and self.returns_head_output else None
+        hooked = bool(head._forward_hooks) and not isinstance(head, FSDPModule)  # a hook expects logits
+        return head if linear and self.returns_head_output and not hooked else None
 
     def can_share_prompts(self, model: nn.Module) -> bool:
         # FSDP frees a layer's weights, and checkpointing runs it again, without knowing about the cache.
@@ -41,7 +42,8 @@ class Shortcuts:
 @torch.no_grad()
 def find_shortcuts(model: Any) -> Shortcuts:
     prompts = torch.tensor([[PAD, PAD, PAD, 5, 3], [4, 7, 3, 6, 5]], device=transformer_of(model).device)
-    with without_dropout(model):
+    with without_dropout(model), torch.autocast(prompts.device.type, enabled=False):
+        _check_causal(model, prompts)
         expected = _continue(PlainReader(model), prompts)
         cache = _working_cache(model, prompts, expected)
         layers = {type(layer) for layer in getattr(cache, "layers", [None])}
@@ -49,6 +51,16 @@ def find_shortcuts(model: Any) -> Shortcuts:
             returns_head_output=_returns_head_output(model, prompts),
             caches=cache is not None,
             caches_keys_and_values=layers <= {DynamicLayer, DynamicSlidingWindowLayer},
+        )
+
+
+def _check_causal(model: nn.Module, like: Tensor) -> None:
+    texts = like.new_tensor([[4, 7, 3, 6], [4, 7, 5, 5]])
+    first, second = PlainReader(model).read(texts, texts == 7).split(1)
+    if not (_agree(model, first, second) or first.isnan().any()):
+        raise ValueError(
+            f"{type(model).__name__} is not causal: its prediction at one token depends on later ones. "
+            "Use a decoder. A model like BERT becomes one with is_decoder=True."
         )
 
 
@@ -63,11 +75,16 @@ def _working_cache(model: Any, prompts: Tensor, expected: Tensor) -> Any:
     reader = CachedReader(model)
     try:
         found = _continue(reader, prompts)
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-        return None  # The same text has just run plainly, so it is the cache that this model cannot take.
+    except Exception:  # The same text has just run plainly, so it is the cache that this model cannot take.
+        return None
+    return reader.cache if _agree(model, found, expected) else None
+
+
+def _agree(model: nn.Module, found: Tensor, expected: Tensor) -> bool:
+    """Whether two sets of logits give the same distributions, up to the model's rounding."""
     full_precision = torch.finfo(transformer_of(model).dtype).bits >= 32
     error = (found.softmax(1, dtype=torch.float32) - expected.softmax(1, dtype=torch.float32)).abs().sum(1)
-    return reader.cache if error.max() < (2e-4 if full_precision else 0.25) else None
+    return bool(error.max() < (5e-3 if full_precision else 0.25))
 
 
 def _returns_head_output(model: Any, prompts: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A Hugging Face causal model as the policy of a collector."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,12 @@ class TokenSampler(TensorDictModuleBase):
             raise ValueError(f"scorer is a {type(scorer).__name__}. Pass TokenScorer(model).")
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be 1 or more, but is {max_new_tokens}.")
+        if not scorer._shortcuts.caches:
+            warnings.warn(
+                f"{type(scorer.model).__name__} cannot continue a padded batch from its cache, "
+                "so each new token runs the whole text again, which is slow.",
+                stacklevel=2,
+            )
         if end_tokens is None:
             end_tokens = transformer_of(scorer.model).generation_config.eos_token_id
         self.end_tokens = [end_tokens] if isinstance(end_tokens, int) else list(end_tokens or ())

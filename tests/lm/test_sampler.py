@@ -11,6 +11,7 @@ from tests.lm.models import ARCHITECTURES, END, SMOLLM, prompts, scored_one_by_o
 UNEVEN = ("..3456", "789345", "3456..", ".....5", "789345", ".34.56")
 
 
+@pytest.mark.filterwarnings("ignore:.*which is slow")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_sampled_log_probs_equal_those_of_each_row_alone(architecture):
     model = tiny_model(architecture)
@@ -81,6 +82,11 @@ def test_each_prompt_runs_once_and_finished_rows_leave_the_batch():
     writing = sampler(prompts(*UNEVEN * 3))["token_mask"].sum(0)[7:].tolist()
     assert shapes == [(3, 6)] + [(count, 1) for count in writing]
     assert writing[-1] < 18
+
+
+def test_sampling_without_a_cache_is_announced():
+    with pytest.warns(UserWarning, match="which is slow"):
+        TokenSampler(TokenScorer(tiny_model("offset positions")), max_new_tokens=1)
 
 
 def test_a_generator_makes_sampling_repeatable_and_spares_the_global_one():

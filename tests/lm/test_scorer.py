@@ -67,8 +67,9 @@ def test_a_plain_head_builds_no_logits_and_another_only_the_chosen_ones(architec
 
 def test_a_head_that_the_user_hooked_is_respected():
     model = tiny_model()
+    scorer = TokenScorer(model)
     model.lm_head.register_forward_hook(lambda module, args, logits: logits * 1.01)
-    found = TokenScorer(model)(uneven_rows())
+    found = scorer(uneven_rows())
     assert_close(found["log_prob"], scored_one_by_one(model, uneven_rows())["log_prob"], **CLOSE)
 
 
@@ -187,6 +188,15 @@ def test_a_model_without_a_language_head_is_refused():
     for model in (hf.AutoModel.from_config(tiny_model().config), torch.nn.Linear(1, 1), "a name"):
         with pytest.raises(ValueError, match="AutoModelForCausalLM"):
             TokenScorer(model)
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    model = tiny_model("offset positions")
+    model.config.is_decoder = False
+    encoder = type(model)(model.config)
+    encoder.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="not causal"):
+        TokenScorer(encoder)
 
 
 @pytest.mark.gpu
