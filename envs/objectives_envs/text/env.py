@@ -83,14 +83,15 @@ class TextEnv(EnvBase):
         """Each row's answer as text, without its end token."""
         return self._decode(self._answers(batch))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, **_: Any) -> dict[str, Any]:
         """The place in the stream of prompts."""
         return {"seed": self._seed, "batches_done": self._batches_done}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], **_: Any) -> None:
         """Go to a saved place. The next reset gives the prompts that stood there."""
-        self._set_seed(state["seed"])
-        self._batches_done = state["batches_done"]
+        if state:  # A collector saves nothing of a plain environment, and loads that.
+            self._set_seed(state["seed"])
+            self._batches_done = state["batches_done"]
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed, self._batches_done = seed, 0

@@ -16,8 +16,8 @@ def tokenize_prompts(examples: Sequence[Example], tokenizer: Any, limit: int | N
         first, count, longest = too_long[0], len(prompts[too_long[0]]), max(map(len, prompts))
         raise DataError(
             f"{examples[first].place}: the prompt has {count} tokens, over the limit of {limit}. "
-            f"Shorten or remove the prompts that are too long ({len(too_long)} in all), "
-            f"or raise the limit on prompt tokens to {longest}."
+            f"Shorten or remove the prompts that are too long ({len(too_long)} or more), "
+            f"or raise max_prompt_tokens to {longest} if the model has room."
         )
     for example, prompt in zip(examples, prompts, strict=True):
         if not prompt:

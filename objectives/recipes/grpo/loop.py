@@ -23,8 +23,8 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
         config.check_sharing(run.world_size)
         task, reward = load_task(config), load_reward(config.reward)
         model = LanguageModel(config, run.device)
-        exam = Exam(model, task.held_out, reward, run.process_group)
         rollouts = run.closing(open_rollouts(model, task.train, reward, run))
+        exam = Exam(model, task.held_out, reward, run.process_group)
 
         kl = parts.build_kl(config)
         loss = parts.build_loss(config, model.scorer, kl)
@@ -41,6 +41,8 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
 
         for step in range(run.iteration, config.steps):
             batch = prepare(rollouts.collect(step))
+            with model.autocast():
+                run.audit(loss, batch)  # acts on the first batch only
             buffer.empty()
             buffer.extend(batch)
             metrics = batch_metrics(batch, step, kl, run.process_group) | update(buffer)

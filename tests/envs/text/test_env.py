@@ -92,7 +92,7 @@ def test_a_failing_reward_names_the_example(reward, message):
 
 def test_an_over_long_prompt_is_reported_and_not_cut():
     with pytest.raises(
-        DataError, match=r"line 20: the prompt has 5 tokens, over the limit of 4.*2 in all.*to 6"
+        DataError, match=r"line 20: the prompt has 5 tokens, over the limit of 4.*2 or more.*to 6"
     ):
         make_env(max_prompt_tokens=4)
 
@@ -109,6 +109,12 @@ def test_a_saved_place_continues_the_stream():
     stream(env, 2)
     fresh.load_state_dict(env.state_dict())
     assert stream(fresh, 4) == stream(env, 4)
+
+
+def test_the_empty_state_that_a_collector_saves_changes_nothing():
+    env = make_env(seed=3)
+    env.load_state_dict({}, strict=True)
+    assert stream(env, 2) == stream(make_env(seed=3), 2)
 
 
 def test_ranks_share_the_prompts_of_one_batch():

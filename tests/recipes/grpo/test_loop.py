@@ -9,8 +9,10 @@ import transformers as hf
 from torch.testing import assert_close
 
 from objectives.cli import main
+from objectives.lm import TokenSampler, TokenScorer
 from objectives.recipes.grpo import GRPOConfig, compiling, parts
 from objectives.recipes.grpo.model import LanguageModel
+from objectives.recipes.grpo.prepare import Prepare
 from tests.recipes.grpo.conftest import REWARDS, Folder
 
 
@@ -18,11 +20,12 @@ def starting_weights(tiny):
     return hf.AutoModelForCausalLM.from_pretrained(tiny[1]).state_dict()
 
 
-def test_two_steps_with_the_real_model_fill_the_run_folder(tmp_path):
+def test_two_steps_with_the_real_model_fill_the_run_folder(tmp_path, capsys):
     options = ["--steps", "2", "--prompts-per-step", "1", "--group-size", "4", "--eval-prompts", "2"]
     assert main(["train", "grpo", *options, "--out", str(tmp_path)]) == 0
 
     run = Folder(tmp_path)
+    assert "first ratio" not in capsys.readouterr().err
     assert {"config.json", "curve.png", "answers_before.jsonl"} <= {path.name for path in tmp_path.iterdir()}
     assert {"eval_return_before", "eval_return", "seconds"} <= set(run.summary)
     assert run.metrics["frames"] == [4, 8]
@@ -42,12 +45,13 @@ def test_two_steps_with_the_real_model_fill_the_run_folder(tmp_path):
         ["--objective", "cispo"],
         ["--kl-coef", "0.01", "--kl-in", "reward", "--kl-estimator", "k1"],
         ["--collector", "async"],
-        ["--bf16"],
+        ["--bf16", "--kl-coef", "0.01", "--temperature", "0.8"],
     ],
     ids=" ".join,
 )
-def test_the_model_learns(train, options):
+def test_the_model_learns_and_the_audit_raises_no_alarm(train, capsys, options):
     run = train("--steps", 15, *options)
+    assert "audit" not in capsys.readouterr().err
     assert run.summary["eval_return_before"] < 0.2
     assert run.summary["eval_return"] > 0.8
 
@@ -177,6 +181,30 @@ def test_a_reward_that_raises_is_reported_with_its_row(train, capsys):
     assert "ZeroDivisionError" in (error := capsys.readouterr().err) and "data.csv, line" in error
 
 
+def test_the_first_batch_is_audited(train, monkeypatch, capsys):
+    def colder(self, **options):
+        return TokenSampler(TokenScorer(self.network, temperature=0.3), max_new_tokens=4, **options)
+
+    monkeypatch.setattr(LanguageModel, "sampler", colder)
+    train()
+    assert capsys.readouterr().err.count("fails the audit (temperature)") == 1
+
+
+def test_a_batch_that_makes_the_loss_non_finite_is_audited(train, monkeypatch, capsys):
+    prepare = Prepare.__call__
+
+    def spoil_the_second(self, batch):
+        batch = prepare(self, batch)
+        return batch.set(
+            "advantage", batch["advantage"].masked_fill(batch["policy_version"][0] == 1, math.nan)
+        )
+
+    monkeypatch.setattr(Prepare, "__call__", spoil_the_second)
+    run = train(status=1)
+    assert '"advantage"' in capsys.readouterr().err
+    assert run.metrics["iteration"] == [1]
+
+
 def test_a_non_finite_step_never_reaches_the_weights(train, monkeypatch, capsys):
     networks, build = [], parts.build_loss
 
@@ -209,3 +237,11 @@ def test_compiled_layers_give_the_same_update_from_graphs_that_serve_every_batch
     assert len(graphs) == 2
     assert compiled.summary["compile_seconds"] > 0
     assert_close(compiled.metrics, train(*options).metrics, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [[], ["--collector", "async", "--bf16", "--kl-coef", "0.01"]], ids=" ".join
+)
+def test_the_model_learns_on_a_gpu(train, options):
+    assert train("--steps", 15, "--device", "cuda", *options).summary["eval_return"] > 0.8
