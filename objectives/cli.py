@@ -119,8 +119,8 @@ def _parse_options(recipe: str, options: list[str]) -> RunConfig:
 def _unbox(panel: str) -> str:
     """The first paragraph of the framed panel in which tyro reports an error, as one line."""
     body = re.sub(r"\x1b\[[0-9;]*m", "", panel).partition("\n")[2]
-    paragraph = re.split(r"─{3}|-{5}", body)[0]
-    return " ".join(word for word in paragraph.split() if word not in ("│", "|", "╰", "+")).rstrip(".")
+    paragraphs = (" ".join(re.sub("[│╰]", "", part).split()) for part in re.split("─{3,}|-{5,}", body))
+    return next(filter(None, paragraphs), "the options cannot be read").rstrip(".")
 
 
 def _saved_config(arguments: argparse.Namespace) -> RunConfig:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 
 import torch
 
@@ -46,6 +47,7 @@ def _make_gymnasium(name: str, num_envs: int, device: torch.device | str) -> Gym
 
     if name in gymnasium.registry and ".mujoco." in str(gymnasium.registry[name].entry_point):
         _require("mujoco", "mujoco", name)
+        _warn_once_for_mujoco()
     try:
         return GymBatch(
             functools.partial(gymnasium.make, name, disable_env_checker=True), num_envs, device=device
@@ -57,9 +59,19 @@ def _make_gymnasium(name: str, num_envs: int, device: torch.device | str) -> Gym
         raise ValueError(f"Unknown environment {name!r}. {_one_line(error)} {choices}") from error
 
 
+def _warn_once_for_mujoco() -> None:
+    """Left alone, MuJoCo repeats each warning for every copy, and logs it to a file in the working folder."""
+    import mujoco
+
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(functools.cache(logging.getLogger("mujoco").warning))
+
+
 def _require(module: str, extra: str, name: str) -> None:
     if importlib.util.find_spec(module) is None:
-        fix = f'Install it with: pip install "tdobjectives[{extra}]"'
+        fix = (
+            f'It comes with the "{extra}" extra of tdobjectives: run pip install ".[{extra}]" in a checkout.'
+        )
         raise ModuleNotFoundError(f"The environment {name!r} needs {module}. {fix}", name=module)
 
 

@@ -64,5 +64,5 @@ def test_a_missing_extra_is_named(name, module, extra, monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda wanted: None if wanted == module else find(wanted)
     )
-    with pytest.raises(ModuleNotFoundError, match=rf"tdobjectives\[{extra}\]"):
+    with pytest.raises(ModuleNotFoundError, match=rf"\[{extra}\]"):
         make_env(name)

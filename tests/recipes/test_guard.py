@@ -2,8 +2,11 @@ import copy
 
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 
-from objectives.recipes.run import GuardedStep
+from objectives import ppo
+from objectives.recipes.run import GuardedStep, RunError
 from tests.envs.host_reads import NoHostReads
 
 
@@ -65,3 +68,19 @@ def test_a_step_reads_nothing_from_the_device():
 def test_an_optimiser_that_cannot_skip_is_refused():
     with pytest.raises(ValueError, match="fused=True"):
         GuardedStep(torch.optim.Adam(torch.nn.Linear(1, 1).parameters()), max_grad_norm=None)
+
+
+def test_the_check_audits_the_batch_whose_step_was_skipped_first():
+    actor = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["log_prob"])
+    loss, step = ppo(actor, None), guarded(actor)
+    sound = TensorDict(
+        observation=torch.randn(2, 3), old_log_prob=torch.zeros(2), advantage=torch.ones(2), batch_size=[2]
+    )
+    batches = [sound.clone() for _ in range(4)]
+    batches[1]["old_log_prob"][0] = batches[2]["advantage"][0] = torch.nan
+    take(step, loss(sound)["total"])
+    step.check(loss, [sound])
+    for batch in batches:
+        take(step, loss(batch)["total"])
+    with pytest.raises(RunError, match=r'not finite.*"old_log_prob"'):
+        step.check(loss, batches)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import os
 import signal
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,12 +13,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import Collector, MultiAsyncCollector
 from torchrl.envs import EnvBase
+from torchrl.weight_update import SharedMemWeightSyncScheme
 
-from objectives._extras import require
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.parts import build_env
 from objectives.recipes.ppo.policy import Policy
 from objectives.recipes.run import Run, RunError
+from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.errors import first_line
 
 # The done flags say where trajectories end; ids would make the host wait for the device at each step.
@@ -55,7 +55,9 @@ class WorkerCollection:
 
     def __init__(self, config: PPOConfig, policy: Policy, run: Run) -> None:
         self._config, self._policy, self._run = config, policy, run
-        self._pushed = copy.deepcopy(policy).cpu().requires_grad_(False)  # workers never see half an update
+        # The workers' copy: with the live weights they would act on every optimiser step, and age would blur.
+        self._pushed = copy.deepcopy(policy).cpu().requires_grad_(False)
+        self._cleanup = contextlib.ExitStack()
         self._collector: Any = None
         self._rollouts: Iterator[TensorDictBase] = iter(())
 
@@ -65,8 +67,9 @@ class WorkerCollection:
         try:
             if self._collector is None:  # not before, so that a resumed run starts from its own weights
                 self._collector = self._start(self._env_makers())
+                self._cleanup.callback(self._collector.shutdown, timeout=5)
                 self._rollouts = iter(self._collector)
-            self._collector.update_policy_weights_()
+            self._announce_weights()
             return next(self._rollouts).to(self._run.device)
         except RunError:
             raise
@@ -82,14 +85,20 @@ class WorkerCollection:
         return [functools.partial(_worker_env, self._config, int(seed >> 1)) for seed in seeds]
 
     def _start(self, env_makers: list[Callable[[], EnvBase]]) -> Any:
+        scheme = SharedMemWeightSyncScheme(atomic=False)
+        self._cleanup.callback(scheme.shutdown)  # left to its finaliser, it hangs the interpreter's exit
         return MultiAsyncCollector(
             env_makers,
-            self._pushed,
+            self._pushed.share_memory(),
             frames_per_batch=self._config.frames_per_batch,
             device="cpu",
+            weight_sync_schemes={"policy": scheme},
             init_fn=_leave_signals_to_the_learner,
             auto_register_policy_transforms=False,
         )
+
+    def _announce_weights(self) -> None:
+        """They are in shared memory. ``update_policy_weights_`` would wait for ever on a dead worker."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}  # workers start afresh, with new seeds
@@ -99,8 +108,7 @@ class WorkerCollection:
 
     def close(self) -> None:
         """Stop the workers."""
-        if self._collector is not None:
-            self._collector.shutdown(timeout=5)
+        self._cleanup.close()
 
 
 class RayCollection(WorkerCollection):
@@ -108,19 +116,7 @@ class RayCollection(WorkerCollection):
 
     def __init__(self, config: PPOConfig, policy: Policy, run: Run) -> None:
         super().__init__(config, policy, run)
-        self._ray, self._cleanup = require("ray", "ray"), contextlib.ExitStack()
-        if not self._ray.is_initialized():
-            self._connect(config)
-
-    def _connect(self, config: PPOConfig) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        local = {"address": "local", "num_cpus": config.workers, "include_dashboard": False}
-        cluster = local if config.ray_address is None else {"address": config.ray_address}
-        try:
-            self._ray.init(**cluster, logging_level="error", log_to_driver=False)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise RunError(f"cannot reach Ray at {cluster['address']}: {first_line(error)}") from error
-        self._cleanup.callback(self._ray.shutdown)
+        self._cleanup.enter_context(ray_cluster(config.ray_address, cpus=config.workers))
 
     def _start(self, env_makers: list[Callable[[], EnvBase]]) -> Any:
         from torchrl.collectors import RayWeightUpdater
@@ -140,12 +136,11 @@ class RayCollection(WorkerCollection):
                 remote_configs={"num_cpus": 1},
                 weight_updater=updater,
             )
-        updater.__init__(weights, collector.remote_collectors)
+        updater.__init__(weights, collector.remote_collectors)  # which exist only now
         return collector
 
-    def close(self) -> None:
-        with self._cleanup:
-            super().close()
+    def _announce_weights(self) -> None:
+        self._collector.update_policy_weights_()
 
 
 def open_collection(

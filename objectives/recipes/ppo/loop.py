@@ -54,6 +54,7 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
             rollout = prepare(next(collection))
             buffer.empty()
             buffer.extend(rollout.select(*loss.in_keys, strict=False).reshape(-1))
+            run.audit(loss, buffer[:])
 
             remaining = 1 - iteration / config.iterations if config.anneal_lr else 1
             lr = optimizer.param_groups[0]["lr"].fill_(config.lr * remaining)

@@ -7,7 +7,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from objectives import audit
 from objectives.recipes.run.errors import RunError
+
+# The audit's other checks expect a batch that no step has been taken on.
+_CAUSES = ("non_finite", "forbidden_action", "call")
 
 
 class GuardedStep:
@@ -57,12 +61,17 @@ class GuardedStep:
             self._skipped.copy_(skipped)
 
     def check(self, loss: nn.Module, batches: Sequence[TensorDictBase]) -> None:
-        """Stop the run if a step was skipped. `batches` are those of the latest steps, in their order.
+        """Stop the run if a step was skipped, and audit its batch.
 
-        This waits for the device, so call it once an epoch.
+        This waits for the device, so call it once an epoch, with that epoch's `batches` in their order.
         """
-        if self._skipped.item():
-            raise RunError(
-                "the loss or its gradient is not finite. The step was skipped, and the last checkpoint is "
-                "intact. Look for NaN in the rewards and observations, or lower the learning rate."
-            )
+        skipped = int(self._skipped.item())
+        if not skipped:
+            return
+        findings = audit(loss, batches[max(len(batches) - skipped, 0)]).findings
+        causes = [finding.message for finding in findings if finding.check in _CAUSES]
+        advice = causes or ["The batch itself is finite: try a lower learning rate."]
+        raise RunError(
+            "the loss or its gradient is not finite. The step was skipped, and the last checkpoint is "
+            f"intact. {' '.join(advice)}"
+        )

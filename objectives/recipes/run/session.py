@@ -14,8 +14,10 @@ from typing import Any, Protocol, Self, TypeVar
 import filelock
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState, StopOnSignal
 
+from objectives import audit
 from objectives.recipes.run.checkpoint import LATEST, load_checkpoint, save_checkpoint
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import Interrupted, RunError, first_line, note
@@ -128,6 +130,12 @@ class Run:
             self._report = Report(self.config, self.path, done=self.iteration, total=iterations, x=x, y=y)
             self._cleanup.callback(self._report.close)
         self._stop = self._cleanup.enter_context(StopOnSignal())
+
+    def audit(self, loss: torch.nn.Module, batch: TensorDictBase) -> None:
+        """Call before each update. It audits the run's first batch, and warns of what it finds."""
+        if self.iteration == 0 and self.is_main:
+            for finding in audit(loss, batch).findings:
+                note(f"warning: the first batch fails the audit ({finding.check}). {finding.message}")
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """End an iteration: record its scalars, and save a checkpoint if one is due.

@@ -1,0 +1,71 @@
+"""Tiny runs of the recipe, and an environment that can be made to misbehave."""
+
+import csv
+import os
+import signal
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from objectives.recipes.ppo import PPOConfig
+
+ROOT = Path(__file__).parents[3]
+TINY = {
+    "frames": 192,
+    "num_envs": 4,
+    "frames_per_batch": 64,
+    "minibatch_size": 32,
+    "epochs": 2,
+    "eval_episodes": 4,
+}
+
+
+def tiny(out, config_class=PPOConfig, **options):
+    defaults = TINY | {"hidden": (8,), "device": "cpu", "progress": False, "trace": False}
+    return config_class(out=out, **defaults | options)
+
+
+def flags(**options):
+    """The tiny run's sizes and these options, for the command line."""
+    options = TINY | {"hidden": 8, "device": "cpu"} | options
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()] + ["--no-progress"]
+
+
+def rows(folder):
+    """The metrics, but for the clock."""
+    with (Path(folder) / "metrics.csv").open() as file:
+        return [
+            {k: float(v) if v else None for k, v in row.items() if k != "seconds"}
+            for row in csv.DictReader(file)
+        ]
+
+
+class Faulty(gymnasium.Env):
+    """Short episodes, and a fault at its 40th step, which is in the third tiny batch."""
+
+    observation_space = gymnasium.spaces.Box(-1.0, 1.0, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, fault):
+        self.fault, self.steps = fault, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 2), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 40 and self.fault == "Dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        reward = np.nan if self.steps == 40 and self.fault == "Nan" else float(action)
+        return self.np_random.uniform(-1, 1, 2), reward, self.steps % 5 == 0, False, {}
+
+
+def faulty(fault):
+    """The id of a `Faulty`. Its prefix makes Gymnasium import this module, also in a worker."""
+    return f"{__name__}:{fault}-v0"
+
+
+for name in ("Dies", "Nan"):
+    gymnasium.register(f"{name}-v0", Faulty, kwargs={"fault": name})
