@@ -152,10 +152,12 @@ def one_kl(subject: Subject, generator: Generator) -> None:
 
 
 def off_is_absent(subject: Subject, generator: Generator) -> None:
-    parts = (*subject.loss._terms, *subject.loss.filters) if subject.ours else ()
+    if not subject.ours:
+        raise NotApplicable("the loss is not made of terms")
+    parts = (*subject.loss._terms, *subject.loss.filters)
     if not all(hasattr(part, "reads") and hasattr(part, "reports") for part in parts):
         raise NotApplicable("a part does not declare what it reads and reports")
-    needed = [*subject.loss.in_keys, *subject.layout._mask_keys(), POSITION]
+    needed = [*subject.loss.in_keys, POSITION]
     _same(subject, subject.batch.select(*needed, strict=False), subject.batch, "keeping only in_keys")
     extra = subject.run(subject.batch, "the batch").outputs.keys() - {"total", *subject.loss.out_keys}
     if extra:

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase, is_tensorclass
 from torch import Tensor, nn
 
-from objectives._keys import Key, leaf_keys, path
+from objectives._keys import Key, path
 from objectives._preserve import preserved
 from objectives.layout import Layout, Steps
 from objectives.objective import Objective
@@ -59,6 +59,7 @@ class Subject:
             self.batch[POSITION] = torch.arange(view.shape.numel()).view(view.shape)
             for key in filter(None, map(view.find, (self.layout.log_prob, self.layout.entropy))):
                 self.probes[key] = batch[key].new_zeros(view.shape.numel(), requires_grad=True)
+        self._per_sample: set[str] = set()
         self.dtype = self.run(self.batch, None).outputs["total"].dtype
 
     def view(self, batch: TensorDictBase) -> BatchView:
@@ -84,7 +85,10 @@ class Subject:
 
     def result(self, out: Any) -> Result:
         out = out.to_tensordict(retain_none=False) if is_tensorclass(out) else out
-        outputs = {key: out[key] for key in leaf_keys(out) if isinstance(key, str) and out[key].numel() == 1}
+        tensors = {key: value for key, value in out.items() if isinstance(value, Tensor)}
+        # A peer's outputs per sample cannot be compared across batches.
+        self._per_sample.update(key for key, value in tensors.items() if value.numel() != 1)
+        outputs = {key: value for key, value in tensors.items() if key not in self._per_sample}
         if "total" not in outputs:
             outputs["total"] = sum(value for key, value in outputs.items() if key.startswith("loss"))
         leaves = [*self.weights, *self.probes.values()]

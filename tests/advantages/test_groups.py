@@ -128,3 +128,42 @@ def test_whitening_row_advantages_counts_each_token():
     batch = answers([0] * 3, [0] * 3, advantage=f64([1, 4, -2]))
     tokens = f64([1, 4, 4, -2, -2, -2])
     close(o.Whiten(layout=o.Tokens())(batch)["advantage"], (f64([1, 4, -2]) - tokens.mean()) / tokens.std())
+
+
+def test_whitening_zeroes_masked_rows_and_survives_an_agent_that_never_acts():
+    batch = answers([0] * 3, [0] * 3, advantage=f64([1, 4, math.nan]), collector={"mask": f64([1, 1, 0])})
+    close(o.Whiten(layout=o.Tokens())(batch)["advantage"], f64([-2, 1, 0]) / 3**0.5)
+
+
+def test_whitening_values_that_differ_only_in_their_last_bits():
+    values = 1000 + torch.tensor([0.0, 1, 1, 0, 1, 1, 1]) * 2**-14
+    found = o.Whiten()(batch_of(advantage=values))["advantage"]
+    close(found.max() - found.min(), 2**-14 / (values.double().var() + 1e-8).sqrt())
+
+
+def test_the_smallest_groups_and_batches():
+    pair = answers([1, 4], [0, 0])
+    close(o.GroupAdvantage(baseline="leave_one_out", scale=None)(pair)["advantage"], [-3, 3])
+    close(o.GroupAdvantage(scale="batch")(pair)["advantage"], [-0.7071, 0.7071])
+    weighted = o.GroupAdvantage(baseline="length_weighted", scale=None)
+    pair["token_mask"][1] = False
+    close(weighted(pair)["advantage"], [0, 3])
+    pair["token_mask"][0] = False
+    close(weighted(pair)["advantage"], [-1.5, 1.5])
+
+
+def test_equal_rewards_have_no_spread_over_the_batch_either():
+    batch = answers([0.7] * 7, [0] * 7, torch.float32, reward_baseline=torch.full((7,), 0.2))
+    close(o.GroupAdvantage(baseline="given", scale="batch")(batch)["advantage"], [0.5] * 7)
+
+
+def test_a_reward_for_each_of_two_tokens_is_summed():
+    batch = batch_of(
+        token_mask=[[1, 1], [1, 0]], group_id=torch.zeros(2), next={"reward": f64([[1, 2], [7, 9]])}
+    )
+    close(o.GroupAdvantage(scale=None)(batch)["advantage"], [-2, 2])
+
+
+def test_gdpo_computes_half_precision_rewards_in_float32():
+    batch = answers([[0.1, 3], [0.7, 1], [0.2, 2]], [0] * 3, torch.bfloat16)
+    assert o.GDPO([1.0, 0.5])(batch)["advantage"].dtype is torch.float32

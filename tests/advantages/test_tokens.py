@@ -63,3 +63,13 @@ def test_ppo_with_a_token_critic():
     assert not batch["advantage"].requires_grad
     out = o.ppo(setup.actor, setup.critic, value_clip=0.2, layout=o.Tokens())(batch)
     same(out["loss_critic"], error.square().mean() / 2)
+
+
+def test_the_length_adaptive_lambda_of_a_short_answer_is_zero():
+    close(o.LengthAdaptive(0.25)(f64([1, 4, 8])), [0, 0, 0.5])
+
+
+def test_a_token_critics_values_are_stored_as_zero_where_nothing_was_chosen():
+    setup = build_tokens()
+    batch = o.TokenGAE(setup.critic, gamma=1.0, lmbda=1.0)(setup.batch)
+    assert torch.equal(batch["state_value"] != 0, batch["token_mask"])

@@ -21,6 +21,34 @@ OPTIONS = {
     ),
     "three clips": (lambda s, t: o.Clip((0.1, 0.2, 0.3)), "one distance or a pair"),
     "clip as text": (lambda s, t: o.Clip("0.2"), "must be a number, got '0.2'"),
+    "clip as a boolean": (lambda s, t: o.Clip(True), "must be a number, got True"),
+    "negative tensor": (lambda s, t: o.Clip(torch.tensor(-1.0)), "at least 0, got -1"),
+    "lambda over one": (lambda s, t: o.GAE(None, gamma=1, lmbda=1.5), "lmbda must be between 0 and 1"),
+    "gamma just over one": (lambda s, t: o.GAE(None, gamma=1.5, lmbda=1), "gamma must be between 0 and 1"),
+    "token gamma": (lambda s, t: o.ReinforcePlusPlus(gamma=1.5), "gamma must be between 0 and 1"),
+    "token lambda": (
+        lambda s, t: o.TokenGAE(None, gamma=1, lmbda=1, value_lmbda=1.5),
+        "value_lmbda must be between",
+    ),
+    "no weights": (lambda s, t: o.GDPO([]), "weights must be"),
+    "no key": (lambda s, t: o.Steps(advantage=None), "advantage must be a key"),
+    "filters as text": (lambda s, t: o.grpo(None, filters="overlong"), "filters must be a list"),
+    "a metric twice": (
+        lambda s, t: o.Objective(s.actor, terms=CLIP, filters=[o.Drop("a", required=False)] * 2)(s.batch),
+        "is taken",
+    ),
+    "a metric called loss": (
+        lambda s, t: o.ppo(
+            s.actor,
+            None,
+            filters=[lambda view, valid: o.FilterOutput(None, {"loss_x": o.Sum(torch.ones(11))})],
+        )(s.batch),
+        'starts with "loss"',
+    ),
+    "flat token mask": (
+        lambda s, t: o.grpo(None)(TensorDict(token_mask=torch.ones(2), batch_size=[2])),
+        r"must be \[B, T\]",
+    ),
     "clip per sample": (lambda s, t: o.Clip(torch.ones(3)), r"0-dim tensor, got a tensor with shape \[3\]"),
     "infinite bound": (lambda s, t: o.Clip(max_ratio=math.inf), "lifted with None"),
     "dual as a distance": (lambda s, t: o.Clip(dual=0.5), "dual must be greater than 1"),
@@ -211,3 +239,16 @@ def test_a_misspelt_option_is_refused_by_name():  # F23
 def test_a_missing_extra_is_named():
     with pytest.raises(ModuleNotFoundError, match=r'absent_module is not installed.*"\.\[lm\]"'):
         require("absent_module.part", "lm")
+
+
+def test_small_positive_options_are_no_mistake():
+    parts = [o.Proportional(0.01, 0.5), o.SAPO(tau_pos=0.5, tau_neg=0.5), o.dr_grpo(None, length=1)]
+    assert (parts[0].horizon, parts[1].tau_neg, parts[2].length) == (0.5, 0.5, 1)
+
+
+def test_a_missing_key_is_shown_beside_the_nested_keys_that_are_there():
+    setup = build("composite")
+    with pytest.raises(
+        KeyError, match=r'\("params", "tool", "logits"\), "state_value", .*"value_target"\. Run'
+    ):
+        o.ppo(setup.actor, None)(setup.batch.exclude("advantage"))

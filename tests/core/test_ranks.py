@@ -46,9 +46,14 @@ def under_ddp(loss, part, setup):
         return allreduce_hook(group, bucket)
 
     wrapped.register_comm_hook(dist.group.WORLD, hook)
+    parts = []
+    loss.register_forward_pre_hook(lambda *_: parts.append(1))
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         out = o.accumulate(wrapped, part, micro_batch_size=2)
     assert (calls["gradients"], all_reduce.call_count) == (1, 2)  # the other is the counts'
+    needed = torch.tensor(max(1, -(-len(part) // 2)))
+    dist.all_reduce(needed, dist.ReduceOp.MAX)
+    assert len(parts) == needed
     return out, [weight.grad for weight in loss.parameters()]
 
 
@@ -101,6 +106,8 @@ def check_advantages(shares):
 
 def check_kl():
     kl = o.KL(0.2, adapt=o.Band(0.01))
+    kl.update(0.027 if dist.get_rank() == 0 else 0.0, process_group=dist.group.WORLD)
+    close(kl.coef, 0.2)  # the mean is in the band, though no rank is
     kl.update(0.09 if dist.get_rank() == 0 else 0.0, process_group=dist.group.WORLD)
     close(kl.coef, 0.3)
 

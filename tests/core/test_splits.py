@@ -117,3 +117,39 @@ def test_merge_refuses_outputs_without_totals():
     loss = o.grpo(None)
     with pytest.raises(ValueError, match=r"totals=loss\.count"):
         loss.merge([loss(uneven())])
+
+
+@pytest.mark.parametrize(
+    ("spans", "shapes"),
+    [([[0, 1], [7, 8], [4, 5], [0, 0], [2, 6]], [2, 2, 2, 8, 4]), (None, [8] * 5)],
+    ids=["two columns at least", "no attention mask"],
+)
+def test_trimming_reaches_nested_entries_and_their_features(spans, shapes):
+    seen = []
+
+    def spy(view, valid):
+        seen.append(
+            (view.shape[1], view.batch["deep", "per_token"].shape[1:], view.batch["deep", "row"].shape[1:])
+        )
+        return o.FilterOutput(None)
+
+    batch = batch_of(log_prob=[[0.0] * 8] * 5, advantage=[1.0] * 5, token_mask=torch.ones(5, 8))
+    batch["deep"] = {"per_token": torch.zeros(5, 8, 3), "row": torch.zeros(5, 3)}
+    if spans:
+        edges = torch.tensor(spans)
+        batch["attention_mask"] = (torch.arange(8) >= edges[:, :1]) & (torch.arange(8) < edges[:, 1:])
+    o.accumulate(o.grpo(None, filters=[spy]), batch, micro_batch_size=1)
+    assert [entry for entry in seen if entry[0]][-5:] == [(width, (width, 3), (3,)) for width in shapes]
+
+
+def test_an_empty_part_runs_the_actor_on_one_row_that_has_something_to_attend_to():
+    setup, seen = build_tokens(), []
+    setup.actor.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1].tolist()))
+    o.grpo(setup.actor)(setup.batch[:0].set("attention_mask", torch.ones(0, 8, dtype=torch.long)))
+    assert seen == [[[1] * 8]]
+
+
+def test_an_empty_part_keeps_the_graph_of_a_nested_live_log_prob():
+    batch = uneven().rename_key_("log_prob", ("live", "log_prob"))
+    out = o.grpo(None, layout=o.Tokens(log_prob=("live", "log_prob")))(batch[:0])
+    assert not grad(out, batch["live", "log_prob"]).any()

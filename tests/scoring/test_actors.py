@@ -257,3 +257,29 @@ def test_either_setting_of_aggregation_gives_the_same_loss():
             results.append(o.ppo(setup.actor, setup.critic, entropy_coef=0.1)(setup.batch))
     same(results[0], results[1])
     same(results[0], results[2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tanh_action_on_the_edge_is_scored_as_torchrl_does_in_float32(dtype):  # F18
+    actor, _ = fixed_actor(rl.TanhNormal, loc=[6.0], scale=[1.0])
+    action = torch.tensor([[1.0], [-1.0], [0.75]], dtype=dtype)
+    found = o.Rescore(actor)(batch_of(observation=torch.zeros(3), action=action))["action_log_prob"]
+    same(found, rl.TanhNormal(torch.tensor([6.0]), 1.0).log_prob(action.float()), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"), [("logits", torch.bool), ("logits", torch.float32), ("probs", torch.long)]
+)
+def test_one_hot_actions_of_any_dtype(given, dtype):
+    probs = f64([0.2, 0.5, 0.3])
+    actor, _ = fixed_actor(rl.OneHotCategorical, **{given: probs if given == "probs" else probs.log()})
+    batch = batch_of(observation=[0.0] * 2, action=torch.eye(3)[[2, 0]].to(dtype))
+    same(o.Rescore(actor)(batch)["action_log_prob"], probs[[2, 0]].log())
+
+
+def test_every_action_in_range_reaches_later_heads_unchanged_at_a_masked_step():
+    setup, seen = build("autoregressive"), []
+    setup.actor[2].module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1].tolist()))
+    batch = setup.batch[:6].update({"tool": torch.arange(-1, 5), "collector": {"mask": torch.zeros(6)}})
+    o.ppo(setup.actor, None)(batch)
+    assert seen == [[0, 0, 1, 2, 3, 3]]

@@ -179,3 +179,11 @@ def test_an_update_reaches_the_reward_side():
         next={"reward": f64([1])},
     )
     close(advantage(batch)["advantage"], [[1 - 0.3 * 2]])
+
+
+def test_half_precision_log_probs_are_subtracted_in_float32():  # F17
+    a, b = (
+        torch.tensor([-0.01, -9.0], dtype=torch.bfloat16),
+        torch.tensor([-9.0, -0.01], dtype=torch.bfloat16),
+    )
+    same(o.KL(1.0, estimator="k1")(a, b), a.float() - b.float(), 0)

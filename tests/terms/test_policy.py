@@ -211,17 +211,17 @@ def test_reinforce_needs_no_old_log_prob():
 
 
 def test_cispo_keeps_the_gradient_of_a_clipped_token():
-    batch = batch_of(log_prob=[[math.log(9.0), math.log(0.1)]], advantage=[2.0], token_mask=[[1, 1]])
+    batch = batch_of(log_prob=[[math.log(9.0), math.log(0.1), 0]], advantage=[3.0], token_mask=[[1, 1, 1]])
     out = o.cispo(None)(batch)
-    close(grad(out, batch["log_prob"]), [[-5.0, -0.1]])
-    close(out["clip_fraction"], 0.5)
+    close(grad(out, batch["log_prob"]), [[-5.0, -0.1, -1]])
+    close(out["clip_fraction"], 1 / 3)
 
 
 def test_gmpo_reports_log_ratios_beyond_either_side():
-    batch = batch_of(log_prob=[[0.5, -0.3, 0.1, -0.1]], advantage=[1.0], token_mask=[[1, 1, 1, 1]])
+    batch = batch_of(log_prob=[[0.5, -0.3, 0.1, -0.1, 0]], advantage=[1.0], token_mask=[[1] * 5])
     out = policy_loss(o.GMPO((0.2, 0.4)), layout=o.Tokens())(batch)
-    close(out["total"], -math.exp(0.1 / 4))
-    close(out["clip_fraction"], 0.5)
+    close(out["total"], -math.exp(0.1 / 5))
+    close(out["clip_fraction"], 0.4)
 
 
 @pytest.mark.parametrize(
@@ -247,3 +247,28 @@ def test_a_sequence_correction_of_a_long_answer_stays_finite():
     ones = torch.ones(1, 50)
     batch = batch_of(log_prob=0 * ones, generation_log_prob=-19 * ones, advantage=ones, token_mask=ones)
     close(o.grpo(None, correction=o.Correction(level="sequence"))(batch)["total"].neg().log(), 20)
+
+
+def test_sapo_has_a_temperature_for_each_sign():
+    out = policy_loss(o.SAPO(tau_pos=2.0, tau_neg=0.5))(
+        batch_of(log_prob=f64([1.5, 0.6]).log(), advantage=[1.0, -3])
+    )
+    close(out["total"], -(2 * f64(1.0).sigmoid() - 24 * f64(-0.2).sigmoid()) / 2)
+    assert out["clip_fraction"] == 0
+
+
+@pytest.mark.parametrize("scheduled", [(True, True), (True, False), (False, True)])
+def test_scheduled_bounds_act_as_numbers_do(scheduled):
+    below, above = (f64(x) if tensor else x for x, tensor in zip((0.1, 0.3), scheduled, strict=True))
+    batch = batch_of(log_prob=f64([0.5, 2.0]).log(), advantage=[-1.0, 2])
+    for eps, gain in (((below, above), -0.9 + 2.6), ((below, None), -0.9 + 4), ((None, above), -0.5 + 2.6)):
+        close(policy_loss(o.Clip(eps))(batch)["total"], -gain / 2)
+
+
+def test_ess_of_small_ratios():
+    close(policy_loss()(batch_of(log_prob=f64([0.01, 0.03]).log(), advantage=[1.0, 1]))["ESS"], 0.8)
+
+
+def test_a_correction_of_an_impossible_token_stays_finite():
+    batch = batch_of(log_prob=[[0.0]], generation_log_prob=[[-math.inf]], advantage=[1.0], token_mask=[[1]])
+    close(o.grpo(None, correction=o.Correction())(batch)["total"].neg().log(), 20)

@@ -1,0 +1,171 @@
+"""Where the loss looks for each head's action and old log-prob."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributions as D
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModuleBase,
+    set_composite_lp_aggregate,
+)
+from torchrl.modules import ProbabilisticActor
+
+import objectives as o
+from tests.actors import build, build_tokens, composite, linear, normal, single
+from tests.tools import batch_of, close, fixed_actor, grad, same
+
+
+def policy(actor, batch, **keys):
+    return o.ppo(actor, None, layout=o.Steps(**keys))(batch)
+
+
+def old_keys(actor, layout=o.Steps()):
+    return [key for key in o.ppo(actor, None, layout=layout).in_keys if "log_prob" in str(key)]
+
+
+def one_head_composite():
+    options = {"distribution_map": {"tool": D.Categorical}}
+    network = linear("observation", ("params", "tool", "logits"), 4)
+    return ProbabilisticActor(
+        network,
+        ["params"],
+        distribution_class=CompositeDistribution,
+        distribution_kwargs=options,
+        return_log_prob=True,
+    )
+
+
+def two_draws(*parameters):
+    modules = []
+    for action, logits in zip("ab", parameters, strict=True):
+        draw = ProbabilisticTensorDictModule(
+            {"logits": logits}, [action], distribution_class=D.Categorical, return_log_prob=True
+        )
+        modules += [linear("observation", logits, 4), draw]
+    return ProbabilisticTensorDictSequential(*modules, return_composite=True)
+
+
+def test_the_aggregated_log_prob_is_read_only_where_it_is_the_joint_one():
+    with set_composite_lp_aggregate(True):
+        both, lone, plain = composite(), one_head_composite(), single(normal("observation"), D.Normal)
+        opaque = composite(make=lambda options: lambda params: CompositeDistribution(params, **options))
+        chained = two_draws("first", "second")
+    for actor in (both, lone, plain, opaque):
+        assert old_keys(actor) == ["sample_log_prob"]
+    assert old_keys(both, o.Steps(old_log_prob="sample_log_prob")) == ["sample_log_prob"]
+    for actor in (both, opaque):
+        assert old_keys(actor, o.Steps(head_masks={"move": "moved"})) == ["tool_log_prob", "move_log_prob"]
+    assert old_keys(lone, o.Agents())[1:] == ["tool_log_prob"]
+    assert old_keys(plain, o.Agents())[1:] == ["sample_log_prob"]
+    with pytest.raises(ValueError, match='share "sample_log_prob"'):
+        old_keys(chained)
+
+
+def test_keys_named_per_head_follow_the_order_that_the_actor_lists():
+    setup = build("autoregressive")
+    assert setup.actor.dist_sample_keys == ["move", "tool"]
+    expected = policy(setup.actor, setup.batch)
+    for head in ("move", "tool"):
+        setup.batch.rename_key_(head, f"my_{head}").rename_key_(f"{head}_log_prob", f"old_{head}")
+    same(
+        policy(
+            setup.actor, setup.batch, action=["my_move", "my_tool"], old_log_prob=["old_move", "old_tool"]
+        ),
+        expected,
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"old_log_prob": "tool_log_prob"}, "need a log-prob each"),
+        ({"old_log_prob": "joint", "head_masks": {"move": "moved"}}, "a log-prob per head"),
+        ({"action": "taken"}, "needs a key for each"),
+    ],
+)
+def test_one_key_cannot_stand_for_two_heads(keys, message):
+    with pytest.raises(ValueError, match=message):
+        o.ppo(composite(), None, layout=o.Steps(**keys))
+
+
+def test_a_lone_head_may_be_renamed_unsummed_and_masked():
+    setup = build("unsummed_normal")
+    batch, masks = setup.batch.set("on", torch.rand(4, 5) < 0.5), {"head_masks": {"action": "on"}}
+    expected = policy(setup.actor, batch, old_log_prob="action_log_prob", **masks)
+    same(
+        policy(setup.actor, batch.rename_key_("action_log_prob", "then"), old_log_prob="then", **masks),
+        expected,
+    )
+
+
+def test_a_joint_old_log_prob_is_blanked_before_a_sequence_is_averaged():
+    setup = build("aggregated")
+    setup.batch["sample_log_prob"][0] = math.nan
+    setup.batch["collector", "mask"] = torch.arange(11) > 0
+    step = o.ppo(setup.actor, None)
+    assert step._decisions(*step._select(setup.batch, {})).old_log_prob[0] == 0
+
+
+def test_an_exact_kl_refuses_heads_that_overwrite_each_others_parameters():
+    actor = two_draws("logits", "logits")
+    with pytest.raises(ValueError, match="keys of its own"):
+        o.ppo(actor, None, kl=o.KL(0.1, estimator="exact"))(
+            actor(batch_of(observation=torch.randn(3, 5), advantage=[1.0] * 3))
+        )
+
+
+def test_an_actor_with_a_get_dist_of_its_own():
+    class Own(TensorDictModuleBase):
+        def __init__(self):
+            super().__init__()
+            self.in_keys, self.out_keys, self.dist_sample_keys = ["observation"], ["action"], ["action"]
+
+        def get_dist(self, batch):
+            return D.Poisson(batch["observation"])
+
+    batch = o.Rescore(Own())(batch_of(observation=[2.0], action=[3.0]))
+    close(batch["action_log_prob"], [3 * math.log(2) - 2 - math.log(6)])
+
+
+def test_a_module_that_writes_its_log_prob_may_also_have_a_get_dist():
+    actor = linear("observation", "log_prob", 1)
+    actor.get_dist = None
+    batch = o.Rescore(actor)(batch_of(observation=torch.randn(3, 5)))
+    same(batch["old_log_prob"], actor.module(batch["observation"])[:, 0].detach())
+
+
+def test_a_partial_with_positional_arguments_keeps_them():
+    actor, _ = fixed_actor(functools.partial(D.Normal, torch.tensor(1.0)), scale=1.0)
+    close(o.Rescore(actor)(batch_of(observation=[0.0], action=[1.0]))["action_log_prob"], [-0.9189])
+
+
+def test_a_head_that_is_off_gets_no_nan_gradient_from_its_own_distribution():
+    actor, weights = fixed_actor(D.Beta, concentration1=0.5, concentration0=2.0)
+    batch = batch_of(
+        observation=[0.0] * 2,
+        action=torch.tensor([0.3, 0]),
+        action_log_prob=[0.0] * 2,
+        advantage=[1.0] * 2,
+        on=[1, 0],
+    )
+    assert all(
+        g.isfinite() for g in grad(policy(actor, batch, head_masks={"action": "on"}), *weights.values())
+    )
+
+
+def test_rescore_writes_zero_at_excluded_decisions_and_float32_for_half_precision():
+    setup = build("beta")
+    batch = o.Rescore(setup.actor)(setup.batch.set(("collector", "mask"), torch.arange(11) > 0))
+    assert not batch["action_log_prob"][0].any()
+    tokens = build_tokens(dtype=torch.bfloat16)
+    live = tokens.actor(tokens.batch.copy())["log_prob"].detach().float()
+    same(
+        o.Rescore(tokens.actor, layout=o.Tokens())(tokens.batch)["old_log_prob"],
+        live * tokens.batch["token_mask"],
+        0,
+    )
