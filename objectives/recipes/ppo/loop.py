@@ -10,6 +10,7 @@ from objectives.recipes.ppo import parts
 from objectives.recipes.ppo.collection import open_collection
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.evaluation import measure
+from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.metrics import rollout_metrics
 from objectives.recipes.ppo.networks import has_agents, make_actor, make_critic
 from objectives.recipes.ppo.staleness import Staleness
@@ -29,8 +30,9 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
         kl = parts.build_kl(config)
         loss = parts.build_loss(config, actor, critic, kl, layout).to(run.device)
         lr = torch.tensor(config.lr, device=run.device)  # a tensor, so that a captured update sees it change
-        optimizer = torch.optim.Adam(loss.parameters(), lr=lr, eps=1e-5, fused=True)
-        update = Update(share, loss, optimizer, run)
+        weights = FlatParameters(loss)
+        optimizer = torch.optim.Adam([weights.flat], lr=lr, eps=1e-5, fused=True)
+        update = Update(share, loss, weights, optimizer, run)
 
         policy = parts.build_policy(config, env, actor)
         collection = run.closing(open_collection(share, env, policy, run))

@@ -99,7 +99,8 @@ class NormalizeRollout(nn.Module):
         if self.observations is not None:
             raw = rollout[self._observation_key]
             for key in (self._observation_key, ("next", self._observation_key)):
-                rollout[key] = self.observations(rollout[key])
+                # The clip would hide an infinity from the loss, and the statistics would be saved as NaN.
+                rollout[key] = self.observations(rollout[key]).where(rollout[key].isfinite(), torch.nan)
             self.observations.update(raw, self._process_group)
         if self.rewards is not None:
             reward, done = rollout[self._reward_key], rollout["next", "done"]

@@ -12,6 +12,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from objectives import Objective, accumulate
 from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.tracing import Step, Traced
 from objectives.recipes.run import GuardedStep, Run
 from objectives.recipes.run.compiler import can_compile
@@ -25,23 +26,29 @@ class Update:
     """
 
     def __init__(
-        self, config: PPOConfig, loss: Objective, optimizer: torch.optim.Optimizer, run: Run
+        self,
+        config: PPOConfig,
+        loss: Objective,
+        weights: FlatParameters,
+        optimizer: torch.optim.Optimizer,
+        run: Run,
     ) -> None:
         start = time.perf_counter()
-        self._config, self._loss = config, loss
+        self._config, self._loss, self._weights = config, loss, weights
         self._guard = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
-        self._replicated = None if run.process_group is None else _replicate(loss, run)
+        self._alone = run.process_group is None
+        self._forward: Any = loss if self._alone else _replicate(loss, run)
         self._reporting_step: Step = self._step
         self._quiet_step: Step = self._step
         compile = config.compile and can_compile(run.device)
-        if config.trace and self._replicated is None:  # a trace would miss DDP's hooks and waits
+        if config.trace and self._alone:  # a trace would miss DDP's hooks and waits
             self._quiet_step = self._reporting_step = Traced(
                 self._step, self._guard.rehearsal, compile=compile
             )
             if not compile:  # compiled, the metrics cost too little to be worth a second compilation
                 self._quiet_step = Traced(self._step_without_metrics, self._guard.rehearsal, compile=False)
         elif compile:
-            loss.compile(dynamic=False)
+            self._forward = torch.compile(self._forward, dynamic=False)
         self._warm: set[tuple[Step, torch.Size]] = set()
         self.compile_seconds = time.perf_counter() - start
 
@@ -55,11 +62,12 @@ class Update:
         return {name: v.sum() if name.startswith("num_") else v.mean() for name, v in columns.items()}
 
     def _step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
-        if self._replicated is None:
-            out = self._loss(minibatch)
+        if self._alone:
+            out = self._forward(minibatch)
             out["total"].backward()
         else:  # ranks hold different numbers of valid steps, so a mean of their means would be wrong
-            out = accumulate(self._replicated, minibatch)
+            out = accumulate(self._forward, minibatch)
+        self._weights.take_gradients()
         return {**out.detach(), "grad_norm": self._guard(out["total"])}
 
     def _step_without_metrics(self, minibatch: TensorDictBase) -> dict[str, Tensor]:

@@ -24,7 +24,9 @@ def ray_cluster(address: str | None, *, cpus: int) -> Iterator[None]:
             local = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
             try:
                 _knock(address)
-                ray.init(**({"address": address} if address else local), logging_level="error")
+                ray.init(
+                    **({"address": address} if address else local), logging_level="error", log_to_driver=False
+                )
             except (OSError, RuntimeError, ValueError) as error:
                 raise RunError(
                     f"cannot reach Ray at {address or 'this machine'}: {first_line(error)}"
