@@ -53,4 +53,4 @@ def align(mask: Tensor, x: Tensor) -> Tensor:
 
 def same_but_for_ones(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Whether `shape` is `wanted`, followed by nothing but 1s."""
-    return shape[: len(wanted)] == wanted and all(size == 1 for size in shape[len(wanted) :])
+    return tuple(shape) == (*wanted, *(1,) * (len(shape) - len(wanted)))

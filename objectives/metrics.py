@@ -8,8 +8,6 @@ from torch import Tensor
 
 from objectives.selection import Selection
 
-Statistics = list[Tensor | int]
-
 
 @dataclass
 class Metric:
@@ -23,8 +21,9 @@ class Metric:
     values: Tensor
     over: Selection | None = None
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        raise NotImplementedError
+    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+        """The one statistic of a metric that is not a `Mean`."""
+        return values
 
     @staticmethod
     def _combine(parts: Tensor) -> Tensor:
@@ -39,8 +38,8 @@ class Metric:
 class Sum(Metric):
     """The sum. Of booleans, a count."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        return [valid.sum(values)]
+    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return valid.sum(values)
 
 
 @dataclass
@@ -49,28 +48,15 @@ class Nothing(Sum):
 
     values: Any = 0
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        return [values]
-
-
-class Mean(Metric):
-    """The mean, and 0 of nothing. Of booleans, a share."""
-
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        return [valid.mean(values), valid.count()]
-
-    @staticmethod
-    def _combine(parts: Tensor) -> Tensor:
-        """Each row is some means and then their count."""
-        means, counts = parts[:, :-1], parts[:, -1:]
-        return torch.cat([(means * counts).sum(0) / counts.sum().clamp_min(1), counts.sum(0)])
+    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return values
 
 
 class Max(Metric):
     """The largest value, and 0 of nothing."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        return [torch.where(valid.dense(values.device), values, -torch.inf).max()]
+    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return torch.where(valid.dense(values.device), values, -torch.inf).max()
 
     @staticmethod
     def _combine(parts: Tensor) -> Tensor:
@@ -84,7 +70,7 @@ class Max(Metric):
 class Min(Max):
     """The smallest value, and 0 of nothing."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
+    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
         return super()._measure(-values, valid)
 
     @staticmethod
@@ -95,45 +81,72 @@ class Min(Max):
 class Setting(Metric):
     """One number that does not depend on the batch, such as a coefficient."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        return [values.clone()]
+    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return values.clone()
 
     @staticmethod
     def _combine(parts: Tensor) -> Tensor:
         return parts[0]
 
 
+class Mean(Metric):
+    """The mean, and 0 of nothing. Of booleans, a share."""
+
+    # Its statistics, and its subclasses', are its columns' means, then their variances, then the count.
+    def _columns(self) -> list[Tensor]:
+        return [self.values]
+
+    @staticmethod
+    def _combine(parts: Tensor) -> Tensor:
+        (means, variances), counts = parts[:, :-1].chunk(2, 1), parts[:, -1:]
+        shares = counts / counts.sum().clamp_min(1)
+        mean = (shares * means).sum(0)
+        # A part's variance about the whole's mean is its own, plus its mean's offset squared.
+        variance = (shares * (variances + (means - mean) ** 2)).sum(0)
+        return torch.cat([mean, variance, counts.sum(0)])
+
+
 class EffectiveSampleSize(Mean):
     """mean(w)² / mean(w²) of importance weights: 1 when all are equal, near 0 when one dominates."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        return [valid.mean(values), valid.mean(values * values), valid.count()]
-
     @staticmethod
     def _value(stats: list) -> Tensor:
-        mean, square, _ = stats
-        return mean * mean / square.clamp_min(1e-30)
+        mean, variance, _ = stats
+        square = mean * mean
+        return square / (square + variance).clamp_min(torch.finfo(mean.dtype).tiny)
 
 
 @dataclass(kw_only=True)
-class ExplainedVariance(Metric):
+class ExplainedVariance(Mean):
     """1 - var(values) / var(target), where the values are errors; 0 if no target varies."""
 
     target: Tensor
 
-    def _measure(self, values: Tensor, valid: Selection) -> Statistics:
-        error, target = valid._moments(values), valid._moments(self.target)
-        return [error[0], target[0], error[1], target[1], valid.count()]
-
-    @staticmethod
-    def _combine(parts: Tensor) -> Tensor:
-        # A part's variance about the whole's mean is its own, plus its mean's offset squared.
-        offsets = parts[:, 2:4] - Mean._combine(parts)[2:4]
-        return Mean._combine(torch.cat([parts[:, :2] + offsets * offsets, parts[:, 2:]], 1))
+    def _columns(self) -> list[Tensor]:
+        return [self.values, self.target]
 
     @staticmethod
     def _value(stats: list) -> Tensor:
-        unexplained, variance, _, mean, _ = stats
+        _, mean, unexplained, variance, _ = stats
         # Equal targets leave a variance of rounding errors, which must not be divided by.
         noise = mean * (8 * torch.finfo(mean.dtype).eps)
         return ((variance - unexplained) / variance).masked_fill(variance <= noise * noise, 0)
+
+
+def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> dict[str, list]:
+    """The statistics of several means over one selection, in a few kernels for all of them."""
+    columns = [column for metric in metrics.values() for column in metric._columns()]
+    table = torch.stack([c if c.shape == valid.shape else c.expand(valid.shape) for c in columns]).to(dtype)
+    dims = tuple(range(1, table.ndim))
+    if valid.mask is None:
+        variances, means = torch.var_mean(table, dims, correction=0)
+    else:
+        count = valid.mask.sum().clamp_min(1)
+        means = torch.where(valid.mask, table, 0).sum(dims, keepdim=True) / count
+        variances = torch.where(valid.mask, table - means, 0).square().sum(dims) / count
+    each_mean, each_variance = list(means.reshape(-1).unbind()), list(variances.unbind())
+    found, start = {}, 0
+    for name, metric in metrics.items():
+        end = start + len(metric._columns())
+        found[name], start = [*each_mean[start:end], *each_variance[start:end], valid.count()], end
+    return found

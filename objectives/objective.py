@@ -13,6 +13,7 @@ from objectives import report
 from objectives._checks import check_part, check_type
 from objectives._distributed import Group, sum_over, world_size
 from objectives._keys import Key
+from objectives._numerics import widen
 from objectives.decisions import Decisions
 from objectives.filters import Filter
 from objectives.layout import Keys, Layout, Steps, Tokens, as_list
@@ -64,6 +65,7 @@ class Objective(LossModule):
         length: float | None = None,
     ) -> None:
         super().__init__()
+        self._forward_pre_hooks.clear()  # LossModule's only warns about target networks, and slows each call
         check_reduction(reduction, length)
         self._terms = _checked_terms(terms)
         self.filters = checked_filters(filters)
@@ -225,12 +227,13 @@ def _per_decision(term: Term, out: Any, shape: torch.Size) -> Tensor:
             f'The term "{term.name}" gave {found}, but must give TermOutput(loss) with one number per '
             f"decision, {list(shape)}. Terms never reduce."
         )
-    return loss
+    return widen(loss)
 
 
 def _add_metrics(metrics: dict[str, Metric], new: dict[str, Metric]) -> None:
     for name, metric in new.items():
-        check_type(f'The metric "{name}"', metric, Metric, "wrapped in Mean, Sum, Max or Min")
+        if not isinstance(metric, Metric):
+            raise ValueError(f'The metric "{name}" must be wrapped in Mean, Sum, Max or Min.')
         if name in metrics or name.startswith("loss") or name in ("total", "num_valid"):
             raise ValueError(f'The metric name "{name}" is taken, or starts with "loss". Choose another.')
         metrics[name] = metric

@@ -30,33 +30,33 @@ def check_reduction(reduction: str, length: float | None) -> None:
         raise ValueError(f'length={length} only applies to reduction="sequence_sum", not to "{reduction}".')
 
 
+@dataclass
 class Reducer:
-    """Reduces every term of one call alike."""
+    """Reduces every term of one call alike: to its dot product with each decision's share of the loss."""
 
-    def __init__(
-        self,
-        reduction: str,
-        length: float | None,
-        valid: Selection,
-        weight: Tensor | None,
-        totals: Totals | None,
-    ) -> None:
-        self.valid = valid
-        self.weight = None if weight is None else valid.blank(weight)
-        self.lengths = at_least_one(valid.lengths()) if reduction == "sequence_mean" else None
-        self.plain_mean = totals is None and reduction == "mean"
-        if totals is not None:
-            count: Tensor | int = totals.decisions if reduction == "mean" else totals.sequences
-        else:
-            count = valid.count() if reduction == "mean" else valid.of_sequences().count()
-        self.count = count
-        self.factor = (1 if totals is None else totals.world_size) / (1 if length is None else length)
+    reduction: str
+    length: float | None
+    valid: Selection
+    weight: Tensor | None
+    totals: Totals | None
+    _shares: Tensor | None = None
 
     def __call__(self, values: Tensor) -> Tensor:
-        if self.weight is not None:
-            values = values * self.weight
-        if self.lengths is not None:
-            values = values / self.lengths
-        if self.plain_mean:
-            return self.valid.mean(values)
-        return self.valid.sum(values) / at_least_one(self.count) * self.factor
+        if self._shares is None or self._shares.dtype is not values.dtype:
+            self._shares = _flat(self._shares_like(values))
+        return _flat(self.valid.blank(values)).dot(self._shares)
+
+    def _shares_like(self, values: Tensor) -> Tensor:
+        valid, totals, per_decision = self.valid, self.totals, self.reduction == "mean"
+        if totals is None:
+            count, scale = (valid if per_decision else valid.of_sequences()).count(), 1
+        else:
+            count, scale = totals.decisions if per_decision else totals.sequences, totals.world_size
+        if self.reduction == "sequence_mean":
+            count = count * valid.lengths()
+        shares = values.new_full(values.shape, scale / (self.length or 1)) / at_least_one(count)
+        return shares if self.weight is None else (shares * valid.blank(self.weight)).to(values.dtype)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x if x.ndim == 1 else x.reshape(-1)

@@ -16,13 +16,14 @@ from objectives.metrics import (
     Min,
     Setting,
     Sum,
+    moments,
 )
 from objectives.reduction import Totals
 from objectives.selection import Selection
 
 # A subclass stands before its base.
 _KINDS = {
-    kind.__name__: kind for kind in (Sum, EffectiveSampleSize, Mean, Min, Max, Setting, ExplainedVariance)
+    kind.__name__: kind for kind in (Sum, EffectiveSampleSize, ExplainedVariance, Mean, Min, Max, Setting)
 }
 _CARRIED = "_part:"
 
@@ -41,13 +42,25 @@ def report(
             for name, share in {**shares, "num_valid": count}.items():
                 out[f"{_CARRIED}Sum:{name}"] = _like(share, total).reshape(1)
         out["num_valid"] = count
-        for name, metric in metrics.items():
-            stats = metric._measure(_like(metric.values, total), metric.over or valid)
-            out[name] = metric._value(stats)
+        for name, stats in _statistics(metrics, valid, total).items():
+            out[name] = metrics[name]._value(stats)
             if totals is not None:
-                kind = next(label for label, known in _KINDS.items() if isinstance(metric, known))
+                kind = next(label for label, known in _KINDS.items() if isinstance(metrics[name], known))
                 out[f"{_CARRIED}{kind}:{name}"] = torch.stack([_like(each, total) for each in stats])
-    return TensorDict(out, batch_size=())
+    # These are all scalars, so the constructor's checks would only cost time.
+    return TensorDict._new_unsafe(out, batch_size=torch.Size(), nested=False)
+
+
+def _statistics(metrics: dict[str, Metric], valid: Selection, like: Tensor) -> dict[str, list]:
+    found, together = {}, {}
+    for name, metric in metrics.items():
+        if not isinstance(metric, Mean):
+            found[name] = [metric._measure(_like(metric.values, like), metric.over or valid)]
+        elif metric.over is None:
+            together[name] = metric
+        else:
+            found.update(moments({name: metric}, metric.over, like.dtype))
+    return {**moments(together, valid, like.dtype), **found} if together else found
 
 
 def merge(outs: Sequence[TensorDictBase], group: Group) -> TensorDictBase:

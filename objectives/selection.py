@@ -49,18 +49,6 @@ class Selection:
     def sum(self, x: Tensor) -> Tensor:
         return self.blank(x).sum()
 
-    def mean(self, x: Tensor) -> Tensor:
-        if self.mask is None:
-            return x.mean()
-        return self.sum(x) / at_least_one(self.count())
-
-    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The biased variance and the mean."""
-        if self.mask is None:
-            return torch.var_mean(x, correction=0)
-        mean = self.mean(x)
-        return self.mean((x - mean).square()), mean
-
     def lengths(self) -> Tensor | int:
         """How many decisions each sequence has, shaped to broadcast against the decisions."""
         if self.mask is None:

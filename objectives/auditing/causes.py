@@ -245,9 +245,7 @@ def _stored_parameters_agree(gap: Gap) -> bool | None:
     if scored is None or not scored.draw.parameter_keys or gap.key == gap.probe.layout.generation_log_prob:
         return None
     try:
-        old = scored.draw.heads(Workspace(gap.probe.view, gap.probe.valid), lambda key, entry: entry)[
-            scored.key
-        ]
+        old = scored.draw.heads(Workspace(gap.probe.view, gap.probe.valid), lambda entry: entry)[scored.key]
     except KeyError:
         return None
     return gap.is_closed_by(scored.per_decision(old.log_prob(scored.action)))

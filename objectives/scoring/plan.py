@@ -23,7 +23,7 @@ from objectives._keys import Key, join, missing, path, with_suffix
 from objectives.scoring.heads import Head, make_head
 from objectives.scoring.workspace import Workspace, chained, unchain
 
-Prepare = Callable[[Key, Tensor], Tensor]
+Prepare = Callable[[Tensor], Tensor]
 _NO_PARAMETERS = (
     "It holds a head's distribution parameters. An exact KL needs the ones that the collector stored; "
     'without them use a sampled estimator such as "k3".'
@@ -67,7 +67,7 @@ class _KnownDraw(Draw):
 
     def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
         arguments = {
-            self.argument_names.get(key, path(key)[-1]): prepare(key, entry)
+            self.argument_names.get(key, path(key)[-1]): prepare(entry)
             for key, entry in self.parameters(space).items()
         }
         head = make_head(self.distribution_class, {**arguments, **self.options})
@@ -83,7 +83,7 @@ class _OpaqueDraw(Draw):
     def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
         entries = space.tensordict()
         for key, entry in self.parameters(space).items():
-            entries.set(key, prepare(key, entry))
+            entries.set(key, prepare(entry))
         distribution = self.module.get_dist(entries)
         if isinstance(distribution, CompositeDistribution):
             return {key: Head(distribution.dists[key]) for key in self.log_prob_keys}

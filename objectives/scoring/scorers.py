@@ -121,7 +121,7 @@ class DistributionScorer:
             )
         old, stored = {}, Workspace(scores.space.view, scores.space.valid)
         for draw in self.draws:
-            old.update(draw.heads(stored, lambda key, entry: _widened(entry.detach())))
+            old.update(draw.heads(stored, lambda entry: _widened(entry.detach())))
         return add_up([scored.kl_from(old[scored.key]) for scored in scores.heads])
 
     def stored_entries(self, scores: Scores) -> dict[Key, Tensor]:
@@ -213,14 +213,15 @@ def _widened(entry: Tensor) -> Tensor:
 
 def _guard(used: Selection) -> Prepare:
     """Cut the gradient at unused parameters: a distribution may well make NaN there, and 0 · NaN is NaN."""
+    mask = used.mask
+    if mask is None:
+        return _widened
 
-    def prepare(key: Key, entry: Tensor) -> Tensor:
+    def prepare(entry: Tensor) -> Tensor:
         entry = _widened(entry)
-        if used.mask is None or not entry.requires_grad:
+        if not entry.requires_grad:
             return entry
         per_decision = entry.shape[: len(used.shape)] == used.shape
-        return torch.where(
-            align(used.mask if per_decision else used.mask.any(-1), entry), entry, entry.detach()
-        )
+        return torch.where(align(mask if per_decision else mask.any(-1), entry), entry, entry.detach())
 
     return prepare

@@ -51,7 +51,9 @@ class Workspace:
         if entry is not None and not isinstance(entry, TensorDictBase):
             return {key: entry}
         prefix = path(key)
-        found = {} if entry is None else {join(key, name): leaf for name, leaf in entry.items(True, True)}
+        found: dict[Key, Any] = (
+            {} if entry is None else {prefix + path(name): leaf for name, leaf in entry.items(True, True)}
+        )
         for name, leaf in self._written.items():
             if name[: len(prefix)] == prefix:
                 found[name] = leaf
