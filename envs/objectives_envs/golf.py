@@ -13,7 +13,7 @@ from objectives_envs.base import BatchEnv
 
 _REACH = (1.3, 1.6, 1.9)  # of putter, wedge and driver at full power, from green, sand and fairway in turn
 _MISHIT_REACH = 0.1  # of any club from another lie
-_HOLE_RADIUS = 0.15
+_HOLE_RADIUS = 0.2
 _COURSE_RADIUS = 2.5
 _MAX_WIND = 0.15
 _STROKES = 16
