@@ -25,11 +25,15 @@ def main() -> bool:
     args = harness.options(harness.parser(__doc__))
     modules = {"ours": GAE(None, gamma=0.99, lmbda=0.95)}
     for name, vectorized in (("vectorised", True), ("loop", False)):
-        modules[name] = TorchRLGAE(gamma=0.99, lmbda=0.95, value_network=None, vectorized=vectorized, device=args.device)
+        modules[name] = TorchRLGAE(
+            gamma=0.99, lmbda=0.95, value_network=None, vectorized=vectorized, device=args.device
+        )
     ratios, met = [], True
     for shape in SHAPES:
         batch = rollout(*shape, args.device)
-        results = [module(batch.copy()).select("advantage", "value_target").to_dict() for module in modules.values()]
+        results = [
+            module(batch.copy()).select("advantage", "value_target").to_dict() for module in modules.values()
+        ]
         for result in results[1:]:
             torch.testing.assert_close(results[0], result, rtol=1e-3, atol=1e-3)
         sides = {name: lambda m=module, b=batch: m(b) for name, module in modules.items()}
@@ -38,7 +42,9 @@ def main() -> bool:
         ratios.append(harness.ratio(times[faster], times["ours"]))
         work = f"GAE, {shape[0]} x {shape[1]}"
         met &= harness.report(work, f"TorchRL GAE, {faster}", ratios[-1], 1, harness.milliseconds(times))
-    means = (statistics.geometric_mean(getattr(r, side) for r in ratios) for side in ("median", "low", "high"))
+    means = (
+        statistics.geometric_mean(getattr(r, side) for r in ratios) for side in ("median", "low", "high")
+    )
     return harness.report("GAE, geometric mean", "TorchRL GAE", harness.Ratio(*means), 4) and met
 
 

@@ -39,7 +39,11 @@ def options(made: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def in_turns(
-    sides: Mapping[str, Callable[[], object]], device: torch.device, *, rounds: int = 15, seconds: float = 0.05
+    sides: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    *,
+    rounds: int = 15,
+    seconds: float = 0.05,
 ) -> dict[str, list[float]]:
     """Seconds per call of each side in each round.
 

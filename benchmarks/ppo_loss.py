@@ -20,7 +20,9 @@ FEATURES, CHOICES, CONTROLS = 16, 5, 4
 
 
 def mlp(outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(FEATURES, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+    return nn.Sequential(
+        nn.Linear(FEATURES, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+    )
 
 
 class Policy(nn.Module):
@@ -37,12 +39,18 @@ class Policy(nn.Module):
 def setup(rows: int, choices: int, device: torch.device) -> tuple[nn.Module, nn.Module, TensorDictBase]:
     """An actor with categorical heads and a normal one, a critic, and a batch from slightly older weights."""
     names = [f"choice{index}" for index in range(choices)]
-    keys = [*(("params", name, "logits") for name in names), ("params", "move", "loc"), ("params", "move", "scale")]
+    keys = [
+        *(("params", name, "logits") for name in names),
+        ("params", "move", "loc"),
+        ("params", "move", "scale"),
+    ]
     actor = ProbabilisticActor(
         TensorDictModule(Policy(choices), ["observation"], keys),
         in_keys=["params"],
         distribution_class=CompositeDistribution,
-        distribution_kwargs={"distribution_map": {**dict.fromkeys(names, Categorical), "move": IndependentNormal}},
+        distribution_kwargs={
+            "distribution_map": {**dict.fromkeys(names, Categorical), "move": IndependentNormal}
+        },
         return_log_prob=True,
     ).to(device)
     sizes = {"observation": FEATURES, "advantage": 1, "value_target": 1}

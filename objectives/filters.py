@@ -109,7 +109,7 @@ class LogProbError:
         too_far = outside(error, None, self.threshold)
         before = valid.of_sequences()
         kept, dropped = before.only(~too_far), before.only(too_far)
-        correct = too_far if self.threshold is None else view.sample_reward(view.layout.reward, valid) == 1
+        correct = too_far if self.threshold is None else view._sample_reward(view.layout.reward, valid) == 1
         summaries = [kind(error, over) for over in (before, kept) for kind in (Max, Mean, Min)]
         metrics = [*summaries, Sum(too_far, before), Mean(correct, dropped)]
         return FilterOutput(~too_far, dict(zip(self.reports, metrics, strict=True)))

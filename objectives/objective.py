@@ -89,7 +89,7 @@ class Objective(LossModule):
         metrics: dict[str, Metric] = {}
         view, valid = self._select(batch, metrics)
         weight = (
-            view.number(self.layout.weight) if self.layout.weight and view.has(self.layout.weight) else None
+            view.number(self.layout.weight) if self.layout.weight and view._has(self.layout.weight) else None
         )
         reduce = Reducer(self.reduction, self.length, valid, weight, totals)
         decisions = self._decisions(view, valid)

@@ -65,7 +65,7 @@ class BatchView:
 
     def read(self, key: Key) -> Tensor:
         """An entry with one value per decision or per sample."""
-        return self.fit(key, self.tensor(key))
+        return self._fit(key, self.tensor(key))
 
     def number(self, key: Key) -> Tensor:
         """An entry as a constant, in float32 or wider."""
@@ -77,26 +77,26 @@ class BatchView:
 
     def log_prob(self, key: Key, advice: str = "") -> Tensor:
         """A stored log-prob, as a constant."""
-        return constant(self.fit_log_prob(key, self.tensor(key, advice)))
+        return constant(self._fit_log_prob(key, self.tensor(key, advice)))
 
-    def fit(self, key: Key, entry: Tensor) -> Tensor:
+    def _fit(self, key: Key, entry: Tensor) -> Tensor:
         if entry.shape == self.shape:
             return entry
         if same_but_for_ones(entry.shape, self.shape):
             return entry.reshape(self.shape)
         if same_but_for_ones(entry.shape, self.batch.shape):
             return entry.reshape(*self.batch.shape, 1)
-        raise self.wrong_shape(key, entry)
+        raise self._wrong_shape(key, entry)
 
-    def fit_log_prob(self, key: Key, entry: Tensor) -> Tensor:
+    def _fit_log_prob(self, key: Key, entry: Tensor) -> Tensor:
         """Unlike other entries, a log-prob is never shared by the decisions of a sample."""
         if not entry.is_floating_point():
             raise ValueError(f"{show(key)} has dtype {entry.dtype}, but log-probs must be floating point.")
         if not same_but_for_ones(entry.shape, self.shape):
-            raise self.wrong_shape(key, entry)
-        return self.fit(key, entry)
+            raise self._wrong_shape(key, entry)
+        return self._fit(key, entry)
 
-    def wrong_shape(self, key: Key, entry: Tensor) -> ValueError:
+    def _wrong_shape(self, key: Key, entry: Tensor) -> ValueError:
         if isinstance(self.layout, Tokens):
             advice = "Position t of every entry belongs to tokens[:, t]; do not shift or cut it."
         elif isinstance(self.layout, Agents):
@@ -108,7 +108,7 @@ class BatchView:
             f"{self.layout._decision}, {list(self.shape)}. {advice}"
         )
 
-    def has(self, key: Key | None) -> bool:
+    def _has(self, key: Key | None) -> bool:
         """Whether an optional entry is to be read: it is there, or the user named it."""
         return key is not None and (key not in self.layout._if_present or self.find(key) is not None)
 
@@ -130,7 +130,7 @@ class BatchView:
                 chosen = chosen.only(self.flag(self.layout.attention_mask))
         return chosen
 
-    def sample_reward(self, key: Key, decisions: Selection) -> Tensor:
+    def _sample_reward(self, key: Key, decisions: Selection) -> Tensor:
         """One reward per sequence: the stored one, or the sum over the sequence's decisions."""
         reward = self.number(key)
         per_decision = reward.shape == self.shape and self.has_sequences and self.shape[-1] > 1

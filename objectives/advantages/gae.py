@@ -82,7 +82,7 @@ class GAE(BatchModule):
 def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list[Tensor]:
     """Flags for the steps whose successor in the batch is not their successor in a trajectory."""
     borders = []
-    if layout.traj_ids is not None and view.has(layout.traj_ids):
+    if layout.traj_ids is not None and view._has(layout.traj_ids):
         ids = view.read(layout.traj_ids)
         borders.append(ids != ids.roll(-1, time))
     if view.find("is_init") is not None:

@@ -86,7 +86,7 @@ BASELINES: dict[str, Callable[[Groups], Tensor]] = {
 def sample_rewards(view: BatchView, keys: Sequence[Key]) -> Tensor:
     """`[samples, len(keys)]`. A reward per decision is summed over its sample."""
     valid = view.decisions()
-    return torch.stack([view.sample_reward(key, valid).reshape(-1) for key in keys], 1)
+    return torch.stack([view._sample_reward(key, valid).reshape(-1) for key in keys], 1)
 
 
 def check_rewards(view: BatchView, rewards: Tensor, names: Sequence[Key]) -> None:

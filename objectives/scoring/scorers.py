@@ -63,7 +63,7 @@ class WrittenScorer:
             entry = space.view.tensor(key, "With actor=None the batch must hold it, with its graph.")
         else:
             entry = space.output(self.actor, key, "actor")
-        return space.valid.blank(widen(space.view.fit_log_prob(key, entry)))
+        return space.valid.blank(widen(space.view._fit_log_prob(key, entry)))
 
 
 class DistributionScorer:
@@ -152,7 +152,7 @@ class DistributionScorer:
             action = active[key].blank(fit_action(self.action_keys[key], _widened(stored), head.action_shape))
             log_prob = widen(head.log_prob(action))
             if log_prob.shape[: len(view.shape)] != view.shape:
-                raise view.wrong_shape(self.head_keys[key], log_prob)
+                raise view._wrong_shape(self.head_keys[key], log_prob)
             scored.append(ScoredHead(key, draw, head, action, active[key], log_prob))
             if key in self.conditions:  # later heads see the action that was taken, not a new draw
                 mask = align(active[key].dense(stored.device), stored)

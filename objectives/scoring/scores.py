@@ -46,7 +46,7 @@ class ScoredHead:
         stored = view.tensor(key, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}")
         if stored.is_floating_point() and same_but_for_ones(stored.shape, self.log_prob.shape):
             return self.per_decision(constant(stored))
-        return self.active.blank(constant(view.fit_log_prob(key, stored)))
+        return self.active.blank(constant(view._fit_log_prob(key, stored)))
 
     def estimated_entropy(self, ratio: Tensor) -> Tensor:
         """-E[log p] from the stored action, which the importance `ratio` turns into a live sample."""

@@ -109,7 +109,7 @@ class Workspace:
 
     def value(self, critic: nn.Module) -> Tensor:
         key = self.view.layout.state_value
-        return widen(self.view.fit(key, self.output(critic, key, "critic")))
+        return widen(self.view._fit(key, self.output(critic, key, "critic")))
 
     def mask_for(self, key: Key, entry: Tensor, valid: Selection) -> Tensor:
         """Where `entry` belongs to a valid decision or, if it is per sample, to a sample that has one."""

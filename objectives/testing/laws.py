@@ -97,9 +97,10 @@ def any_split(subject: Subject, generator: Generator) -> None:
         ).outputs
         results = [subject.run(part, what, totals=totals) for part in parts]
         shares = [1.0] * len(parts)
-    else:  # all that a user can do is to weight each part by its size
+    else:  # the best that a user can do is to weight each part by its valid decisions
         results = [subject.run(part, what) for part in parts]
-        shares = [len(part) / len(batch) for part in parts]
+        counts = [int(subject.view(part).decisions().count()) for part in parts]
+        shares = [count / sum(counts) for count in counts]
         outputs = {key: _mix([r.outputs[key] for r in results], shares) for key in results[0].outputs}
     gradients = [_mix(list(each), shares) for each in zip(*(r.gradients for r in results), strict=True)]
     subject.expect_same(Result(outputs, gradients), subject.run(batch, what), what)

@@ -7,6 +7,7 @@ mutant is a fork with changed code objects that runs only the tests which reach 
 import collections
 import contextlib
 import gc
+import logging
 import os
 import signal
 import sys
@@ -137,6 +138,7 @@ class Mutate:
 if __name__ == "__main__":
     os.chdir(ROOT)
     os.environ["TEST_START_METHOD"] = "fork"
+    logging.disable(logging.INFO)
     plugin = Mutate(sys.argv[1:])
     status = pytest.main([*TESTS, "-qs", "--tb=no", "-p", "no:cacheprovider", "-m", "not compiles"], [plugin])
     sys.exit(status or bool(plugin.survivors))

@@ -38,6 +38,8 @@ WRAPPERS = {
 }
 METHODS = {"detach", "clamp", "clamp_min", "clamp_max", "masked_fill", "abs", "only", "nan_to_num"}
 
+IDLE_OPTIONS = {"strict", "stacklevel", "non_blocking"}  # no result depends on these
+
 
 @dataclass
 class Mutant:
@@ -58,14 +60,18 @@ class Mutant:
 
 
 def mutants(path, source):
+    lines = source.splitlines()
     for position, (owner, statement, node, changed) in enumerate(candidates(ast.parse(source))):
-        label = f"{path} {owner}: {ast.unparse(node)} -> {ast.unparse(changed)}"
+        before = lines[node.lineno - 1].encode()[: node.col_offset].decode().lstrip()[-24:]
+        label = f"{path} {owner}: {ast.unparse(node)} -> {ast.unparse(changed)}, after `{before}`"
         yield Mutant(label, range(statement.lineno, node.end_lineno + 1), path, position)
 
 
 def candidates(node, owner="", statement=None, running=False):
     """(function, statement, node, its replacement) for code inside functions, apart from error messages."""
     if isinstance(node, ast.Raise | ast.Assert | ast.JoinedStr) or called(node) == "isinstance":
+        return
+    if isinstance(node, ast.keyword) and node.arg in IDLE_OPTIONS:
         return
     statement = node if isinstance(node, ast.stmt) else statement
     if running:

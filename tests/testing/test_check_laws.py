@@ -1,5 +1,8 @@
 """The law suite must find each kind of fault, or its silence would mean nothing."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from torchrl.objectives import ClipPPOLoss
@@ -96,3 +99,12 @@ def test_a_torchrl_loss_can_be_checked_and_nothing_is_disturbed():
     assert peer.training
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(weight.grad is None for weight in peer.parameters())
+
+
+def test_the_manual_shows_the_table_that_the_tool_prints(monkeypatch, capsys):
+    root = Path(__file__).parents[2]
+    monkeypatch.syspath_prepend(root / "benchmarks")
+    runpy.run_path(str(root / "benchmarks" / "law_table.py"), run_name="__main__")
+    table = "".join(line for line in capsys.readouterr().out.splitlines(True) if line.startswith("|"))
+    assert table.count("\n") == 14
+    assert table in (root / "docs" / "laws.md").read_text(encoding="utf-8")

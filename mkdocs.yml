@@ -1,0 +1,26 @@
+site_name: tdobjectives
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Losses: [concepts.md, objectives.md, advantages.md, laws.md, audit.md, splits.md, language-models.md]
+  - Training: [command.md, grpo-command.md, environments.md, scaling.md]
+  - Other libraries: [torchrl.md, migrating.md]
+  - Measurements: [performance.md, results.md]
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., envs]
+          options:
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
+            filters: ["!^_"]
