@@ -11,7 +11,7 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 
 from objectives_envs.base import BatchEnv
 
-_REACH = (1.3, 1.6, 1.9)  # of putter, wedge and driver at full power, from green, sand and fairway in turn
+_REACH = (1.25, 1.35, 1.45)  # of putter, wedge and driver at full power, from green, sand and fairway in turn
 _MISHIT_REACH = 0.1  # of any club from another lie
 _HOLE_RADIUS = 0.2
 _COURSE_RADIUS = 2.5

@@ -14,7 +14,7 @@ class PPOConfig(RunConfig):
 
     env: str = "golf"
     """golf (built in, with a composite action), a Gymnasium id, or vmas:SCENARIO."""
-    frames: int = 300_000
+    frames: int = 350_000
     """Environment steps to train on, rounded up to whole batches."""
     num_envs: int = 32
     """Environments that are stepped side by side; in each worker, if there are workers."""
@@ -122,6 +122,8 @@ class MAPPOConfig(PPOConfig):
 
     env: str = "vmas:balance"
     """vmas:SCENARIO."""
+    frames: int = 300_000
+    """Environment steps to train on, rounded up to whole batches."""
     num_envs: int = 64
     """Environments that are stepped side by side; in each worker, if there are workers."""
     frames_per_batch: int = 6400
