@@ -1,4 +1,4 @@
-"""Time and peak memory at ten times the batch, length, groups or heads. Neither may grow much over tenfold."""
+"""Time and peak memory at ten times the batch, length, groups or heads."""
 
 import sys
 from collections.abc import Callable

@@ -116,7 +116,7 @@ class KL(nn.Module):
             raise ValueError(
                 f"The log-probs have shapes {list(a.shape)} and {list(b.shape)}, but must agree."
             )
-        log_ratio = within(widen(b) - widen(a), self.input_clamp)
+        log_ratio = within(widen(b) - a, self.input_clamp)
         return within(_ESTIMATORS[self.estimator](log_ratio), self.output_clamp)
 
     def update(self, measured: Scalar, *, steps: float = 1, process_group: Group = None) -> None:

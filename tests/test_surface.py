@@ -1,4 +1,4 @@
-"""The public names, signatures, output keys and flags are a promise. `python -m tests.test_surface` adds to it."""
+"""The public names, signatures, output keys and flags. `python -m tests.test_surface` pins new ones."""
 
 import dataclasses
 import importlib

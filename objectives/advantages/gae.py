@@ -72,9 +72,7 @@ class GAE(BatchModule):
         value, next_value = view.number(layout.state_value), view.number(under_next(layout.state_value))
         delta = real.blank(reward + self.gamma * next_value.masked_fill(terminated, 0) - value)
         decay = (~stops).to(delta.dtype).mul_(self.gamma * self.lmbda)
-        advantage = real.blank(
-            discounted_sum(delta.movedim(time, -1), decay.movedim(time, -1)).movedim(-1, time)
-        )
+        advantage = discounted_sum(delta.movedim(time, -1), decay.movedim(time, -1)).movedim(-1, time)
         view.write(layout.advantage, advantage.unsqueeze(-1))
         view.write(layout.value_target, real.blank(advantage + value).unsqueeze(-1))
 

@@ -15,8 +15,6 @@ from torch.nn.functional import softplus, threshold
 from torchrl import modules as rl
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl
 
-from objectives._numerics import widen
-
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -113,7 +111,7 @@ class _TanhNormal(_IndependentNormal):
         self.log_radius = self.radius.log() if isinstance(self.radius, Tensor) else math.log(self.radius)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        unit = (widen(action) - self.centre) / self.radius
+        unit = (action - self.centre) / self.radius
         edge = 1 - torch.finfo(unit.dtype).resolution  # where TorchRL stops inverting
         before = unit.clamp(-edge, edge).atanh()
         return super().log_prob(before) - (_log_tanh_slope(before) + self.log_radius).sum(-1)

@@ -163,3 +163,19 @@ def test_the_scan_equals_the_recursion(shape):
 
 def test_an_empty_batch_gets_empty_advantages():
     assert o.GAE(critic(), gamma=0.9, lmbda=0.8)(rollout(2, 3)[:0])["advantage"].shape == (0, 3, 1)
+
+
+def test_one_agents_end_does_not_restart_a_recurrent_critic_that_the_team_shares():
+    value = TensorDictSequential(gru("recall"), linear("recall", "state_value", 1)).double()
+    batch = rollout(2, 5).set("is_init", torch.zeros(2, 5, 1, dtype=torch.bool))
+    batch["next", "observation"][:, :-1] = batch["observation"][:, 1:]
+    batch["next", "done"] = batch["next", "terminated"] = batch["is_init"]
+    expected = o.GAE(value, gamma=0.9, lmbda=0.8)(batch.clone())["advantage"]
+    batch["agents"] = TensorDict(alive=torch.ones(2, 5, 3, dtype=torch.bool), batch_size=[2, 5, 3])
+    batch["agents", "alive"][:, 2:, 0] = False
+    same(
+        o.GAE(value, gamma=0.9, lmbda=0.8, layout=o.Agents(mask="alive"))(batch)["agents", "advantage"][
+            :, :, 1
+        ],
+        expected,
+    )

@@ -5,6 +5,8 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 import objectives as o
+from objectives.advantages.whiten import whiten
+from objectives.selection import Selection
 from tests.tools import batch_of, close, f64, same
 
 BASELINES = ["mean", "leave_one_out", "length_weighted"]
@@ -130,7 +132,7 @@ def test_whitening_row_advantages_counts_each_token():
     close(o.Whiten(layout=o.Tokens())(batch)["advantage"], (f64([1, 4, -2]) - tokens.mean()) / tokens.std())
 
 
-def test_whitening_zeroes_masked_rows_and_survives_an_agent_that_never_acts():
+def test_whitening_zeroes_masked_rows():
     batch = answers([0] * 3, [0] * 3, advantage=f64([1, 4, math.nan]), collector={"mask": f64([1, 1, 0])})
     close(o.Whiten(layout=o.Tokens())(batch)["advantage"], f64([-2, 1, 0]) / 3**0.5)
 
@@ -167,3 +169,10 @@ def test_a_reward_for_each_of_two_tokens_is_summed():
 def test_gdpo_computes_half_precision_rewards_in_float32():
     batch = answers([[0.1, 3], [0.7, 1], [0.2, 2]], [0] * 3, torch.bfloat16)
     assert o.GDPO([1.0, 0.5])(batch)["advantage"].dtype is torch.float32
+
+
+def test_whitening_along_a_later_dimension_and_of_nothing():
+    x, some = f64([[1, 2, 3], [10, 30, 50]]), torch.tensor([[True], [False]])
+    found = whiten(x, Selection(some, x.shape), (1,), None)
+    close(found[0], [-1, 0, 1])
+    assert found.isfinite().all()

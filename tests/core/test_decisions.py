@@ -115,6 +115,7 @@ def test_log_prob_error_reads_the_layouts_old_log_prob():
         ),
         (lambda s: o.ppo(s.actor, None, kl=o.KL(0.1)), "tool_log_prob", ("params", "tool")),
         (lambda s: o.grpo(None, correction=o.Correction()), "generation_log_prob", "ref_log_prob"),
+        (lambda s: o.grpo(None), "log_prob", "entropy"),
         (lambda s: o.GAE(s.critic, gamma=1, lmbda=1), ("next", "observation"), "state_value"),
         (lambda s: o.GAE(None, gamma=1, lmbda=1), ("next", "state_value"), "observation"),
         (lambda s: o.TokenGAE(s.critic, gamma=1, lmbda=1), "observation", "state_value"),
@@ -169,3 +170,84 @@ def test_hooks_on_a_tensordict_module_are_called(wrap):
     critic.register_forward_pre_hook(lambda *_: calls.append(1))
     o.ppo(setup.actor, critic)(setup.batch)
     assert len(calls) == 1
+
+
+def test_a_term_that_is_not_zero_at_excluded_decisions_is_still_masked():
+    class One:
+        name = "one"
+
+        def __call__(self, step):
+            return o.TermOutput(step.ratio.float(), {"row": o.Mean(step.sequence_sum(step.ratio)[:, :1])})
+
+    batch = batch_of(log_prob=[[0.0] * 3] * 2, advantage=[1.0, 3], token_mask=[[1, 1, 0], [1, 0, 0]])
+    out = o.Objective(None, terms=[One(), o.PolicyTerm(o.Clip())], layout=o.Tokens())(batch)
+    close(torch.stack([out["loss_one"].double(), out["loss_objective"], out["row"]]), [1, -5 / 3, 5 / 3])
+
+
+def test_every_agent_counts_in_its_steps_sequence_when_nothing_is_masked():
+    group = TensorDict(
+        log_prob=torch.zeros(2, 3),
+        old_log_prob=torch.zeros(2, 3),
+        advantage=torch.ones(2, 3),
+        batch_size=[2, 3],
+    )
+    loss = o.Objective(None, terms=[o.PolicyTerm(o.Clip())], layout=o.Agents(), reduction="sequence_mean")
+    close(loss(TensorDict(agents=group, batch_size=[2]))["total"], -1)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_a_network_gets_zero_for_what_is_not_finite_at_an_excluded_decision_only(bad):
+    """The global state is as wide as there are agents, and the second agent is dead in the first step."""
+    seen, spoilt = [], torch.tensor([[1.0, bad], [bad, 4], [5, 6]])
+    alive = torch.tensor([[1, 0], [0, 0], [1, 1]])
+    group = TensorDict(own=spoilt, alive=alive, value_target=torch.ones(3, 2), batch_size=[3, 2])
+    batch = TensorDict(
+        agents=group, state=spoilt, each=spoilt[..., None], deep={"er": {"state": spoilt}}, batch_size=[3]
+    )
+    reads = [("agents", "own"), "each", "state", "deep"]
+    critic = TensorDictModule(
+        lambda *inputs: seen.extend(inputs) or inputs[0], reads, [("agents", "state_value")]
+    )
+    o.Objective(None, terms=[o.ValueTerm(critic)], layout=o.Agents(mask="alive"))(batch)
+    per_agent, per_step = torch.tensor([[1.0, 0], [0, 4], [5, 6]]), torch.tensor([[1.0, bad], [0, 4], [5, 6]])
+    found = [seen[0], seen[1][..., 0], seen[2], seen[3]["er", "state"]]
+    torch.testing.assert_close(found, [per_agent, per_agent, per_step, per_step], equal_nan=True)
+
+
+def test_a_token_input_is_made_finite_per_token():
+    critic = TensorDictModule(lambda x: x.sum(1, keepdim=True).expand_as(x), ["x"], ["state_value"])
+    batch = batch_of(x=[[2.0, math.nan]], value_target=[[0.0, 0]], token_mask=[[1, 0]])
+    close(o.Objective(None, terms=[o.ValueTerm(critic)], layout=o.Tokens())(batch)["total"], 2)
+
+
+def test_a_half_precision_value_is_compared_in_float32():
+    critic = TensorDictModule(torch.nn.Identity(), ["x"], ["state_value"])
+    batch = batch_of(log_prob=[0.0], x=torch.ones(1, dtype=torch.bfloat16))
+    setup = type("Setup", (), {"actor": None, "layout": o.Steps(), "batch": batch})
+    assert seen_by_a_term(setup, lambda step: step.value(critic)).dtype is torch.float32
+
+
+def test_a_network_with_too_many_outputs_fails_as_in_tensordict():
+    critic = TensorDictModule(lambda x: (x, x), ["x"], ["state_value"])
+    with pytest.raises(RuntimeError, match="more tensors"):
+        o.Objective(None, terms=[o.ValueTerm(critic)])(batch_of(x=[1.0], value_target=[1.0]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.float32, False), (torch.long, False), (torch.bfloat16, True)]
+)
+def test_a_networks_own_error_is_not_blamed_on_a_sound_input(dtype, autocast):
+    critic = linear("x", "state_value", 1)
+    batch = batch_of(x=torch.ones(2, 99, dtype=dtype), value_target=[1.0, 1])
+    with torch.autocast("cpu", enabled=autocast), pytest.raises(RuntimeError, match="mat1 and mat2"):
+        o.Objective(None, terms=[o.ValueTerm(critic)])(batch)
+
+
+def test_a_batch_with_only_nested_entries_can_be_counted_and_split():
+    entries = {
+        "log_prob": torch.zeros(3, requires_grad=True),
+        "old_log_prob": torch.zeros(3),
+        "advantage": torch.ones(3),
+    }
+    loss = o.ppo(None, None, layout=o.Steps(**{key: ("my", key) for key in entries}))
+    close(o.accumulate(loss, TensorDict(my=entries, batch_size=[3]), micro_batch_size=2)["total"], -1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 
 import objectives as o
 from tests.actors import build, build_tokens
@@ -131,10 +132,12 @@ def test_trimming_reaches_nested_entries_and_their_features(spans, shapes):
         seen.append(
             (view.shape[1], view.batch["deep", "per_token"].shape[1:], view.batch["deep", "row"].shape[1:])
         )
+        assert view.batch["by_token"].shape == view.shape
         return o.FilterOutput(None)
 
     batch = batch_of(log_prob=[[0.0] * 8] * 5, advantage=[1.0] * 5, token_mask=torch.ones(5, 8))
     batch["deep"] = {"per_token": torch.zeros(5, 8, 3), "row": torch.zeros(5, 3)}
+    batch["by_token"] = TensorDict(x=torch.zeros(5, 8), batch_size=[5, 8])
     if spans:
         edges = torch.tensor(spans)
         batch["attention_mask"] = (torch.arange(8) >= edges[:, :1]) & (torch.arange(8) < edges[:, 1:])
@@ -153,3 +156,20 @@ def test_an_empty_part_keeps_the_graph_of_a_nested_live_log_prob():
     batch = uneven().rename_key_("log_prob", ("live", "log_prob"))
     out = o.grpo(None, layout=o.Tokens(log_prob=("live", "log_prob")))(batch[:0])
     assert not grad(out, batch["live", "log_prob"]).any()
+
+
+def test_a_row_of_padding_does_not_widen_its_part():
+    seen, real = [], torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]])
+    batch = batch_of(log_prob=[[0.0] * 4] * 2, advantage=[1.0] * 2, token_mask=real, attention_mask=real)
+    o.accumulate(
+        o.grpo(None, filters=[lambda view, valid: seen.append(view.shape) or o.FilterOutput(None)]), batch
+    )
+    assert seen[-1] == (2, 2)
+
+
+def test_a_merged_metric_may_have_any_name_and_a_single_valid_decision():
+    def spy(view, valid):
+        return o.FilterOutput(None, {"a:b": o.Mean(view.number("advantage"))})
+
+    out = o.accumulate(o.grpo(None, filters=[spy]), uneven()[:1], micro_batch_size=1)
+    assert out["a:b"] == -4

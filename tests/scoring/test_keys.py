@@ -10,6 +10,7 @@ from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
+    TensorDictModule,
     TensorDictModuleBase,
     set_composite_lp_aggregate,
 )
@@ -130,6 +131,8 @@ def test_an_actor_with_a_get_dist_of_its_own():
 
     batch = o.Rescore(Own())(batch_of(observation=[2.0], action=[3.0]))
     close(batch["action_log_prob"], [3 * math.log(2) - 2 - math.log(6)])
+    half = batch_of(observation=torch.tensor([2.0]).bfloat16(), action=torch.tensor([3]))
+    assert o.Rescore(Own())(half)["action_log_prob"].dtype is torch.float32
 
 
 def test_a_module_that_writes_its_log_prob_may_also_have_a_get_dist():
@@ -169,3 +172,36 @@ def test_rescore_writes_zero_at_excluded_decisions_and_float32_for_half_precisio
         live * tokens.batch["token_mask"],
         0,
     )
+
+
+def test_a_summed_old_log_prob_of_a_head_with_features_is_a_blanked_constant():
+    setup = build("head_masks")
+    expected, batch = o.ppo(setup.actor, None, layout=setup.layout)(setup.batch), setup.batch
+    summed = batch["move_log_prob"].sum(-1).masked_fill(~batch["moved"], math.nan).requires_grad_()
+    out = o.ppo(setup.actor, None, layout=setup.layout)(batch.set("move_log_prob", summed))
+    same(out, expected)
+    assert not grad(out, summed).any()
+
+
+def test_a_parameter_that_the_agents_share_gets_no_nan_from_a_masked_step():
+    loc, scale = torch.zeros(2, 3, 1, requires_grad=True), torch.ones(2, 1, 1, requires_grad=True)
+    network = TensorDictModule(lambda x: (loc * 1, scale * x), ["x"], [("agents", "loc"), "scale"])
+    actor = single(network, D.Normal, action=("agents", "action"))
+    ones = torch.ones(2, 3, 1)
+    group = {
+        "action": ones,
+        "action_log_prob": -ones,
+        "advantage": ones,
+        "alive": torch.tensor([[1, 0, 1], [0, 0, 0]]),
+    }
+    batch = batch_of(x=torch.tensor([1.0, 0]).view(2, 1, 1), agents=group)
+    gradients = grad(o.mappo(actor, None, clip=None, layout=o.Agents(mask="alive"))(batch), loc, scale)
+    assert all(g.isfinite().all() for g in gradients)
+    assert gradients[0][..., 0].bool().tolist() == [[True, False, True], [False] * 3]
+
+
+def test_a_head_that_is_off_may_have_a_scale_of_zero():
+    scale = torch.tensor([1.0, 0], requires_grad=True)
+    actor = single(TensorDictModule(lambda x: (x, scale * 1), ["x"], ["loc", "scale"]), D.Normal)
+    batch = batch_of(x=[1.0, 1], action=[0.5, 0.5], action_log_prob=[-1.0, -1], advantage=[1.0, 1], on=[1, 0])
+    assert grad(policy(actor, batch, head_masks={"action": "on"}), scale)[1] == 0

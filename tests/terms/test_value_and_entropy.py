@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -92,6 +93,14 @@ def test_tanh_entropy_and_its_gradient_match_a_large_sample(loc, scale):
     expected = (D.Normal(weights["loc"], weights["scale"]).log_prob(x) + 2 * x.cosh().log()).mean()
     same(out["total"], expected, 1e-3)
     same(grad(out, *weights.values()), torch.autograd.grad(expected, list(weights.values())), 5e-3)
+
+
+def test_wider_bounds_add_their_log_to_a_tanhs_entropy():
+    entropies = []
+    for kind in (TanhNormal, functools.partial(TanhNormal, low=-1.0, high=5.0)):
+        loss = o.Objective(fixed_actor(kind, loc=f64([0.3]), scale=f64([1.0]))[0], terms=[o.EntropyTerm(1.0)])
+        entropies.append(loss(batch_of(observation=[0.0], action=[[0.1]]))["entropy"])
+    close(entropies[1] - entropies[0], math.log(3))
 
 
 def test_an_entropy_without_closed_form_is_unbiased_also_after_the_policy_moved():
