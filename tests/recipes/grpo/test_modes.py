@@ -10,6 +10,7 @@ import pytest
 from torch.testing import assert_close
 
 from objectives.cli import main
+from objectives.lm import TokenSampler
 from objectives.recipes.grpo.update import Update
 from objectives.recipes.run import load_checkpoint
 from tests.recipes.grpo.conftest import Folder
@@ -28,18 +29,26 @@ def test_both_collectors_share_the_update_and_the_metrics_names(train, monkeypat
     assert_close(*first_steps, atol=1e-4, rtol=1e-4)
 
 
-def test_async_samples_with_the_weights_of_the_step_before(train):
-    in_turn, lagging = (
-        train("--collector", mode, "--max-log-prob-error", 9).metrics for mode in ("sync", "async")
-    )
-    untrained = train("--lr", 1e-12).metrics
+@pytest.mark.parametrize(("collector", "versions"), [("sync", [0, 1, 2, 3]), ("async", [0, 0, 1, 2])])
+def test_async_samples_with_the_weights_of_the_step_before(train, monkeypatch, collector, versions):
+    sampled, trained, sample, update = [], [], TokenSampler.forward, Update.__call__
 
-    assert (in_turn["policy_age"], lagging["policy_age"]) == ([0, 0, 0], [0, 1, 1])
-    assert in_turn["max_seq_mult_prob_error"] == pytest.approx([1, 1, 1], abs=1e-4)
-    assert min(lagging["mean_seq_mult_prob_error"][1:]) > 1.01
-    for name in ("reward", "answer_tokens"):
-        assert lagging[name][:2] == untrained[name][:2]
-    assert lagging["reward"][2] > untrained["reward"][2]
+    def noting_sample(self, batch):
+        if not self.greedy:
+            sampled.append(self.scorer.model.lm_head.weight.sum().item())
+        return sample(self, batch)
+
+    def noting_update(self, buffer):
+        trained.append(self._model.network.lm_head.weight.sum().item())
+        return update(self, buffer)
+
+    monkeypatch.setattr(TokenSampler, "forward", noting_sample)
+    monkeypatch.setattr(Update, "__call__", noting_update)
+    metrics = train("--collector", collector, "--steps", 4, "--max-log-prob-error", 9).metrics
+
+    assert [trained.index(weights) for weights in sampled] == versions
+    assert metrics["policy_age"] == [step - version for step, version in enumerate(versions)]
+    assert [error > 1.001 for error in metrics["mean_seq_mult_prob_error"]] == metrics["policy_age"]
 
 
 def test_the_guards_act_on_the_gap(train):
