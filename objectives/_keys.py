@@ -1,8 +1,9 @@
 """Nested keys: how they are spelt, shown and changed."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from tensordict import TensorDictBase, unravel_key
+from tensordict import TensorDict, TensorDictBase, unravel_key
 
 Key = str | tuple[str, ...]
 
@@ -35,6 +36,15 @@ def with_suffix(key: Key, suffix: str) -> Key:
 
 def under_next(key: Key) -> Key:
     return key if path(key)[0] == "next" else join("next", key)
+
+
+def lookup(batch: Any, key: Key) -> Any:
+    """`batch.get(key, None)`, at a fraction of its cost for a plain TensorDict."""
+    if type(batch) is not TensorDict:
+        return batch.get(key, None)
+    if isinstance(key, str):
+        return batch._tensordict.get(key)
+    return batch.get(key, None) if key[0] in batch._tensordict else None
 
 
 def show(key: Key) -> str:

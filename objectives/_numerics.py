@@ -14,12 +14,8 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 or x.dtype is torch.float64 else x.float()
 
 
-def detached(x: Tensor) -> Tensor:
-    return x.detach() if x.requires_grad else x
-
-
 def constant(x: Tensor) -> Tensor:
-    return widen(detached(x))
+    return widen(x.detach() if x.requires_grad else x)
 
 
 def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
@@ -53,4 +49,4 @@ def align(mask: Tensor, x: Tensor) -> Tensor:
 
 def same_but_for_ones(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Whether `shape` is `wanted`, followed by nothing but 1s."""
-    return tuple(shape) == (*wanted, *(1,) * (len(shape) - len(wanted)))
+    return shape == wanted or shape == (*wanted, *(1,) * (len(shape) - len(wanted)))

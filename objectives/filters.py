@@ -14,7 +14,7 @@ from objectives.selection import Selection
 from objectives.view import BatchView
 
 
-@dataclass(frozen=True)
+@dataclass
 class FilterOutput:
     """What a filter gives back.
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives.selection import Selection
+from objectives.selection import Selection, at_least_one
 
 
 @dataclass
@@ -135,18 +135,20 @@ class ExplainedVariance(Mean):
 
 def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> dict[str, list]:
     """The statistics of several means over one selection, in a few kernels for all of them."""
-    columns = [column for metric in metrics.values() for column in metric._columns()]
-    table = torch.stack([c if c.shape == valid.shape else c.expand(valid.shape) for c in columns]).to(dtype)
+    columns, ends = [], [0]
+    for metric in metrics.values():
+        for column in metric._columns():
+            columns.append(column if column.shape == valid.shape else column.expand(valid.shape))
+        ends.append(len(columns))
+    table, count = torch.stack(columns).to(dtype), valid.count()
     dims = tuple(range(1, table.ndim))
     if valid.mask is None:
         variances, means = torch.var_mean(table, dims, correction=0)
     else:
-        count = valid.mask.sum().clamp_min(1)
-        means = torch.where(valid.mask, table, 0).sum(dims, keepdim=True) / count
-        variances = torch.where(valid.mask, table - means, 0).square().sum(dims) / count
-    each_mean, each_variance = list(means.reshape(-1).unbind()), list(variances.unbind())
-    found, start = {}, 0
-    for name, metric in metrics.items():
-        end = start + len(metric._columns())
-        found[name], start = [*each_mean[start:end], *each_variance[start:end], valid.count()], end
-    return found
+        means = torch.where(valid.mask, table, 0).sum(dims, keepdim=True) / at_least_one(count)
+        variances = torch.where(valid.mask, table - means, 0).square().sum(dims) / at_least_one(count)
+        means = means.flatten()
+    mean, variance = means.unbind(), variances.unbind()
+    return {
+        name: [*mean[a:b], *variance[a:b], count] for name, a, b in zip(metrics, ends, ends[1:], strict=False)
+    }

@@ -88,9 +88,8 @@ class Objective(LossModule):
             check_type("totals", totals, Totals, "what loss.count(batch) returned")
         metrics: dict[str, Metric] = {}
         view, valid = self._select(batch, metrics)
-        weight = (
-            view.number(self.layout.weight) if self.layout.weight and view._has(self.layout.weight) else None
-        )
+        key = self.layout.weight
+        weight = view.number(key) if key is not None and view._has(key) else None
         reduce = Reducer(self.reduction, self.length, valid, weight, totals)
         decisions = self._decisions(view, valid)
         losses = {}

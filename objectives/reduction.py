@@ -54,7 +54,12 @@ class Reducer:
             count, scale = totals.decisions if per_decision else totals.sequences, totals.world_size
         if self.reduction == "sequence_mean":
             count = count * valid.lengths()
-        shares = values.new_full(values.shape, scale / (self.length or 1)) / at_least_one(count)
+        share, count = scale / (self.length or 1), at_least_one(count)
+        shares = (
+            values.new_full(values.shape, share) / count
+            if isinstance(count, Tensor)
+            else values.new_full(values.shape, share / count)
+        )
         return shares if self.weight is None else (shares * valid.blank(self.weight)).to(values.dtype)
 
 

@@ -36,7 +36,7 @@ class Selection:
     def blank(self, x: Tensor) -> Tensor:
         """`x` with 0 outside the selection. Unlike a product, this stops NaN, forwards and backwards."""
         if self.mask is None:
-            return x if x.shape[: len(self.shape)] == self.shape else x.expand(self.shape)
+            return x if x.shape == self.shape or x.ndim > len(self.shape) else x.expand(self.shape)
         return torch.where(align(self.mask, x), x, x.new_zeros(()))
 
     def count(self) -> Tensor | int:

@@ -11,7 +11,7 @@ from objectives._checks import Range, Scalar, check_bound, check_number, check_r
 from objectives._numerics import bound
 
 
-@dataclass(frozen=True)
+@dataclass
 class PolicyInputs:
     """What a surrogate works from. Each tensor has one number per decision.
 
@@ -30,7 +30,7 @@ class PolicyInputs:
     sequence_mean: Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Surrogate:
     """What a surrogate gives back.
 

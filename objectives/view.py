@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._checks import check_type, describe
-from objectives._keys import Key, missing, show
+from objectives._keys import Key, lookup, missing, show
 from objectives._numerics import constant, same_but_for_ones
 from objectives.layout import Agents, Layout, Tokens
 from objectives.selection import Selection
@@ -34,27 +34,29 @@ class BatchView:
 
     def __init__(self, batch: TensorDictBase, layout: Layout) -> None:
         check_type("The batch", batch, TensorDictBase, "a TensorDict: TensorDict({...}, batch_size=[B])")
-        if batch.ndim == 0:
+        dims = len(batch.batch_size)
+        if dims == 0:
             raise ValueError("The batch has the batch size []. Build it with batch_size=[number of samples].")
         self.batch = batch
         self.layout = layout
         self.shape = layout._shape(batch)
-        self.has_sequences = len(self.shape) > batch.ndim
-        self._first: tuple[Key, torch.device] | None = None
+        self.has_sequences = len(self.shape) > dims
+        self._device: torch.device | None = None
 
     def find(self, key: Key) -> Key | None:
         """Where the entry is, or `None`."""
         for place in self.layout._places(key):
-            if self.batch.get(place, None) is not None:
+            if lookup(self.batch, place) is not None:
                 return place
         return None
 
     def tensor(self, key: Key, advice: str = "") -> Tensor:
         """The entry as it is stored, of any shape."""
         for place in self.layout._places(key):
-            entry = self.batch.get(place, None)
+            entry = lookup(self.batch, place)
             if isinstance(entry, Tensor):
-                self._check_device(place, entry.device)
+                if entry.device != self._device:
+                    self._meet_device(place, entry.device)
                 return entry
             if entry is not None:
                 found = describe(self.batch[place])
@@ -69,7 +71,7 @@ class BatchView:
 
     def number(self, key: Key) -> Tensor:
         """An entry as a constant, in float32 or wider."""
-        return constant(self.read(key))
+        return constant(self._fit(key, self.tensor(key)))
 
     def flag(self, key: Key) -> Tensor:
         """An entry as booleans."""
@@ -108,9 +110,9 @@ class BatchView:
             f"{self.layout._decision}, {list(self.shape)}. {advice}"
         )
 
-    def _has(self, key: Key | None) -> bool:
+    def _has(self, key: Key) -> bool:
         """Whether an optional entry is to be read: it is there, or the user named it."""
-        return key is not None and (key not in self.layout._if_present or self.find(key) is not None)
+        return key not in self.layout._if_present or self.find(key) is not None
 
     def real(self) -> Selection:
         """The positions that the mask does not call padding."""
@@ -139,14 +141,15 @@ class BatchView:
     def write(self, key: Key, value: Tensor) -> None:
         self.batch.set(self.layout._places(key)[0], value)
 
-    def _check_device(self, key: Key, device: torch.device) -> None:
-        if self._first is None:
-            self._first = (key, device)
-        elif device != self._first[1]:
+    def _meet_device(self, key: Key, device: torch.device) -> None:
+        """The first entry that is read says which device the others must be on."""
+        if self._device is not None:
             raise ValueError(
-                f"{show(self._first[0])} is on {self._first[1]}, but {show(key)} is on {device}. "
+                f"{show(self._first)} is on {self._device}, but {show(key)} is on {device}. "
                 "Move the whole batch with batch.to(device)."
             )
+        self._first: Key = key
+        self._device = device
 
     def _advice(self, key: Key) -> str:
         for name, named in vars(self.layout).items():

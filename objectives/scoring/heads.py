@@ -5,13 +5,13 @@ which take fewer kernels and never read a tensor on the host; the tests hold the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributions as D
 from torch import Tensor
-from torch.nn.functional import softplus, threshold
+from torch.nn.functional import softplus
 from torchrl import modules as rl
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl
 
@@ -51,7 +51,8 @@ class _Categorical(Head):
         self.action_shape = logits.shape[:-1]
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self.log_probs.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)
+        index = action if action.dtype is torch.long else action.long()
+        return self.log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * _finite(self.log_probs)).sum(-1)
@@ -125,7 +126,7 @@ class _TanhNormal(_IndependentNormal):
 
 def _finite(log_probs: Tensor) -> Tensor:
     """A forbidden action's log 0 is multiplied by 0, so any finite number may stand for it."""
-    return threshold(log_probs, -1e20, -1e20)
+    return torch.threshold(log_probs, -1e20, -1e20)
 
 
 def _log_tanh_slope(x: Tensor) -> Tensor:
@@ -145,11 +146,9 @@ _CLOSED_FORMS: dict[Any, tuple[Callable[..., Head], tuple[str, ...], tuple[str, 
 }
 
 
-def make_head(distribution_class: Callable[..., D.Distribution], arguments: dict[str, Any]) -> Head:
-    """The closed form for exactly these classes and arguments; a subclass may mean something else."""
-    if isinstance(distribution_class, type) and distribution_class in _CLOSED_FORMS:
-        form, tensors, options = _CLOSED_FORMS[distribution_class]
-        complete = all(isinstance(arguments.get(name), Tensor) for name in tensors)
-        if complete and all(name in tensors or name in options for name in arguments):
-            return form(**arguments)
-    return Head(distribution_class(**arguments))
+def closed_form(distribution_class: Any, tensors: Iterable[str], options: Iterable[str]) -> Any:
+    """The `Head` for exactly this class and these arguments, or `None`: a subclass may mean another thing."""
+    if not isinstance(distribution_class, type) or distribution_class not in _CLOSED_FORMS:
+        return None
+    form, needed, known = _CLOSED_FORMS[distribution_class]
+    return form if set(tensors) == set(needed) and set(options) <= set(known) else None

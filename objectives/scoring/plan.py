@@ -5,7 +5,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,8 @@ from tensordict.nn import (
 from torch import Tensor, nn
 
 from objectives._keys import Key, join, missing, path, with_suffix
-from objectives.scoring.heads import Head, make_head
-from objectives.scoring.workspace import Workspace, chained, unchain
+from objectives.scoring.heads import Head, closed_form
+from objectives.scoring.workspace import Workspace, chained, keys_out, unchain
 
 Prepare = Callable[[Tensor], Tensor]
 _NO_PARAMETERS = (
@@ -70,8 +70,25 @@ class _KnownDraw(Draw):
             self.argument_names.get(key, path(key)[-1]): prepare(entry)
             for key, entry in self.parameters(space).items()
         }
-        head = make_head(self.distribution_class, {**arguments, **self.options})
-        return dict.fromkeys(self.log_prob_keys, head)
+        form = closed_form(self.distribution_class, arguments, self.options)
+        made = (form or self.distribution_class)(**arguments, **self.options)
+        return dict.fromkeys(self.log_prob_keys, made if form else Head(made))
+
+
+@dataclass(frozen=True)
+class _ClosedDraw(_KnownDraw):
+    """The same where the closed form and each of its parameters are known beforehand."""
+
+    form: Callable[..., Head]
+
+    def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
+        arguments = dict(self.options)
+        for key, name in self.argument_names.items():
+            entry = space.get(key)
+            if entry is None:
+                raise missing([key], space.tensordict(), _NO_PARAMETERS)
+            arguments[name] = prepare(entry)
+        return dict.fromkeys(self.log_prob_keys, self.form(**arguments))
 
 
 @dataclass(frozen=True)
@@ -90,13 +107,13 @@ class _OpaqueDraw(Draw):
         return dict.fromkeys(self.log_prob_keys, Head(distribution))
 
 
-def plan(actor: Any) -> list[nn.Module | Draw]:
+def plan(actor: Any, written: Sequence[Key] = ()) -> list[nn.Module | Draw]:
     """The actor's networks and draws, in the order in which it runs them."""
     if isinstance(actor, ProbabilisticTensorDictModule):
-        return list(_draws(actor))
+        return list(_draws(actor, written))
     get_dist = getattr(type(actor), "get_dist", ProbabilisticTensorDictSequential.get_dist)
     if isinstance(actor, TensorDictSequential) and get_dist is ProbabilisticTensorDictSequential.get_dist:
-        stages = [stage for child in chained(actor) for stage in plan(child)]
+        stages = [stage for child in chained(actor) for stage in plan(child, written or keys_out(actor))]
         if any(isinstance(stage, Draw) for stage in stages):
             return stages
     elif hasattr(actor, "get_dist") and hasattr(actor, "dist_sample_keys"):
@@ -104,33 +121,50 @@ def plan(actor: Any) -> list[nn.Module | Draw]:
     return list(unchain(actor))
 
 
-def _draws(module: ProbabilisticTensorDictModule) -> list[Draw]:
+def _draws(module: ProbabilisticTensorDictModule, written: Sequence[Key]) -> list[Draw]:
     make, options = module.distribution_class, module.distribution_kwargs
     if isinstance(make, functools.partial) and not make.args:
         options, make = {**make.keywords, **options}, make.func
     inputs, actions = _keys(module.in_keys), _keys(module.dist_sample_keys)
     plain = type(module).get_dist is ProbabilisticTensorDictModule.get_dist
     if plain and make is CompositeDistribution:
-        return _composite_draws(module, inputs[0], options)
+        return _composite_draws(module, inputs[0], options, written)
     if plain and len(actions) == 1:
         names = {key: path(name)[-1] for key, name in zip(inputs, module.dist_keys, strict=True)}
-        return [_KnownDraw(*_stored_keys(module, actions), inputs, make, options, names)]
+        return [_one_head(_stored_keys(module, actions), inputs, make, options, names)]
     return [_OpaqueDraw(*_stored_keys(module, actions), inputs, module)]
 
 
-def _composite_draws(module: nn.Module, parameters: Key, options: Mapping[str, Any]) -> list[Draw]:
+def _composite_draws(
+    module: nn.Module, parameters: Key, options: Mapping[str, Any], written: Sequence[Key]
+) -> list[Draw]:
     classes, renamed, extra = (
         {unravel_key(name): value for name, value in (options.get(option) or {}).items()}
         for option in ("distribution_map", "name_map", "extra_kwargs")
     )
     actions = {name: unravel_key(renamed.get(name, name)) for name in classes}
     stored, joint = _stored_keys(module, list(actions.values()), composite=True)
-    return [
-        _KnownDraw(
-            {key: stored[key]}, joint, [join(parameters, name)], classes[name], extra.get(name, {}), {}
+    draws = []
+    for name, action in actions.items():
+        parent = join(parameters, name)
+        names = {key: path(key)[-1] for key in written if path(key)[:-1] == parent}
+        draws.append(
+            _one_head(({action: stored[action]}, joint), [parent], classes[name], extra.get(name, {}), names)
         )
-        for name, key in actions.items()
-    ]
+    return draws
+
+
+def _one_head(
+    stored: tuple[dict[Key, Key], Key | None],
+    inputs: list[Key],
+    kind: Any,
+    options: Mapping[str, Any],
+    names: dict[Key, str],
+) -> Draw:
+    form = closed_form(kind, names.values(), options)
+    if form is None:
+        return _KnownDraw(*stored, inputs, kind, options, names)
+    return _ClosedDraw(*stored, inputs, kind, options, names, form)
 
 
 def _stored_keys(

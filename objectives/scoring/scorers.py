@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from objectives._keys import Key, show, show_all
-from objectives._numerics import align, detached, widen
+from objectives._numerics import align, constant, widen
 from objectives.layout import Agents, Layout, Steps, as_list
 from objectives.scoring.plan import Draw, Prepare, plan
 from objectives.scoring.scores import NO_OLD_LOG_PROB, ScoredHead, add_up, fit_action
@@ -135,27 +135,30 @@ class DistributionScorer:
         return entries
 
     def _score_draw(self, draw: Draw, space: Workspace) -> list[ScoredHead]:
-        view = space.view
-        active = {
-            key: space.valid.only(view.flag(self.head_masks[key]) if key in self.head_masks else None)
-            for key in draw.log_prob_keys
-        }
-        used = next(iter(active.values())) if len(active) == 1 else space.valid
+        view, valid, dims = space.view, space.valid, len(space.view.shape)
+        narrowed = {}
+        for key, flag in self.head_masks.items():
+            if key in draw.log_prob_keys:
+                narrowed[key] = valid.only(view.flag(flag))
+        used = next(iter(narrowed.values())) if narrowed and len(draw.log_prob_keys) == 1 else valid
         scored = []
         for key, head in draw.heads(space, _guard(used)).items():
-            if head.action_shape[: len(view.shape)] != view.shape:
+            active, place = narrowed.get(key, valid), self.action_keys[key]
+            stored = view.tensor(place, "It is the action that the actor drew.")
+            stored = constant(stored) if stored.is_floating_point() else stored
+            if head.action_shape[:dims] != view.shape:
                 raise ValueError(
                     f"The head {show(key)} draws {list(head.action_shape)}, but there is one decision per "
                     f"{view.layout._decision}, {list(view.shape)}. Check the layout and its parameters."
                 )
-            stored = detached(view.tensor(self.action_keys[key], "It is the action that the actor drew."))
-            action = active[key].blank(fit_action(self.action_keys[key], _widened(stored), head.action_shape))
+            action = active.blank(fit_action(place, stored, head.action_shape))
             log_prob = widen(head.log_prob(action))
-            if log_prob.shape[: len(view.shape)] != view.shape:
+            if log_prob.ndim < dims:
                 raise view._wrong_shape(self.head_keys[key], log_prob)
-            scored.append(ScoredHead(key, draw, head, action, active[key], log_prob))
+            scored.append(ScoredHead(key, draw, head, action, active, log_prob))
             if key in self.conditions:  # later heads see the action that was taken, not a new draw
-                mask = align(active[key].dense(stored.device), stored)
+                stored = view.tensor(place).detach()
+                mask = align(active.dense(stored.device), stored)
                 space.set(key, torch.where(mask, stored, head.in_range(stored)))
         return scored
 

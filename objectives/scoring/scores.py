@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from objectives._keys import Key, show
+from objectives._keys import Key, missing, show
 from objectives._numerics import constant, same_but_for_ones
 from objectives.kl import k3
 from objectives.scoring.heads import Head
@@ -40,10 +40,15 @@ class ScoredHead:
         dims = len(self.active.shape)
         if x.ndim > dims:
             x = x.sum(tuple(range(dims, x.ndim)))
-        return self.active.blank(x)
+        return x if self.active.mask is None else self.active.blank(x)
 
     def stored_log_prob(self, view: BatchView, key: Key) -> Tensor:
-        stored = view.tensor(key, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}")
+        try:
+            stored = view.tensor(key)
+        except KeyError:
+            raise missing(
+                [key], view.batch, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}"
+            ) from None
         if stored.is_floating_point() and same_but_for_ones(stored.shape, self.log_prob.shape):
             return self.per_decision(constant(stored))
         return self.active.blank(constant(view._fit_log_prob(key, stored)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.modules import SafeModule, ValueOperator
 
 from objectives._checks import check_type
-from objectives._keys import Key, join, missing, path, show, show_all
+from objectives._keys import Key, join, lookup, missing, path, show, show_all
 from objectives._numerics import align, widen
 from objectives.layout import Agents
 from objectives.selection import Selection
@@ -40,7 +40,7 @@ class Workspace:
         return other
 
     def get(self, key: Key) -> Any:
-        return self._written[key] if key in self._written else self._below.get(key, None)
+        return self._written[key] if key in self._written else lookup(self._below, key)
 
     def set(self, key: Key, entry: Tensor) -> None:
         self._written[key] = entry
@@ -80,7 +80,7 @@ class Workspace:
 
     def _call(self, module: Any) -> None:
         inputs = [self.get(key) for key in module.in_keys] if _is_plain(module) else [None]
-        if all(isinstance(entry, Tensor) for entry in inputs):
+        if _are_tensors(inputs):
             self._keep(module, module.module(*inputs))
             return
         entries = self.tensordict()
@@ -91,11 +91,12 @@ class Workspace:
     def _keep(self, module: TensorDictModule, out: Any) -> None:
         """Take a network's result as `TensorDictModule` would."""
         keys = module.out_keys_source
-        if isinstance(out, (dict, TensorDictBase)) and all(key in out for key in keys):
-            out = tuple(out[key] for key in keys)
-        out = out if isinstance(out, tuple) else (out,)
-        if len(out) == len(keys) and all(isinstance(entry, Tensor) for entry in out):
-            self._written.update({key: entry for key, entry in zip(keys, out, strict=True) if key != "_"})
+        if not isinstance(out, tuple):
+            by_key = not isinstance(out, Tensor) and isinstance(out, (dict, TensorDictBase))
+            out = tuple(out[key] for key in keys) if by_key and all(key in out for key in keys) else (out,)
+        if len(out) == len(keys) and _are_tensors(out):
+            self._written.update(zip(keys, out, strict=True))
+            self._written.pop("_", None)
         else:
             self._below, self._written = module._write_to_tensordict(self.tensordict(), out), {}
 
@@ -175,6 +176,10 @@ def unchain(module: nn.Module) -> list[nn.Module]:
 def chained(sequence: TensorDictSequential) -> list[nn.Module]:
     children = sequence.module
     return list(children.values() if isinstance(children, nn.ModuleDict) else children)
+
+
+def _are_tensors(entries: Sequence[Any]) -> bool:
+    return set(map(type, entries)) == {Tensor}
 
 
 def _is_plain(module: Any) -> bool:

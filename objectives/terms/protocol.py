@@ -9,7 +9,7 @@ from objectives.decisions import Decisions
 from objectives.metrics import Metric
 
 
-@dataclass(frozen=True)
+@dataclass
 class TermOutput:
     """What a term gives back.
 

@@ -12,6 +12,7 @@ from objectives._preserve import preserved
 from objectives.layout import Layout, Steps
 from objectives.objective import Objective
 from objectives.scoring.scorers import scorer_for
+from objectives.scoring.scores import add_up
 from objectives.scoring.workspace import keys_in
 from objectives.view import BatchView
 
@@ -90,7 +91,7 @@ class Subject:
         self._per_sample.update(key for key, value in tensors.items() if value.numel() != 1)
         outputs = {key: value for key, value in tensors.items() if key not in self._per_sample}
         if "total" not in outputs:
-            outputs["total"] = sum(value for key, value in outputs.items() if key.startswith("loss"))
+            outputs["total"] = add_up([value for key, value in outputs.items() if key.startswith("loss")])
         leaves = [*self.weights, *self.probes.values()]
         gradients = [torch.zeros_like(leaf) for leaf in leaves]
         if leaves and outputs["total"].requires_grad:

@@ -32,7 +32,6 @@ WRAPPERS = {
     "clamp_log_ratio",
     "widen",
     "constant",
-    "detached",
     "at_least_one",
     "_finite",
 }

@@ -9,7 +9,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import ClipPPOLoss
 
 import objectives as o
-from objectives.scoring.heads import Head, make_head
+from objectives.scoring.heads import Head, closed_form
 from tests.actors import KINDS, build
 from tests.tools import batch_of, close, f64, fixed_actor, grad, same
 
@@ -66,6 +66,12 @@ def test_loss_gradients_and_metrics_equal_torchrls(kind, value_clip):
             same(out[key], theirs[key].reshape(()), 1e-7)
     theirs["total"] = sum(value for key, value in theirs.items() if key.startswith("loss"))
     same(grad(out, *ours.parameters()), grad(theirs, *ours.parameters()), 1e-7)
+
+
+def make_head(kind, arguments):
+    options = {name for name in arguments if name in ("low", "high", "tanh_loc")}
+    form = closed_form(kind, arguments.keys() - options, options)
+    return form(**arguments) if form else Head(kind(**arguments))
 
 
 def arguments(kind):

@@ -128,7 +128,7 @@ def test_without_a_kl_ppo_needs_no_stored_parameters_and_reports_none():
     bare = setup.batch.exclude("params")
     assert not {"kl", "kl_coef", "loss_kl", "entropy"} & set(o.ppo(setup.actor, setup.critic)(bare).keys())
     assert o.ppo(setup.actor, None, kl=o.KL(0.1))(bare)["kl"] > 0
-    with pytest.raises(KeyError, match=r'\("params", "tool"\) is not in the batch.*exact KL'):
+    with pytest.raises(KeyError, match=r'\("params", "tool", "logits"\) is not in the batch.*exact KL'):
         o.ppo(setup.actor, None, kl=o.KL(0.1, estimator="exact"))(bare)
 
 
