@@ -1,5 +1,6 @@
 """Nested keys: how they are spelt, shown and changed."""
 
+import difflib
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,8 +59,12 @@ def show_all(keys: Iterable[Key], most: int = 30) -> str:
 
 def missing(keys: Iterable[Key], batch: TensorDictBase, advice: str) -> KeyError:
     """The error for an entry that is under none of `keys`."""
-    wanted = " or ".join(map(show, keys))
-    return KeyError(f"{wanted} is not in the batch, which has {show_all(leaf_keys(batch))}. {advice}")
+    wanted, found = [show(key) for key in keys], leaf_keys(batch)
+    alike = difflib.get_close_matches(wanted[-1], list(map(show, found)), n=1, cutoff=0.8)
+    guess = f" Did you mean {alike[0]}?" if alike else ""
+    return KeyError(
+        f"{' or '.join(wanted)} is not in the batch. {advice} The batch has {show_all(found)}.{guess}"
+    )
 
 
 def leaf_keys(batch: TensorDictBase) -> list[Key]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from objectives._checks import Scalar, check_bound, check_choice, check_number, check_part
@@ -128,6 +129,8 @@ class KL(nn.Module):
             process_group: The ranks whose measurements are averaged, so that their coefficients stay equal.
         """
         check_number("steps", steps)
+        if isinstance(measured, TensorDictBase):
+            raise ValueError('measured must be one number, not the whole output. Pass out["kl"].')
         mine = torch.as_tensor(measured, dtype=torch.float64).detach()
         if mine.numel() != 1:
             raise ValueError(f"measured has shape {list(mine.shape)}, but must be one number. Take its mean.")

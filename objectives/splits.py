@@ -53,7 +53,12 @@ def accumulate(
         defer = index < len(parts) and hasattr(loss, "no_sync")
         with loss.no_sync() if defer else contextlib.nullcontext():
             out = loss(part, totals=totals)
-            out["total"].backward()
+            if not out["total"].requires_grad:
+                raise ValueError(
+                    '"total" has no gradient. Unfreeze the networks, or keep the graph of log_prob.'
+                )
+            # Without an actor, the parts share the graph that made the batch's log_prob.
+            out["total"].backward(retain_graph=objective.actor_network is None and index < len(parts))
         outs.append(out.detach())
     return objective.merge(outs, process_group)
 

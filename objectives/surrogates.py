@@ -1,5 +1,6 @@
 """Surrogates: the gain that the policy maximises at each decision."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -59,7 +60,7 @@ class Clip:
     max_ratio: Scalar | None = None
 
     def __post_init__(self) -> None:
-        check_range("The clip range eps", self.eps)
+        _check_eps(self.eps)
         check_bound("dual", self.dual, above=1)
         check_bound("max_ratio", self.max_ratio, above=1)
 
@@ -82,7 +83,7 @@ class CISPO:
     eps: Range
 
     def __post_init__(self) -> None:
-        check_range("The clip range eps", self.eps)
+        _check_eps(self.eps)
 
     def __call__(self, step: PolicyInputs) -> Surrogate:
         weight = _clip(step.ratio.detach(), self.eps)
@@ -140,6 +141,17 @@ class Reinforce:
 
     def __call__(self, step: PolicyInputs) -> Surrogate:
         return Surrogate(gain=step.advantage * step.log_prob)
+
+
+def _check_eps(eps: Range) -> None:
+    check_range("The clip range eps", eps)
+    below, above = sides(eps)
+    if isinstance(below, float) and isinstance(above, float) and 0.5 <= below < 1 < above < 2:
+        warnings.warn(
+            f"The clip range {eps} holds distances from 1, so the ratio may go up to {1 + above:g}. "
+            f"If those are the bounds themselves, write ({1 - below:.3g}, {above - 1:.3g}).",
+            stacklevel=4,
+        )
 
 
 def _clip(ratio: Tensor, eps: Range) -> Tensor:

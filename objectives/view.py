@@ -101,10 +101,15 @@ class BatchView:
     def _wrong_shape(self, key: Key, entry: Tensor) -> ValueError:
         if isinstance(self.layout, Tokens):
             advice = "Position t of every entry belongs to tokens[:, t]; do not shift or cut it."
+            if entry.shape[:2] == self.shape:
+                advice = "Give one number per token: of logits, the log-softmax gathered at the token."
         elif isinstance(self.layout, Agents):
             advice = "Give each agent one value; only rewards, flags, values and advantages may be shared."
         else:
-            advice = "If the last dimension is agents, pass layout=Agents(); if tokens, layout=Tokens()."
+            advice = (
+                "If the last dimension is agents, pass layout=Agents(); if tokens, layout=Tokens(). "
+                "Otherwise make whatever writes it give one number per step."
+            )
         return ValueError(
             f"{show(key)} has shape {list(entry.shape)}, but there is one decision per "
             f"{self.layout._decision}, {list(self.shape)}. {advice}"

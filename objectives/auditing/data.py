@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from objectives._keys import Key, join, path, show, under_next
+from objectives._keys import Key, join, path, show
 from objectives.advantages.grouping import Groups, sample_rewards
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
@@ -25,7 +25,7 @@ def nothing_valid(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def fractional_masks(probe: Probe) -> Iterator[Finding]:
+def masks(probe: Probe) -> Iterator[Finding]:
     layout = probe.layout
     for key in [*layout._mask_keys(), *([layout.token_mask] if isinstance(layout, Tokens) else [])]:
         mask = probe.stored(key)
@@ -35,6 +35,15 @@ def fractional_masks(probe: Probe) -> Iterator[Finding]:
                 f"{show(key)} holds {odd[0].item():g}, and all but 0 counts as true. If these are weights, "
                 "name them as the layout's weight; otherwise store booleans.",
             )
+    if (
+        layout.mask in layout._if_present
+        and "mask" not in probe.loss.in_keys
+        and probe.stored("mask") is not None
+    ):
+        yield Note(
+            "mask_values",
+            'The batch has a "mask" that nothing reads. To use it, give the layout mask="mask".',
+        )
 
 
 def non_finite(probe: Probe) -> Iterator[Finding]:
@@ -126,29 +135,40 @@ def _groups(probe: Probe) -> Groups | None:
         return None
 
 
-def time_order(probe: Probe) -> Iterator[Finding]:
-    """A shuffled batch is sound, unless its advantages were computed after the shuffle."""
+def token_entries(probe: Probe) -> Iterator[Finding]:
     layout, view = probe.layout, probe.view
-    if not isinstance(layout, Steps) or layout.traj_ids is None or probe.stored(layout.traj_ids) is None:
+    if not isinstance(layout, Tokens):
         return
-    ids = view.read(layout.traj_ids)
-    jumps = ids != ids.roll(-1, probe.batch.ndim - 1)
-    if jumps.sum() < 2 * len(ids.unique()) or jumps.float().mean() < 0.4:
-        return
-    keys = [layout.value_target, layout.reward, under_next(layout.state_value), layout.terminated]
-    if probe.stored(layout.advantage) is not None:
-        if any(probe.stored(key) is None for key in keys):
-            return
-        # GAE stops at each jump, which leaves target = reward + γ·next value there, for one γ.
-        at = jumps & probe.mask & ~view.flag(layout.terminated)
-        target, reward, value = (view.number(key).expand(view.shape)[at] for key in keys[:3])
-        gamma = ((target - reward) * value).sum() / (value * value).sum()
-        if len(target) < 8 or not torch.allclose(target, reward + gamma * value, rtol=1e-4, atol=1e-5):
-            return
-    yield Finding(
-        "time_order",
-        f"{show(layout.traj_ids)} changes after {jumps.float().mean():.0%} of the steps, "
-        "so they are out of time "
-        "order, and an advantage computed on them is only a one-step error. Run GAE on the rollout, "
-        "before it goes into the buffer.",
-    )
+    for key in (layout.old_log_prob, layout.ref_log_prob, layout.generation_log_prob):
+        positive = None if probe.stored(key) is None else (view.log_prob(key) > 0) & probe.mask
+        if positive is not None and positive.sum() > probe.mask.sum() / 2:
+            yield Finding(
+                "positive_log_prob",
+                f"{show(key)} is above 0 at {probe.where(positive)}, which no token's log-prob can be. "
+                "It holds "
+                "probabilities, logits or negative log-likelihoods: store the log-softmax at each token.",
+            )
+    real, chosen = (part.dense(probe.mask.device) for part in (view.real(), view.decisions()))
+    padding = view.flag(layout.token_mask) & real & ~chosen
+    if padding.any():
+        yield Finding(
+            "mask_values",
+            f"{show(layout.token_mask)} is true at {int(padding.sum())} positions where "
+            f"{show(layout.attention_mask)} "
+            "is false, and those are not trained on. If the end token doubles as padding, "
+            "build both masks from "
+            "lengths, not from token ids.",
+        )
+    reward = probe.stored(layout.reward)
+    if reward is not None and reward.shape[:2] == view.shape and view.shape[1] > 1:
+        paid = (reward.reshape(*view.shape, -1).nan_to_num() != 0).any(-1) & real
+        lost = paid.any(1) & chosen.any(1) & ~(paid & chosen).any(1)
+        if lost.any():
+            yield Finding(
+                "lost_reward",
+                f"In {int(lost.sum())} rows (first {int(lost.nonzero()[0])}), "
+                f"{show(layout.reward)} lies only on tokens "
+                "that the policy did not choose, where it is ignored. Store one reward per row, "
+                "or put it on the "
+                "last chosen token.",
+            )

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from objectives._preserve import preserved
-from objectives.auditing import data, model
+from objectives.auditing import data, model, order
 from objectives.auditing.probe import Probe
 from objectives.auditing.ratio import first_ratio
 from objectives.auditing.report import AuditReport, Finding, Note
@@ -22,10 +22,10 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
     gradients, the modes and the random state stay as they are.
 
     Args:
-        loss: An `Objective`, which may be compiled or wrapped in DDP.
+        loss: An `Objective`, which may be compiled or wrapped in DDP, or a loss of `objectives.compat`.
         batch: What the loss is about to be called on.
     """
-    loss = unwrap(loss)
+    loss = loss._objective(batch) if hasattr(loss, "_objective") else unwrap(loss)
     found: list[Finding] = []
     with preserved(loss), torch.no_grad():
         try:
@@ -38,7 +38,7 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
 
 
 def _checks(probe: Probe) -> Iterator[Finding]:
-    for check in (data.fractional_masks, data.episode_ends, data.groups, data.time_order):
+    for check in (data.masks, data.episode_ends, data.groups, data.token_entries, order.time_order):
         yield from check(probe)
     # After any of these, the later checks would only report its echo.
     for check in (data.nothing_valid, data.non_finite, model.non_finite_weights, model.impossible_actions):

@@ -10,7 +10,7 @@ from objectives._keys import Key, show, show_all
 from objectives._numerics import align, constant, widen
 from objectives.layout import Agents, Layout, Steps, as_list
 from objectives.scoring.plan import Draw, Prepare, plan
-from objectives.scoring.scores import NO_OLD_LOG_PROB, ScoredHead, add_up, fit_action
+from objectives.scoring.scores import NO_OLD_LOG_PROB, ScoredHead, add_up, fit_action, score_action
 from objectives.scoring.workspace import Workspace, check_module, keys_in, keys_out, unchain
 from objectives.selection import Selection
 
@@ -152,7 +152,7 @@ class DistributionScorer:
                     f"{view.layout._decision}, {list(view.shape)}. Check the layout and its parameters."
                 )
             action = active.blank(fit_action(place, stored, head.action_shape))
-            log_prob = widen(head.log_prob(action))
+            log_prob = widen(score_action(place, head, action))
             if log_prob.ndim < dims:
                 raise view._wrong_shape(self.head_keys[key], log_prob)
             scored.append(ScoredHead(key, draw, head, action, active, log_prob))
@@ -197,7 +197,8 @@ def scorer_for(actor: nn.Module | None, layout: Layout) -> Scorer:
         raise KeyError(
             f"The actor gives no log-prob: it writes {show_all(keys_out(actor))}, "
             f"not {show(layout.log_prob)}. "
-            "Make it write that key or, for steps and agents, use a ProbabilisticActor."
+            "Make it write that key, or use a ProbabilisticActor with layout=Steps() or Agents(). "
+            "If this is the critic, swap the arguments."
         )
     return WrittenScorer(actor, layout)
 

@@ -82,3 +82,15 @@ def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:
         f"{show(key)} has shape {list(action.shape)}, but its distribution draws {list(shape)}. "
         "Store the action as the actor wrote it, and check one-hot against index encoding."
     )
+
+
+def score_action(key: Key, head: Head, action: Tensor) -> Tensor:
+    try:
+        return head.log_prob(action)
+    except (IndexError, RuntimeError) as error:
+        if "out of bounds" not in str(error):
+            raise
+        raise ValueError(
+            f"{show(key)} holds an action that its head does not have ({error}). "
+            "Give the head a logit for each action, counted from 0."
+        ) from error

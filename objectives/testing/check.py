@@ -63,7 +63,7 @@ def check_laws(
     *,
     layout: Layout | None = None,
     advantage: nn.Module | None = None,
-    laws: Iterable[int] = range(1, 13),
+    laws: int | Iterable[int] = range(1, 13),
     seed: int = 0,
 ) -> LawReport:
     """Check the laws by experiment. Weights, gradients, modes and random state stay as they are.
@@ -85,7 +85,7 @@ def check_laws(
         ['Padding is free', 'Any split gives the whole']
     """
     check_part("subject", subject, "a surrogate, a term or a loss")
-    laws = list(laws)
+    laws = [laws] if isinstance(laws, int) else list(laws)
     for law in laws:
         check_choice("law", law, LAWS)
     if isinstance(subject, LossModule):

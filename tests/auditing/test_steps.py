@@ -13,6 +13,7 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
 
 import objectives as o
+from objectives.compat import ClipPPOLoss
 from objectives.recipes.ppo import make_actor
 from objectives_envs import Golf, make_env
 from tests.actors import KINDS, build, single
@@ -268,3 +269,26 @@ def test_an_audit_leaves_no_trace():
         before = copy.deepcopy(state())
         assert not o.audit(loss, planted).ok
         same(state(), before, 0)
+
+
+@pytest.mark.parametrize("how", ["shuffled", "time first"])
+def test_the_order_of_steps_is_told_from_observations_when_there_are_no_ids(golf, how):
+    actor, rollout = golf
+    rollout = rollout.exclude("collector").reshape(4, 24)
+    advantage, loss = o.GAE(critic_for(rollout), gamma=0.9, lmbda=0.8), o.ppo(actor, None)
+    advantage(rollout).names = None
+    mixed = rollout.reshape(-1)[torch.randperm(96)] if how == "shuffled" else rollout.transpose(0, 1)
+    assert o.audit(loss, mixed).ok
+    assert [finding.check for finding in o.audit(loss, advantage(mixed)).findings] == ["time_order"]
+
+
+def test_a_drop_in_loss_can_be_audited_and_an_unread_mask_gets_a_note():
+    setup = build("composite", drift=0)
+    loss = ClipPPOLoss(setup.actor, setup.critic)
+    assert o.audit(loss, setup.batch).ok
+    assert (
+        o.audit(o.ppo(setup.actor, None), setup.batch.set("mask", torch.ones(11))).notes[0].check
+        == "mask_values"
+    )
+    setup.batch["move_log_prob"] += 0.1
+    assert [finding.check for finding in o.audit(loss, setup.batch).findings] == ["ratio"]

@@ -141,3 +141,16 @@ def test_a_kl_clamp_that_binds_widely(model, clamp):
     batch["ref_log_prob"] = batch["old_log_prob"] + 0.7 * torch.randn_like(batch["old_log_prob"])
     assert not checks(TokenScorer(model), batch, kl=o.KL(0.1))
     assert list(checks(TokenScorer(model), batch, kl=o.KL(0.1, **clamp))) == ["kl_clamp"]
+
+
+def test_entries_that_cannot_be_what_they_claim(model):
+    actor, batch = hand_written(model), sample(model)
+    assert list(checks(actor, batch.copy().set("ref_log_prob", batch["old_log_prob"].exp()))) == [
+        "positive_log_prob"
+    ]
+    assert "mask_values" in checks(
+        actor, batch.copy().set("token_mask", batch["token_mask"] | ~batch["attention_mask"])
+    )
+    rewards = torch.zeros(batch["tokens"].shape)
+    rewards[:, 0] = torch.rand(12)
+    assert list(checks(actor, batch.set(("next", "reward"), rewards))) == ["lost_reward"]

@@ -251,3 +251,13 @@ def test_a_batch_with_only_nested_entries_can_be_counted_and_split():
     }
     loss = o.ppo(None, None, layout=o.Steps(**{key: ("my", key) for key in entries}))
     close(o.accumulate(loss, TensorDict(my=entries, batch_size=[3]), micro_batch_size=2)["total"], -1)
+
+
+def test_a_half_precision_term_is_reduced_in_float32():
+    class Half:
+        name = "half"
+
+        def __call__(self, step):
+            return o.TermOutput(step.log_prob.bfloat16())
+
+    close(o.Objective(None, terms=[Half()])(batch_of(log_prob=[1.0, 0, 0]))["total"].double(), 1 / 3, 1e-7)

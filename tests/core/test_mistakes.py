@@ -1,6 +1,7 @@
 """Ordinary mistakes, each of which must get a message that names its cause."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -21,6 +22,15 @@ OPTIONS = {
     ),
     "three clips": (lambda s, t: o.Clip((0.1, 0.2, 0.3)), "one distance or a pair"),
     "clip as text": (lambda s, t: o.Clip("0.2"), "must be a number, got '0.2'"),
+    "the whole output": (lambda s, t: o.KL(0.1).update(s.batch), r'Pass out\["kl"\]'),
+    "logits": (
+        lambda s, t: o.grpo(None)(t.batch.set("log_prob", torch.ones(9, 8, 5))),
+        "gathered at the token",
+    ),
+    "action out of range": (
+        lambda s, t: o.ppo(s.actor, None)(s.batch.set("tool", s.batch["tool"] + 4)),
+        '"tool" holds an action',
+    ),
     "clip as a boolean": (lambda s, t: o.Clip(True), "must be a number, got True"),
     "negative tensor": (lambda s, t: o.Clip(torch.tensor(-1.0)), "at least 0, got -1"),
     "lambda over one": (lambda s, t: o.GAE(None, gamma=1, lmbda=1.5), "lmbda must be between 0 and 1"),
@@ -178,7 +188,11 @@ OPTIONS = {
 KEYS = {
     "no advantage": (
         lambda s, t: o.ppo(s.actor, None)(s.batch.exclude("advantage")),
-        '"advantage".*"observation".*Run an advantage',
+        '"advantage".*Run an advantage.*"observation"',
+    ),
+    "misspelt key": (
+        lambda s, t: o.ppo(s.actor, None, layout=o.Steps(advantage="advantge"))(s.batch),
+        'Did you mean "advantage"',
     ),
     "no observation": (
         lambda s, t: o.ppo(s.actor, None)(s.batch.exclude("observation")),
@@ -248,7 +262,12 @@ def test_small_positive_options_are_no_mistake():
 
 def test_a_missing_key_is_shown_beside_the_nested_keys_that_are_there():
     setup = build("composite")
-    with pytest.raises(
-        KeyError, match=r'\("params", "tool", "logits"\), "state_value", .*"value_target"\. Run'
-    ):
+    with pytest.raises(KeyError, match=r'\("params", "tool", "logits"\), "state_value", .*"value_target"\.'):
         o.ppo(setup.actor, None)(setup.batch.exclude("advantage"))
+
+
+def test_bounds_given_as_a_clip_range_get_a_warning():
+    with pytest.warns(UserWarning, match=r"up to 2\.2.*write \(0\.2, 0\.2\)"):
+        o.Clip((0.8, 1.2))
+    with warnings.catch_warnings(action="error"):
+        assert [o.Clip(eps).eps for eps in ((0.8, 0.9), (0.8, 2.5), (0.2, 1.5), (1.0, 1.5))][-1] == (1.0, 1.5)

@@ -173,3 +173,11 @@ def test_a_merged_metric_may_have_any_name_and_a_single_valid_decision():
 
     out = o.accumulate(o.grpo(None, filters=[spy]), uneven()[:1], micro_batch_size=1)
     assert out["a:b"] == -4
+
+
+def test_parts_may_share_the_graph_of_a_log_prob_that_was_computed_before():
+    batch, leaf = uneven(), torch.zeros(2, 3, dtype=torch.float64, requires_grad=True)
+    o.accumulate(o.grpo(None), batch.set("log_prob", leaf.tanh()), micro_batch_size=1)
+    close(leaf.grad, [[1, 0, 0], [0.25, 0.25, 0.25]])
+    with pytest.raises(ValueError, match="has no gradient"):
+        o.accumulate(o.grpo(None), batch.detach())

@@ -116,7 +116,7 @@ def test_the_coefficient_follows_moves_but_is_never_downcast():
 
 def test_a_scheduled_coefficient_is_followed_and_an_adaptive_one_is_a_copy():
     coef = torch.tensor(0.25)
-    followed, adaptive = o.KL(coef).double(), o.KL(coef, adapt=o.Band(0.01))
+    followed, adaptive = o.KL(coef).double().to("meta"), o.KL(coef, adapt=o.Band(0.01))
     adaptive.update(1.0)
     assert coef == 0.25
     coef.fill_(0.5)

@@ -21,6 +21,8 @@ class LanguageModel:
     def __init__(self, config: GRPOConfig, device: torch.device) -> None:
         transformers = require("transformers", "lm")
         transformers.logging.disable_progress_bar()
+        if config.model.startswith((".", "/", "~")) and not Path(config.model).is_dir():
+            raise RunError(f"cannot load --model {config.model}: there is no such folder.")
         try:
             self.network = transformers.AutoModelForCausalLM.from_pretrained(
                 config.model, dtype=torch.float32, trust_remote_code=False

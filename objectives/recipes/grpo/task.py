@@ -55,6 +55,8 @@ def load_reward(name: str | None) -> Reward:
     where, _, function = name.rpartition(":")
     if not where or not function:
         raise RunError(f"--reward must be module:function or file.py:function, but is {name!r}.")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise RunError(f"cannot import --reward {name}: there is no file {where}.")
     folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
     # As for a script: an installed command does not look in the current folder by itself.
     sys.path.insert(0, str(folder.resolve()))

@@ -70,8 +70,9 @@ class GuardedStep:
             return
         findings = audit(loss, batches[max(len(batches) - skipped, 0)]).findings
         causes = [finding.message for finding in findings if finding.check in _CAUSES]
-        advice = causes or ["The batch itself is finite: try a lower learning rate."]
+        advice = causes[0] if causes else "The batch itself is finite."
         raise RunError(
-            "the loss or its gradient is not finite. The step was skipped, and the last checkpoint is "
-            f"intact. {' '.join(advice)}"
+            "the loss or its gradient is not finite, so the step was skipped and nothing was saved. "
+            f"{advice} "
+            "If training has diverged, lower --lr."
         )

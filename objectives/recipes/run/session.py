@@ -235,4 +235,7 @@ def _refuse_taken(folder: Path) -> None:
         taken = [name for name in _RUN_FILES if (folder / name).exists()]
     if taken:
         resume = f"objectives resume {shlex.quote(str(folder))}"
-        raise RunError(f"{folder} already holds a run ({taken[0]}). Choose another --out, or use: {resume}")
+        advice = (
+            f"Choose another --out, or use: {resume}" if "config.json" in taken else "Choose another --out."
+        )
+        raise RunError(f"{folder} already holds a run ({taken[0]}). {advice}")

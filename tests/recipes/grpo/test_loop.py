@@ -164,6 +164,7 @@ def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
         (["--max-new-tokens", 5000], "leaves no room"),
         (["--model", "./absent"], "cannot load --model ./absent"),
         (["--reward", "sevens"], "must be module:function"),
+        (["--reward", "absent.py:f"], "there is no file absent.py"),
         (["--reward", "absent:f"], "No module named 'absent'"),
         (["--reward", f"{REWARDS}:absent"], "has no attribute 'absent'"),
         (["--reward", f"{REWARDS}:of_one_argument"], "function of (prompt, completion, answer)"),
