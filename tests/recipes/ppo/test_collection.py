@@ -82,7 +82,7 @@ def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys):
 
 def test_ray_actors_report_the_same_metrics(tmp_path, in_process, isolated):
     done = run(
-        *isolated, *COMMAND, "train", "ppo", *flags(out=tmp_path, collector="ray", workers=1, **OPTIONS)
+        *isolated, *COMMAND, "train", "ppo", *flags(out=tmp_path, collector="ray", workers=2, **OPTIONS)
     )
     assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
     assert_collected_by_workers(tmp_path, in_process)
