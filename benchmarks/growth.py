@@ -8,7 +8,6 @@ import torch
 from gae import rollout
 from ppo_loss import setup, step
 from tensordict import TensorDict, TensorDictBase
-from torch.profiler import ProfilerActivity, profile
 
 from objectives import GAE, KL, GroupAdvantage, LogProbError, TokenGAE, grpo, ppo
 
@@ -39,19 +38,6 @@ def run_on(module: torch.nn.Module, batch: TensorDictBase) -> Work:
     return lambda: module(batch.copy())
 
 
-def peak_bytes(work: Work, device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
-
-
 def main() -> bool:
     device = harness.options(harness.parser(__doc__)).device
     gae, token_gae = GAE(None, gamma=0.99, lmbda=0.95), TokenGAE(None, gamma=1.0, lmbda=0.95, kl=KL(0.1))
@@ -69,7 +55,7 @@ def main() -> bool:
         sides = {"small": make(1), "large": make(10)}
         times = harness.in_turns(sides, device, rounds=9)
         time = harness.ratio(times["large"], times["small"])
-        memory = peak_bytes(sides["large"], device) / peak_bytes(sides["small"], device)
+        memory = harness.peak_bytes(sides["large"], device) / harness.peak_bytes(sides["small"], device)
         met &= max(time.median, memory) <= LIMIT
         print(f"Tenfold {name:<34} time {time!s:<26} memory {memory:.1f}x", flush=True)
     return met

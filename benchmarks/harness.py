@@ -1,6 +1,7 @@
 """What the benchmarks share: their options, timing in turns, and the table of ratios."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -67,6 +68,21 @@ def in_turns(
         for name in list(sides)[:: -1 if turn % 2 else 1]:
             times[name].append(timed(sides[name], repeats[name]))
     return times
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most memory that the call's tensors hold at once, its gradients included."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(
+        (e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def ratio(peer: list[float], ours: list[float]) -> Ratio:

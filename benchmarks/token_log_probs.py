@@ -1,6 +1,5 @@
 """Token log-probs from hidden states, forward and backward: `score_tokens` against TRL's two ways."""
 
-import itertools
 import sys
 from collections.abc import Callable
 
@@ -49,28 +48,13 @@ def work(scorer: Scorer, valid: float, device: torch.device) -> Callable[[], lis
     return call
 
 
-def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """The most memory that the call's tensors hold at once, its gradients included."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = sorted(
-        (e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    return max(itertools.accumulate(event.nbytes() for event in events))
-
-
 def compare(valid: float, device: torch.device, rounds: int, *, has_bar: bool) -> bool:
     scorers = {OURS: ours, WHOLE: whole_logits, FUSED: fused_head}
     sides = {name: work(scorer, valid, device) for name, scorer in scorers.items()}
     expected = sides[OURS]()
     for peer in (WHOLE, FUSED):
         torch.testing.assert_close(sides[peer](), expected, rtol=1e-3, atol=1e-4)
-    peaks = {name: peak_bytes(call, device) for name, call in sides.items()}
+    peaks = {name: harness.peak_bytes(call, device) for name, call in sides.items()}
     times = harness.in_turns(sides, device, rounds=rounds)
 
     met, title = True, f"token log-probs, {valid:.0%} valid"
