@@ -144,10 +144,11 @@ def draw(axes: Axes, experiment: Experiment, root: Path, label: str) -> None:
 
 def draw_all(root: Path, plots: Path) -> None:
     plots.mkdir(parents=True, exist_ok=True)
-    figure = Figure(figsize=(9, 6), layout="constrained")
-    for axes, experiment in zip(figure.subplots(2, 2).flat, PUBLISHED, strict=True):
-        axes.set_title(experiment.name)
-        draw(axes, experiment, root, "ours")
+    shown = [experiment for experiment in PUBLISHED if experiment.finished(root)]
+    rows = max(1, (len(shown) + 1) // 2)
+    figure = Figure(figsize=(9, 3 * rows), layout="constrained")
+    for place, experiment in enumerate(shown, start=1):
+        draw(figure.add_subplot(rows, 2, place, title=experiment.name), experiment, root, "ours")
     figure.savefig(plots / "reproduction.png", dpi=100)
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
