@@ -26,7 +26,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     """The options of every benchmark. Add your own, then call `options`."""
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--device", type=torch.device, default="cpu")
-    made.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both sides")
+    made.add_argument("--threads", type=int, default=1, help="for both sides")
     return made
 
 

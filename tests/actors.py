@@ -51,7 +51,8 @@ class Joined(nn.Linear):
 
 
 class Stretch(D.AffineTransform):
-    __eq__, __hash__ = object.__eq__, object.__hash__  # so that torch cannot cancel it in a KL
+    def __eq__(self, other):  # so that torch cannot cancel it in a KL
+        return self is other
 
 
 def stretched(loc, scale):

@@ -5,6 +5,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
+from torchrl.envs import set_exploration_type
+from torchrl.modules import set_recurrent_mode
 
 
 def pytest_runtest_setup(item):
@@ -15,3 +17,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    # These modes are global, and a collector that a test abandons may leave them set.
+    with set_exploration_type(None), set_recurrent_mode(None):
+        yield

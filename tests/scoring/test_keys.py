@@ -205,3 +205,10 @@ def test_a_head_that_is_off_may_have_a_scale_of_zero():
     actor = single(TensorDictModule(lambda x: (x, scale * 1), ["x"], ["loc", "scale"]), D.Normal)
     batch = batch_of(x=[1.0, 1], action=[0.5, 0.5], action_log_prob=[-1.0, -1], advantage=[1.0, 1], on=[1, 0])
     assert grad(policy(actor, batch, head_masks={"action": "on"}), scale)[1] == 0
+
+
+def test_a_nested_heads_log_prob_lies_beside_its_action():
+    with set_composite_lp_aggregate(True):
+        actor = composite(nest=("action",))
+    found = old_keys(actor, o.Steps(head_masks={("action", "move"): "moved"}))
+    assert found == [("action", "tool_log_prob"), ("action", "move_log_prob")]

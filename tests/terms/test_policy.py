@@ -272,3 +272,27 @@ def test_ess_of_small_ratios():
 def test_a_correction_of_an_impossible_token_stays_finite():
     batch = batch_of(log_prob=[[0.0]], generation_log_prob=[[-math.inf]], advantage=[1.0], token_mask=[[1]])
     close(o.grpo(None, correction=o.Correction())(batch)["total"].neg().log(), 20)
+
+
+def test_max_ratio_bounds_the_loss_of_a_negative_advantage():
+    close(policy_loss(o.Clip(max_ratio=3.0))(batch_of(log_prob=[2.0], advantage=[-2.0]))["total"], 6)
+
+
+def test_a_surrogate_that_reduces_is_refused():
+    with pytest.raises(ValueError, match="never reduce"):
+        policy_loss(lambda step: o.Surrogate(step.ratio.mean()))(batch_of(log_prob=[0.0, 0], advantage=[1.0, 1]))
+
+
+@pytest.mark.parametrize("name", ["ESS", "loss_x", "total", "num_valid"])
+def test_a_metric_cannot_take_a_name_that_means_something_else(name):
+    loss = policy_loss(filters=[lambda view, valid: o.FilterOutput(None, {name: o.Sum(torch.ones(1))})])
+    with pytest.raises(ValueError, match=f'"{name}" is taken'):
+        loss(batch_of(log_prob=[0.0], advantage=[1.0]))
+
+
+def test_a_team_advantage_reaches_a_term_with_one_number_per_agent():
+    setup = build("agents")
+    batch, seen = setup.batch.exclude(("agents", "advantage")).set("advantage", torch.ones(7)), []
+    term = o.PolicyTerm(lambda step: seen.append(step.advantage.shape) or o.Surrogate(step.ratio))
+    o.Objective(setup.actor, terms=[term], layout=o.Agents())(batch)
+    assert seen == [(7, 3)]
