@@ -138,9 +138,10 @@ def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> d
     columns, ends = [], [0]
     for metric in metrics.values():
         for column in metric._columns():
+            column = column if column.dtype is dtype else column.to(dtype)  # mixed dtypes stack slowly
             columns.append(column if column.shape == valid.shape else column.expand(valid.shape))
         ends.append(len(columns))
-    table, count = torch.stack(columns).to(dtype), valid.count()
+    table, count = torch.stack(columns), valid.count()
     dims = tuple(range(1, table.ndim))
     if valid.mask is None:
         variances, means = torch.var_mean(table, dims, correction=0)

@@ -95,7 +95,7 @@ class Objective(LossModule):
         losses = {}
         for term in self._terms:
             out = term(decisions)
-            losses[f"loss_{term.name}"] = reduce(_per_decision(term, out, view.shape))
+            losses[f"loss_{term.name}"] = reduce(_per_decision(term, out, view.shape), out.coef)
             _add_metrics(metrics, out.metrics)
         return report.report(losses, metrics, valid, totals)
 

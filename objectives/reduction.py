@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from objectives._checks import check_bound, check_choice
+from objectives._checks import Scalar, check_bound, check_choice
 from objectives.selection import Selection, at_least_one
 
 
@@ -30,37 +30,35 @@ def check_reduction(reduction: str, length: float | None) -> None:
         raise ValueError(f'length={length} only applies to reduction="sequence_sum", not to "{reduction}".')
 
 
-@dataclass
 class Reducer:
     """Reduces every term of one call alike: to its dot product with each decision's share of the loss."""
 
-    reduction: str
-    length: float | None
-    valid: Selection
-    weight: Tensor | None
-    totals: Totals | None
-    _shares: Tensor | None = None
-
-    def __call__(self, values: Tensor) -> Tensor:
-        if self._shares is None or self._shares.dtype is not values.dtype:
-            self._shares = _flat(self._shares_like(values))
-        return _flat(self.valid.blank(values)).dot(self._shares)
-
-    def _shares_like(self, values: Tensor) -> Tensor:
-        valid, totals, per_decision = self.valid, self.totals, self.reduction == "mean"
+    def __init__(
+        self,
+        reduction: str,
+        length: float | None,
+        valid: Selection,
+        weight: Tensor | None,
+        totals: Totals | None,
+    ) -> None:
+        per_decision = reduction == "mean"
         if totals is None:
-            count, scale = (valid if per_decision else valid.of_sequences()).count(), 1
+            count, ranks = (valid if per_decision else valid.of_sequences()).count(), 1
         else:
-            count, scale = totals.decisions if per_decision else totals.sequences, totals.world_size
-        if self.reduction == "sequence_mean":
-            count = count * valid.lengths()
-        share, count = scale / (self.length or 1), at_least_one(count)
-        shares = (
-            values.new_full(values.shape, share) / count
-            if isinstance(count, Tensor)
-            else values.new_full(values.shape, share / count)
-        )
-        return shares if self.weight is None else (shares * valid.blank(self.weight)).to(values.dtype)
+            count, ranks = totals.decisions if per_decision else totals.sequences, totals.world_size
+        self.count = at_least_one(count * valid.lengths() if reduction == "sequence_mean" else count)
+        self.scale = ranks / (length or 1)
+        self.valid = valid
+        self.weight = None if weight is None else valid.blank(weight)
+
+    def __call__(self, values: Tensor, coef: Scalar) -> Tensor:
+        if isinstance(coef, Tensor) or isinstance(self.count, Tensor):
+            shares = values.new_full(values.shape, self.scale) * coef / self.count
+        else:
+            shares = values.new_full(values.shape, self.scale * coef / self.count)
+        if self.weight is not None:
+            shares = (shares * self.weight).to(values.dtype)
+        return _flat(self.valid.blank(values)).dot(_flat(shares))
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Policy(PolicyTerm):
     def forward(self, step: Decisions) -> TermOutput:
         out = super().forward(step)
         return TermOutput(
-            out.loss, {**out.metrics, "max_ratio": Max(step.ratio), "mean_ratio": Mean(step.ratio)}
+            out.loss, {**out.metrics, "max_ratio": Max(step.ratio), "mean_ratio": Mean(step.ratio)}, out.coef
         )
 
 
@@ -32,7 +32,7 @@ class Value(ValueTerm):
         if self.clip is None:
             return out
         moved = (step.value(self.critic) - step.read(step.layout.state_value)).abs()
-        return TermOutput(out.loss, {**out.metrics, "value_clip_fraction": Mean(moved > self.clip)})
+        return TermOutput(out.loss, {**out.metrics, "value_clip_fraction": Mean(moved > self.clip)}, out.coef)
 
 
 class Entropy(EntropyTerm):
@@ -48,7 +48,7 @@ class Entropy(EntropyTerm):
         each = {
             HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy"))): Mean(heads[key]) for key in heads
         }
-        return TermOutput(out.loss, {**out.metrics, **each})
+        return TermOutput(out.loss, {**out.metrics, **each}, out.coef)
 
     def _of(self, scored: ScoredHead) -> Tensor:
         head = scored.head

@@ -8,7 +8,7 @@ from objectives._checks import Scalar, check_number
 from objectives._keys import Key, as_key, show, show_all
 from objectives.decisions import Decisions
 from objectives.layout import Layout
-from objectives.metrics import Mean
+from objectives.metrics import Mean, Metric
 from objectives.scoring.scores import add_up
 from objectives.terms.protocol import TermOutput
 
@@ -47,13 +47,12 @@ class EntropyTerm(nn.Module):
 
     def _output(self, heads: dict[Key, Tensor]) -> TermOutput:
         entropy = add_up(list(heads.values()))
+        metrics: dict[str, Metric] = {"entropy": Mean(entropy)}
         if not isinstance(self.coef, Mapping):
-            loss = -self.coef * entropy
-        elif set(self.coef) == set(heads):
-            loss = add_up([-self.coef[key] * heads[key] for key in heads])
-        else:
+            return TermOutput(entropy, metrics, -self.coef)
+        if set(self.coef) != set(heads):
             raise ValueError(
                 f"The entropy coefficients are for {show_all(self.coef)}, but the heads are "
                 f"{show_all(heads)}. Give one for each action key; 0 turns a head off."
             )
-        return TermOutput(loss, {"entropy": Mean(entropy)})
+        return TermOutput(add_up([self.coef[key] * heads[key] for key in heads]), metrics, -1.0)

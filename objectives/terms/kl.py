@@ -46,8 +46,7 @@ class KLTerm(nn.Module):
     def forward(self, step: Decisions) -> TermOutput:
         divergence = self._divergence(step)
         metrics = {self.reports[0]: Mean(divergence), self.reports[1]: Setting(self.kl.coef)}
-        # A copy, so that kl.update before backward does not spoil the graph.
-        return TermOutput(self.kl.coef.clone() * divergence, metrics)
+        return TermOutput(divergence, metrics, self.kl.coef)
 
     def _divergence(self, step: Decisions) -> Tensor:
         if self.kl.estimator == "exact":

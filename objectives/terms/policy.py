@@ -66,7 +66,7 @@ class PolicyTerm(nn.Module):
         out = self.surrogate(PolicyInputs(step.log_prob, log_ratio, ratio, advantage, step.sequence_mean))
         check_type("The surrogate's result", out, Surrogate, "a Surrogate(gain)")
         gain = out.gain if self.correction is None else out.gain * self.correction(step)
-        return TermOutput(-gain, _drift(log_ratio, ratio, out.clipped) if compared else {})
+        return TermOutput(gain, _drift(log_ratio, ratio, out.clipped) if compared else {}, coef=-1.0)
 
     def extra_repr(self) -> str:
         return f"{self.surrogate}, ratio={self.ratio!r}, correction={self.correction}"
@@ -75,6 +75,6 @@ class PolicyTerm(nn.Module):
 def _drift(log_ratio: Tensor, ratio: Tensor, clipped: Tensor | None) -> dict[str, Metric]:
     return {
         "clip_fraction": Mean(torch.zeros_like(ratio) if clipped is None else clipped),
-        "kl_approx": Mean(-log_ratio.detach()),
+        "kl_approx": Mean(-log_ratio),
         "ESS": EffectiveSampleSize(ratio),
     }

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from objectives._checks import Scalar
 from objectives.decisions import Decisions
 from objectives.metrics import Metric
 
@@ -14,12 +15,14 @@ class TermOutput:
     """What a term gives back.
 
     Attributes:
-        loss: To minimise: one number per decision, its coefficient included.
+        loss: One number per decision.
         metrics: What to report, by name.
+        coef: `coef * loss` is minimised. The reduction applies it, which is cheaper than a product here.
     """
 
     loss: Tensor
     metrics: dict[str, Metric] = field(default_factory=dict)
+    coef: Scalar = 1.0
 
 
 class Term(Protocol):

@@ -261,3 +261,14 @@ def test_a_half_precision_term_is_reduced_in_float32():
             return o.TermOutput(step.log_prob.bfloat16())
 
     close(o.Objective(None, terms=[Half()])(batch_of(log_prob=[1.0, 0, 0]))["total"].double(), 1 / 3, 1e-7)
+
+
+def test_entries_on_two_devices_are_named():
+    batch = batch_of(log_prob=[0.0], advantage=torch.ones(1, device="meta"))
+    with pytest.raises(ValueError, match='"advantage" is on meta, but "log_prob" is on cpu'):
+        o.ppo(None, None)(batch)
+
+
+def test_a_batch_with_a_device_and_integer_entries_may_be_empty():
+    setup = build_tokens()
+    assert o.grpo(setup.actor)(setup.batch.to("cpu")[:0])["total"] == 0

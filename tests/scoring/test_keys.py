@@ -212,3 +212,15 @@ def test_a_nested_heads_log_prob_lies_beside_its_action():
         actor = composite(nest=("action",))
     found = old_keys(actor, o.Steps(head_masks={("action", "move"): "moved"}))
     assert found == [("action", "tool_log_prob"), ("action", "move_log_prob")]
+
+
+def test_a_categorical_action_may_be_stored_as_a_float():
+    actor, _ = fixed_actor(D.Categorical, logits=[0.0, 0.0])
+    close(o.Rescore(actor)(batch_of(observation=[0.0], action=[1.0]))["action_log_prob"], [-math.log(2)])
+
+
+def test_a_custom_log_prob_key_is_found():
+    actor = ProbabilisticActor(
+        linear("observation", "logits", 4), ["logits"], distribution_class=D.Categorical, log_prob_key="mine"
+    )
+    assert "mine" in o.ppo(actor, None).in_keys

@@ -280,7 +280,9 @@ def test_max_ratio_bounds_the_loss_of_a_negative_advantage():
 
 def test_a_surrogate_that_reduces_is_refused():
     with pytest.raises(ValueError, match="never reduce"):
-        policy_loss(lambda step: o.Surrogate(step.ratio.mean()))(batch_of(log_prob=[0.0, 0], advantage=[1.0, 1]))
+        policy_loss(lambda step: o.Surrogate(step.ratio.mean()))(
+            batch_of(log_prob=[0.0, 0], advantage=[1.0, 1])
+        )
 
 
 @pytest.mark.parametrize("name", ["ESS", "loss_x", "total", "num_valid"])

@@ -111,3 +111,12 @@ def test_an_entropy_without_closed_form_is_unbiased_also_after_the_policy_moved(
     out = o.Objective(actor, terms=[o.EntropyTerm(1.0)])(batch)
     close(out["entropy"], 0.5 * math.log(2 * math.pi * math.e * 1.6**2), 0.01)
     close(torch.stack(grad(out, weights["loc"], weights["scale"])), [0, -1 / 0.8], 0.04)
+
+
+@pytest.mark.parametrize("wide", ["new", "value_target"])
+def test_float64_on_either_side_gives_a_float64_value_loss(wide):
+    batch = batch_of(
+        new=torch.tensor([1.5]), value_target=torch.tensor([2.0]), state_value=torch.tensor([1.0])
+    )
+    out = value_loss(coef=f64(2.0), clip=0.25)(batch.set(wide, batch[wide].double()))
+    same(out["total"], f64(1.125))
