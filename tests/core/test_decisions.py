@@ -272,3 +272,30 @@ def test_entries_on_two_devices_are_named():
 def test_a_batch_with_a_device_and_integer_entries_may_be_empty():
     setup = build_tokens()
     assert o.grpo(setup.actor)(setup.batch.to("cpu")[:0])["total"] == 0
+
+
+def test_text_beside_a_networks_inputs_is_left_alone():
+    critic = TensorDictModule(lambda group: group["inner", "x"], ["group"], ["state_value"])
+    batch = batch_of(value_target=[0.0, 0], collector={"mask": torch.tensor([1, 0])})
+    batch["group"] = {"inner": {"x": torch.tensor([2.0, math.nan])}, "name": "text"}
+    loss = o.Objective(None, terms=[o.ValueTerm(critic)])
+    close(loss(batch)["total"], 2)
+    assert loss(batch[:0])["total"] == 0
+
+
+def test_a_network_that_returns_no_tensor_is_named():
+    critic = TensorDictModule(lambda x: "text", ["x"], ["state_value"])
+    with pytest.raises(KeyError, match="must write a tensor"):
+        o.Objective(None, terms=[o.ValueTerm(critic)])(batch_of(x=[1.0], value_target=[1.0]))
+
+
+def test_a_plain_torch_module_is_not_taken_for_a_critic():
+    with pytest.raises(ValueError, match="must be a TensorDict module"):
+        o.ValueTerm(torch.nn.Linear(1, 1))
+
+
+def test_a_dtype_is_blamed_outside_autocast_and_float64_inside_it():
+    loss = o.Objective(None, terms=[o.ValueTerm(linear("x", "state_value", 1))])
+    for dtype, autocast in ((torch.bfloat16, False), (torch.float64, True)):
+        with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match=f"has dtype {dtype}"):
+            loss(batch_of(x=torch.ones(2, 5, dtype=dtype), value_target=[1.0, 1]))

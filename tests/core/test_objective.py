@@ -102,7 +102,7 @@ def test_everything_stays_on_the_device(kind, device):
         loss = o.gspo(
             setup.actor,
             clip=clip,
-            kl=o.KL(0.1),
+            kl=o.KL(torch.tensor(0.1)),
             correction=o.Correction(max_weight=2.0),
             filters=[o.LogProbError(1.3)],
         )

@@ -131,8 +131,10 @@ def test_an_actor_with_a_get_dist_of_its_own():
 
     batch = o.Rescore(Own())(batch_of(observation=[2.0], action=[3.0]))
     close(batch["action_log_prob"], [3 * math.log(2) - 2 - math.log(6)])
-    half = batch_of(observation=torch.tensor([2.0]).bfloat16(), action=torch.tensor([3]))
-    assert o.Rescore(Own())(half)["action_log_prob"].dtype is torch.float32
+    rounded = Own()
+    rounded.get_dist = lambda batch: D.Categorical(logits=batch["observation"])
+    half = batch_of(observation=torch.ones(1, 3).bfloat16(), action=torch.tensor([2]))
+    assert o.Rescore(rounded)(half)["action_log_prob"].dtype is torch.float32
 
 
 def test_a_module_that_writes_its_log_prob_may_also_have_a_get_dist():
@@ -224,3 +226,16 @@ def test_a_custom_log_prob_key_is_found():
         linear("observation", "logits", 4), ["logits"], distribution_class=D.Categorical, log_prob_key="mine"
     )
     assert "mine" in o.ppo(actor, None).in_keys
+
+
+def test_a_stored_action_that_later_heads_read_is_a_constant():
+    first, second = (
+        ProbabilisticTensorDictModule({"loc": loc, "scale": "scale"}, [key], distribution_class=D.Normal)
+        for loc, key in (("observation", "a"), ("shifted", "b"))
+    )
+    shift = TensorDictModule(lambda a, observation: a + observation, ["a", "observation"], ["shifted"])
+    actor = ProbabilisticTensorDictSequential(first, shift, second, return_composite=True)
+    stored, observation = torch.ones(1, requires_grad=True), torch.zeros(1, requires_grad=True)
+    batch = batch_of(observation=observation, scale=[1.0], a=stored, b=[3.0], advantage=[1.0])
+    out = o.Objective(actor, terms=[o.PolicyTerm(o.Reinforce())])(batch)
+    assert [g.item() for g in grad(out, stored, observation)] == [0, -3]
