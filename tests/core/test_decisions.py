@@ -299,3 +299,8 @@ def test_a_dtype_is_blamed_outside_autocast_and_float64_inside_it():
     for dtype, autocast in ((torch.bfloat16, False), (torch.float64, True)):
         with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match=f"has dtype {dtype}"):
             loss(batch_of(x=torch.ones(2, 5, dtype=dtype), value_target=[1.0, 1]))
+
+
+def test_counts_are_on_the_entries_device_when_the_batch_names_none():
+    batch = batch_of(log_prob=torch.zeros(2, device="meta"))
+    assert o.ppo(None, None).count(batch).decisions.is_meta
