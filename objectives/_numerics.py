@@ -50,3 +50,7 @@ def align(mask: Tensor, x: Tensor) -> Tensor:
 def same_but_for_ones(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Whether `shape` is `wanted`, followed by nothing but 1s."""
     return shape == wanted or shape == (*wanted, *(1,) * (len(shape) - len(wanted)))
+
+
+def add_up(parts: list[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])

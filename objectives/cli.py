@@ -32,9 +32,8 @@ _RECIPES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, print its result as a line of JSON, and return the exit status."""
-    logging.getLogger("torchrl").setLevel(
-        os.environ.get("RL_LOGGING_LEVEL", "WARNING")
-    )  # it prints to stdout
+    # TorchRL logs to stdout, which is for the result.
+    logging.getLogger("torchrl").setLevel(os.environ.get("RL_LOGGING_LEVEL", "WARNING"))
     try:
         arguments = _parser().parse_args(argv)
         result = arguments.command(arguments)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from objectives._keys import Key
 from objectives._numerics import clamp_log_ratio
+from objectives.scoring.modules import unchain
 from objectives.scoring.scorers import Scorer, Scores
-from objectives.scoring.workspace import Workspace, unchain
+from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 from objectives.view import BatchView
 

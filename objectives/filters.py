@@ -8,7 +8,7 @@ from torch import Tensor
 from objectives._checks import Scalar, check_number
 from objectives._keys import Key, as_key, missing, path
 from objectives._numerics import clamp_log_ratio, outside
-from objectives.layout import Layout, as_list
+from objectives.layout import Layout
 from objectives.metrics import Max, Mean, Metric, Min, Nothing, Sum
 from objectives.selection import Selection
 from objectives.view import BatchView
@@ -98,12 +98,12 @@ class LogProbError:
 
     def reads(self, layout: Layout) -> list[Key]:
         rewards = [] if self.threshold is None else [layout.reward]
-        return [layout.generation_log_prob, *_old_keys(layout), *rewards]
+        return [layout.generation_log_prob, *layout._old_keys(), *rewards]
 
     def __call__(self, view: BatchView, valid: Selection) -> FilterOutput:
         advice = "LogProbError compares joint log-probs: Rescore(actor, into=...) writes one."
         gap = view.log_prob(view.layout.generation_log_prob)
-        for key in _old_keys(view.layout):
+        for key in view.layout._old_keys():
             gap = gap - view.log_prob(key, advice)
         error = valid.sequence_mean(clamp_log_ratio(gap).abs().exp())
         too_far = outside(error, None, self.threshold)
@@ -113,7 +113,3 @@ class LogProbError:
         summaries = [kind(error, over) for over in (before, kept) for kind in (Max, Mean, Min)]
         metrics = [*summaries, Sum(too_far, before), Mean(correct, dropped)]
         return FilterOutput(~too_far, dict(zip(self.reports, metrics, strict=True)))
-
-
-def _old_keys(layout: Layout) -> list[Key]:
-    return as_list(layout.old_log_prob) or ["old_log_prob"]

@@ -86,6 +86,10 @@ class Layout:
             return [_IF_PRESENT["mask"], "shifted_valid"]  # TorchRL's GAE(shifted=True) writes the second
         return as_list(self.mask)
 
+    def _old_keys(self) -> list[Key]:
+        """Where the old log-probs are, when no distribution names keys of its own."""
+        return as_list(self.old_log_prob) or ["old_log_prob"]
+
     def _with_keys(self, **keys: Keys | None) -> Self:
         """A copy with other keys, named and understood as by TorchRL's `set_keys`."""
         defaults: dict[str, Any] = {

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from objectives import report
-from objectives._checks import check_part, check_type
+from objectives._checks import check_type
 from objectives._distributed import Group, sum_over, world_size
 from objectives._keys import Key
-from objectives._numerics import widen
+from objectives._parts import add_metrics, checked_filters, checked_terms, per_decision
 from objectives.decisions import Decisions
 from objectives.filters import Filter
 from objectives.layout import Keys, Layout, Steps, Tokens, as_list
 from objectives.metrics import Metric
 from objectives.reduction import Reducer, Totals, check_reduction
+from objectives.scoring.modules import unchain
 from objectives.scoring.scorers import scorer_for
-from objectives.scoring.workspace import unchain
 from objectives.selection import Selection
 from objectives.terms import Term
 from objectives.view import BatchView, device_of, stand_in
@@ -67,7 +67,7 @@ class Objective(LossModule):
         super().__init__()
         self._forward_pre_hooks.clear()  # LossModule's only warns about target networks, and slows each call
         check_reduction(reduction, length)
-        self._terms = _checked_terms(terms)
+        self._terms = checked_terms(terms)
         self.filters = checked_filters(filters)
         self.reduction = reduction
         self.length = length
@@ -95,8 +95,8 @@ class Objective(LossModule):
         losses = {}
         for term in self._terms:
             out = term(decisions)
-            losses[f"loss_{term.name}"] = reduce(_per_decision(term, out, view.shape), out.coef)
-            _add_metrics(metrics, out.metrics)
+            losses[f"loss_{term.name}"] = reduce(per_decision(term, out, view.shape), out.coef)
+            add_metrics(metrics, out.metrics)
         return report.report(losses, metrics, valid, totals)
 
     def count(self, batch: TensorDictBase, process_group: Group = None) -> Totals:
@@ -146,10 +146,10 @@ class Objective(LossModule):
         return ["total", *(f"loss_{term.name}" for term in self._terms), "num_valid", *reported]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "layout" or (name == "actor_network" and hasattr(self, "layout")):
-            self._plan(
-                **{"actor_network": self.actor_network, "layout": getattr(self, "layout", None), name: value}
-            )
+        if name == "layout":
+            self._plan(self.actor_network, value)
+        elif name == "actor_network" and hasattr(self, "layout"):
+            self._plan(value, self.layout)
         super().__setattr__(name, value)
 
     def _plan(self, actor_network: Any, layout: Any) -> None:
@@ -171,12 +171,14 @@ class Objective(LossModule):
         for keep in self.filters:
             out = keep(view, valid)
             valid = valid.only(out.keep)
-            _add_metrics(metrics, out.metrics)
+            add_metrics(metrics, out.metrics)
         return view, valid
 
     def _decisions(self, view: BatchView, valid: Selection) -> Decisions:
-        on_policy = any(getattr(term, "on_policy", False) for term in self._terms)
-        return Decisions(view, valid, self._scorer, self._trunk, on_policy)
+        return Decisions(view, valid, self._scorer, self._trunk, self._is_on_policy())
+
+    def _is_on_policy(self) -> bool:
+        return any(getattr(term, "on_policy", False) for term in self._terms)
 
     def _counts(self, batch: TensorDictBase) -> Tensor:
         _, valid = self._select(batch, {})
@@ -189,50 +191,3 @@ def unwrap(loss: Any) -> Objective:
         loss = loss._orig_mod if hasattr(loss, "_orig_mod") else loss.module
     check_type("loss", loss, Objective, "an Objective, such as ppo(actor, critic)")
     return loss
-
-
-def _checked_parts(name: str, parts: Any, example: str) -> tuple[Any, ...]:
-    if not isinstance(parts, Iterable) or isinstance(parts, str):
-        raise ValueError(f"{name} must be a list, such as [{example}], got a {type(parts).__name__}.")
-    parts = tuple(parts)
-    for part in parts:
-        check_part(f"Each of {name}", part, f"a part such as {example}")
-    return parts
-
-
-def checked_filters(filters: Sequence[Filter]) -> tuple[Filter, ...]:
-    return _checked_parts("filters", filters, 'Drop("mask_sample")')
-
-
-def _checked_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
-    checked = _checked_parts("terms", terms, "PolicyTerm(Clip(0.2))")
-    if not checked:
-        raise ValueError("terms is empty. Give at least one, such as PolicyTerm(Clip(0.2)).")
-    names = [getattr(term, "name", None) for term in checked]
-    for term, name in zip(checked, names, strict=True):
-        if not isinstance(name, str):
-            kind = type(term).__name__
-            raise ValueError(f"{kind} is not a term: it has no name. A surrogate goes into PolicyTerm(...).")
-        if names.count(name) > 1:
-            raise ValueError(f'Two terms would both write "loss_{name}". Give one another name.')
-    return checked
-
-
-def _per_decision(term: Term, out: Any, shape: torch.Size) -> Tensor:
-    loss = getattr(out, "loss", None)
-    if not isinstance(loss, Tensor) or loss.shape != shape:
-        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(out).__name__}"
-        raise ValueError(
-            f'The term "{term.name}" gave {found}, but must give TermOutput(loss) with one number per '
-            f"decision, {list(shape)}. Terms never reduce."
-        )
-    return widen(loss)
-
-
-def _add_metrics(metrics: dict[str, Metric], new: dict[str, Metric]) -> None:
-    for name, metric in new.items():
-        if not isinstance(metric, Metric):
-            raise ValueError(f'The metric "{name}" must be wrapped in Mean, Sum, Max or Min.')
-        if name in metrics or name.startswith("loss") or name in ("total", "num_valid"):
-            raise ValueError(f'The metric name "{name}" is taken, or starts with "loss". Choose another.')
-        metrics[name] = metric

@@ -9,11 +9,12 @@ from torch import nn
 
 from objectives._checks import Range, Scalar, check_number
 from objectives._keys import Key
+from objectives._parts import checked_filters
 from objectives.correction import Correction
 from objectives.filters import Drop, Filter
 from objectives.kl import KL
 from objectives.layout import Agents, Layout, Steps, Tokens
-from objectives.objective import Objective, checked_filters
+from objectives.objective import Objective
 from objectives.surrogates import CISPO, Clip
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
 

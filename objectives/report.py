@@ -7,6 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from objectives._distributed import Group, stack_over
+from objectives._numerics import add_up
 from objectives.metrics import (
     EffectiveSampleSize,
     ExplainedVariance,
@@ -32,8 +33,7 @@ def report(
     losses: dict[str, Tensor], metrics: dict[str, Metric], valid: Selection, totals: Totals | None
 ) -> TensorDictBase:
     """The output of one call. With `totals` it also carries the statistics that `merge` needs."""
-    first, *others = losses.values()
-    total = sum(others, first)
+    total = add_up(list(losses.values()))
     out = {"total": total, **losses}
     with torch.no_grad():
         count = _like(valid.count(), total)

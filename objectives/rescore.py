@@ -6,8 +6,9 @@ from torchrl.modules import set_recurrent_mode
 from objectives._keys import Key, as_key
 from objectives.batch_module import BatchModule
 from objectives.layout import Layout, Steps
+from objectives.scoring.modules import check_module
 from objectives.scoring.scorers import scorer_for
-from objectives.scoring.workspace import Workspace, check_module
+from objectives.scoring.workspace import Workspace
 from objectives.view import BatchView
 
 

@@ -143,6 +143,11 @@ class BatchView:
         per_decision = reward.shape == self.shape and self.has_sequences and self.shape[-1] > 1
         return decisions.sequence_sum(reward) if per_decision else reward
 
+    def _time_dim(self) -> int:
+        """The batch dimension named `"time"`, or else the last."""
+        names = self.batch.names
+        return names.index("time") if "time" in names else self.batch.ndim - 1
+
     def write(self, key: Key, value: Tensor) -> None:
         self.batch.set(self.layout._places(key)[0], value)
 

@@ -10,7 +10,8 @@ from objectives._numerics import align
 from objectives.advantages.scan import discounted_sum, shift_left
 from objectives.batch_module import BatchModule
 from objectives.layout import Keys, Steps
-from objectives.scoring.workspace import Workspace, check_module, keys_in, output_key, state_keys
+from objectives.scoring.modules import check_module, keys_in, output_key, state_keys
+from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 from objectives.view import BatchView
 
@@ -55,9 +56,7 @@ class GAE(BatchModule):
         self._declare(reads, [layout.advantage, layout.value_target])
 
     def _write(self, view: BatchView) -> None:
-        layout, real = self.layout, view.real()
-        names = view.batch.names
-        time = names.index("time") if "time" in names else view.batch.ndim - 1
+        layout, real, time = self.layout, view.real(), view._time_dim()
         reward, terminated = view.number(layout.reward), view.flag(layout.terminated)
         stops = view.flag(layout.done) | terminated
         if 0 in view.shape:

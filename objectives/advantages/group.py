@@ -163,7 +163,7 @@ class FlagUniformGroups(BatchModule):
     def _write(self, view: BatchView) -> None:
         keys = [self.layout.reward]
         groups = Groups(view, sample_rewards(view, keys), keys, self.process_group)
-        view.batch.set(self.key, groups.local(groups.sum(groups.above_lowest()) == 0))
+        view.batch.set(self.key, groups.local(groups.is_uniform()))
 
 
 def _divisor(groups: Groups, scale: str | None, eps: float) -> Tensor:

@@ -35,7 +35,7 @@ class Groups:
             _check_finite(table[:, 1:], names, place, "" if group is None else f" of rank {other}")
         table = torch.cat(tables).to(device)
         self.lengths, self.rewards = table[:, :1], table[:, 1:]
-        self._index = _numbered(ids).to(device)
+        self._index = numbered(ids).to(device)
         start = sum(len(place) for place in places[: rank(group)])
         self._mine = slice(start, start + len(rows))
 
@@ -53,6 +53,10 @@ class Groups:
             0, index, self.rewards, "amin", include_self=False
         )
         return self.rewards - lowest[self._index]
+
+    def is_uniform(self) -> Tensor:
+        """For each sample, whether all rewards of its group are equal."""
+        return self.sum(self.above_lowest()) == 0
 
     def centred(self) -> Tensor:
         shifted = self.above_lowest()
@@ -119,7 +123,7 @@ def _ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
     return ids.reshape(-1)[rows].cpu()
 
 
-def _numbered(ids: Sequence[Any]) -> Tensor:
+def numbered(ids: Sequence[Any]) -> Tensor:
     """Ids of any kind, from all ranks, as 0, 1, 2 and so on."""
     if isinstance(ids[0], Tensor):
         return torch.cat(list(ids)).unique(return_inverse=True)[1]

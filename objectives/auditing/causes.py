@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from objectives._keys import show
+from objectives._numerics import clamp_log_ratio
 from objectives._preserve import preserved
 from objectives.auditing.gap import TOLERANCE, Gap
 from objectives.auditing.report import Finding
 from objectives.auditing.token_causes import with_logits
 from objectives.layout import Tokens
 from objectives.scoring.heads import _Categorical, _OneHot, _TanhNormal
+from objectives.scoring.modules import state_keys
 from objectives.scoring.scores import ScoredHead
-from objectives.scoring.workspace import Workspace, state_keys
+from objectives.scoring.workspace import Workspace
 
 _HALVES = (torch.bfloat16, torch.float16)
 _EVAL = "Call .eval() on the actor for both acting and training, or take those layers out."
@@ -168,7 +170,7 @@ def truncation(gap: Gap) -> Finding | None:
 def stale_weights(gap: Gap) -> Finding | None:
     genuine = _stored_parameters_agree(gap)
     if genuine is None:  # true log-probs of any earlier policy give ratios that average 1
-        ratio = gap.values.clamp(-20, 20).exp()
+        ratio = clamp_log_ratio(gap.values).exp()
         genuine = bool((ratio.mean() - 1).abs() < 5 * ratio.std() / math.sqrt(len(ratio)))
     if not genuine:
         return None

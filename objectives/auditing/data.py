@@ -102,7 +102,7 @@ def groups(probe: Probe) -> Iterator[Finding]:
     )
     found = _groups(probe)
     if found is not None:
-        size, flat = found.local(found.size()), found.local(found.sum(found.above_lowest()) == 0)
+        size, flat = found.local(found.size()), found.local(found.is_uniform())
         # A minibatch cuts groups up, but then its advantages show that they had company.
         idle = size == 1 if advantage is None else (size == 1) & ~advantage.reshape(*size.shape, -1).any(-1)
         if idle.sum() > (size == 0).sum():  # masked rows may have left their mates alone
@@ -119,9 +119,8 @@ def groups(probe: Probe) -> Iterator[Finding]:
         yield Finding(
             "no_signal",
             f"{show(layout.advantage)} is 0 at all {int(probe.mask.sum())} valid decisions, "
-            "so the policy learns "
-            "nothing from this batch. The rewards of each group are probably all equal: check the reward "
-            "function, give partial credit, or sample more answers at a higher temperature.",
+            "so the policy learns nothing from this batch. The rewards of each group are probably all equal: "
+            "check the reward function, give partial credit, or sample more answers at a higher temperature.",
         )
 
 
@@ -145,8 +144,8 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
             yield Finding(
                 "positive_log_prob",
                 f"{show(key)} is above 0 at {probe.where(positive)}, which no token's log-prob can be. "
-                "It holds "
-                "probabilities, logits or negative log-likelihoods: store the log-softmax at each token.",
+                "It holds probabilities, logits or negative log-likelihoods: store the log-softmax at each "
+                "token.",
             )
     real, chosen = (part.dense(probe.mask.device) for part in (view.real(), view.decisions()))
     padding = view.flag(layout.token_mask) & real & ~chosen
@@ -154,10 +153,8 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
         yield Finding(
             "mask_values",
             f"{show(layout.token_mask)} is true at {int(padding.sum())} positions where "
-            f"{show(layout.attention_mask)} "
-            "is false, and those are not trained on. If the end token doubles as padding, "
-            "build both masks from "
-            "lengths, not from token ids.",
+            f"{show(layout.attention_mask)} is false, and those are not trained on. "
+            "If the end token doubles as padding, build both masks from lengths, not from token ids.",
         )
     reward = probe.stored(layout.reward)
     if reward is not None and reward.shape[:2] == view.shape and view.shape[1] > 1:
@@ -167,8 +164,6 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
             yield Finding(
                 "lost_reward",
                 f"In {int(lost.sum())} rows (first {int(lost.nonzero()[0])}), "
-                f"{show(layout.reward)} lies only on tokens "
-                "that the policy did not choose, where it is ignored. Store one reward per row, "
-                "or put it on the "
-                "last chosen token.",
+                f"{show(layout.reward)} lies only on tokens that the policy did not choose, where it is "
+                "ignored. Store one reward per row, or put it on the last chosen token.",
             )

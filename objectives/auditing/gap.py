@@ -60,13 +60,8 @@ class Gap:
 
     def size(self, a: Tensor, b: Tensor | None = None, where: Tensor | None = None) -> float:
         """The root mean square of `a - b`; by default `b` is what is stored."""
-        return (
-            (a - (self.stored if b is None else b))[self.mask if where is None else where]
-            .square()
-            .mean()
-            .sqrt()
-            .item()
-        )
+        difference = a - (self.stored if b is None else b)
+        return difference[self.mask if where is None else where].square().mean().sqrt().item()
 
     def is_closed_by(self, log_prob: Tensor, where: Tensor | None = None) -> bool:
         """Whether an experiment that gave `log_prob` took nearly all of the gap away."""

@@ -86,9 +86,8 @@ def kl_clamps(probe: Probe) -> Iterator[Finding]:
                 "kl_clamp",
                 f'A clamp of "{term.name}" binds at {probe.where(binds)}, where the penalty then has no '
                 f"gradient. Either input_clamp={term.kl.input_clamp} or output_clamp={term.kl.output_clamp} "
-                "is "
-                "too tight, or the other policy's log-probs were scored differently. Widen it, "
-                "or score them alike.",
+                "is too tight, or the other policy's log-probs were scored differently. "
+                "Widen it, or score them alike.",
             )
 
 

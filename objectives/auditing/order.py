@@ -16,21 +16,17 @@ def time_order(probe: Probe) -> Iterator[Finding]:
     """A shuffled batch is sound, unless its advantages were computed after the shuffle."""
     if not isinstance(probe.layout, Steps):
         return
-    names = probe.batch.names
-    time = names.index("time") if "time" in names else probe.batch.ndim - 1
+    time = probe.view._time_dim()
     jumps = _jumps(probe, probe.layout, time)
     if jumps is None or jumps.float().mean() < 0.4:
         return
-    if probe.stored(probe.layout.advantage) is None or _computed_in_this_order(
-        probe, probe.layout, jumps, time
-    ):
+    still_to_come = probe.stored(probe.layout.advantage) is None
+    if still_to_come or _computed_in_this_order(probe, probe.layout, jumps, time):
         yield Finding(
             "time_order",
             f"{jumps.float().mean():.0%} of the steps are not followed by their successor along dimension "
-            f"{time}, so "
-            "advantages computed on them are wrong. Run GAE on the rollout before it is shuffled, "
-            "with time as "
-            'the last dimension or the one named "time".',
+            f"{time}, so advantages computed on them are wrong. Run GAE on the rollout before it is "
+            'shuffled, with time as the last dimension or the one named "time".',
         )
 
 

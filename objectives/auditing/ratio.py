@@ -45,8 +45,7 @@ def first_ratio(probe: Probe) -> Iterator[Finding]:
 
 def _old_gaps(probe: Probe) -> list[Gap]:
     scorer, scores = probe.loss._scorer, probe.scores
-    on_policy = any(getattr(term, "on_policy", False) for term in probe.loss._terms)
-    if on_policy or all(probe.stored(key) is None for key in scorer.old_keys):
+    if probe.loss._is_on_policy() or all(probe.stored(key) is None for key in scorer.old_keys):
         return []
     keys = [getattr(scorer, "head_keys", {}).get(head.key) for head in scores.heads]
     if not keys or keys != [key for key in keys if key in scorer.old_keys]:

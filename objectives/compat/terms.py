@@ -8,11 +8,12 @@ from torchrl.modules import TanhNormal
 from torchrl.modules.distributions.utils import has_analytic_kl, sample_and_log_prob
 
 from objectives._keys import Key, path, with_suffix
+from objectives._numerics import add_up
 from objectives.decisions import Decisions
 from objectives.kl import KL
 from objectives.metrics import Max, Mean
 from objectives.scoring.heads import _TanhNormal
-from objectives.scoring.scores import ScoredHead, add_up
+from objectives.scoring.scores import ScoredHead
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, TermOutput, ValueTerm
 
 HEAD_ENTROPY = "composite_entropy/"

@@ -3,6 +3,7 @@
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
+from objectives._keys import missing
 from objectives.lm._readers import PAD, transformer_of
 from objectives.lm.token_scores import check_token_ids
 
@@ -38,8 +39,7 @@ def read_mask(batch: TensorDictBase, key: NestedKey, tokens_key: NestedKey) -> T
 def _read(batch: TensorDictBase, key: NestedKey) -> Tensor:
     value = batch.get(key, None)
     if value is None:
-        found = sorted(map(str, batch.keys(include_nested=True, leaves_only=True)))
-        raise KeyError(f'The batch has no "{key}", only {found}. Add it, or name the key that holds it.')
+        raise missing([key], batch, "Add it, or name the key that holds it.")
     if not isinstance(value, Tensor):
         raise ValueError(
             f'"{key}" must be a tensor, but is a {type(value).__name__}. '

@@ -7,6 +7,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from objectives.advantages.grouping import numbered
 from objectives.layout import Tokens
 
 
@@ -73,8 +74,7 @@ def _group_ids(rows: tuple[TensorDictBase, ...], key: NestedKey) -> Tensor:
     if rows[0].get(key, None) is None:
         raise KeyError(f"The batch has no {key!r}. Name the entry that a group's rows share with group_by=.")
     labels = [repr(label.tolist() if isinstance(label := row[key], Tensor) else label) for row in rows]
-    ids = {label: index for index, label in enumerate(dict.fromkeys(labels))}
-    return torch.tensor([ids[label] for label in labels])
+    return numbered([labels])
 
 
 def _need(row: TensorDictBase, key: NestedKey, advice: str) -> Tensor:

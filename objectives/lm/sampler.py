@@ -66,12 +66,8 @@ class TokenSampler(TensorDictModuleBase):
         if end_tokens is None:
             end_tokens = transformer_of(scorer.model).generation_config.eos_token_id
         self.end_tokens = [end_tokens] if isinstance(end_tokens, int) else list(end_tokens or ())
-        self.scorer, self.max_new_tokens, self.greedy, self.generator = (
-            scorer,
-            max_new_tokens,
-            greedy,
-            generator,
-        )
+        self.scorer, self.max_new_tokens = scorer, max_new_tokens
+        self.greedy, self.generator = greedy, generator
         self.in_keys = [prompt_key, prompt_mask_key]
         self.out_keys = [*scorer.in_keys, scorer.layout.generation_log_prob]
 

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from objectives._numerics import widen
 from objectives.layout import Tokens
 from objectives.lm._patches import without_dropout
 from objectives.lm._readers import PAD, CachedReader, Head, PlainReader, packed_columns
@@ -119,7 +120,7 @@ class TokenScorer(TensorDictModuleBase):
     def _log_softmax(self, logits: Tensor, keep: Tensor | None = None) -> Tensor:
         """The policy's log-probs `[N, V]`. Tokens in `keep` are never cut, so their ratio stays finite."""
         check_temperature(self.temperature)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) / self.temperature
+        logits = widen(logits) / self.temperature
         if self._truncates():
             cut = logits < _lowest_kept_logit(logits.detach(), self.top_k, self.top_p)
             if keep is not None:

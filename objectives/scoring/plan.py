@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 from objectives._keys import Key, join, missing, path, with_suffix
 from objectives.scoring.heads import Head, closed_form
-from objectives.scoring.workspace import Workspace, chained, keys_out, unchain
+from objectives.scoring.modules import chained, keys_out, unchain
+from objectives.scoring.workspace import Workspace
 
 Prepare = Callable[[Tensor], Tensor]
 _NO_PARAMETERS = (

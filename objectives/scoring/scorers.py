@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from objectives._keys import Key, show, show_all
-from objectives._numerics import align, constant, widen
+from objectives._numerics import add_up, align, constant, widen
 from objectives.layout import Agents, Layout, Steps, as_list
+from objectives.scoring.modules import check_module, keys_in, keys_out, unchain
 from objectives.scoring.plan import Draw, Prepare, plan
-from objectives.scoring.scores import NO_OLD_LOG_PROB, ScoredHead, add_up, fit_action, score_action
-from objectives.scoring.workspace import Workspace, check_module, keys_in, keys_out, unchain
+from objectives.scoring.scores import NO_OLD_LOG_PROB, ScoredHead, fit_action, score_action
+from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 
 
@@ -32,7 +33,7 @@ class WrittenScorer:
             raise ValueError("head_masks needs a probabilistic actor, whose heads can be told apart.")
         self.actor = actor
         self.stages: list[nn.Module | Draw] = [] if actor is None else list(unchain(actor))
-        self.old_keys = as_list(layout.old_log_prob) or ["old_log_prob"]
+        self.old_keys = layout._old_keys()
         self.in_keys = [layout.log_prob] if actor is None else keys_in(actor)
         self.parameter_keys: list[Key] = []
 

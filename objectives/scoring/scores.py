@@ -68,10 +68,6 @@ class ScoredHead:
         return k3(self.per_decision(self.log_prob) - self.per_decision(old.log_prob(self.action)))
 
 
-def add_up(parts: list[Tensor]) -> Tensor:
-    return sum(parts[1:], parts[0])
-
-
 def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:
     """A stored action of the wrong shape would broadcast, and be summed away as features."""
     if action.shape == shape:

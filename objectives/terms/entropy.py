@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from objectives._checks import Scalar, check_number
 from objectives._keys import Key, as_key, show, show_all
+from objectives._numerics import add_up
 from objectives.decisions import Decisions
 from objectives.layout import Layout
 from objectives.metrics import Mean, Metric
-from objectives.scoring.scores import add_up
 from objectives.terms.protocol import TermOutput
 
 

@@ -12,7 +12,7 @@ from objectives._numerics import within
 from objectives.decisions import Decisions
 from objectives.layout import Layout
 from objectives.metrics import ExplainedVariance
-from objectives.scoring.workspace import check_module, keys_in
+from objectives.scoring.modules import check_module, keys_in
 from objectives.terms.protocol import TermOutput
 
 _DISTANCES: dict[str, Callable[..., Tensor]] = {"l2": mse_loss, "l1": l1_loss, "smooth_l1": smooth_l1_loss}

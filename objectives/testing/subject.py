@@ -8,12 +8,12 @@ from tensordict import TensorDictBase, is_tensorclass
 from torch import Tensor, nn
 
 from objectives._keys import Key, path
+from objectives._numerics import add_up
 from objectives._preserve import preserved
 from objectives.layout import Layout, Steps
 from objectives.objective import Objective
+from objectives.scoring.modules import keys_in
 from objectives.scoring.scorers import scorer_for
-from objectives.scoring.scores import add_up
-from objectives.scoring.workspace import keys_in
 from objectives.view import BatchView
 
 POSITION = "_position"

@@ -1,18 +1,17 @@
 """Measuring a model by its likeliest answers to prompts that were kept out of training."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
+from objectives._distributed import Group, list_over, rank, world_size
 from objectives.recipes.grpo.config import GRPOConfig
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.grpo.task import load_reward, load_task, reporting_task_errors
-from objectives.recipes.run import RunError, choose_device, load_checkpoint
-from objectives.recipes.run.files import atomic_write
+from objectives.recipes.run import RunError, choose_device
+from objectives.recipes.run.checkpoint import require_checkpoint
+from objectives.recipes.run.files import atomic_write, json_bytes
 from objectives_envs.text import Example, Reward, exact_answer
 
 _ROWS_AT_ONCE = 32
@@ -26,12 +25,10 @@ class Exam:
         model: LanguageModel,
         examples: Sequence[Example],
         reward: Reward,
-        process_group: "dist.ProcessGroup | None" = None,
+        process_group: Group = None,
     ) -> None:
         self._model, self._examples, self._group = model, examples, process_group
-        self._rank, self._size = (
-            (0, 1) if process_group is None else (process_group.rank(), process_group.size())
-        )
+        self._rank, self._size = rank(process_group), world_size(process_group)
         batches = math.ceil(len(examples) / (_ROWS_AT_ONCE * self._size))
         self._env = model.env(
             examples,
@@ -46,17 +43,12 @@ class Exam:
 
     def take(self, answers_file: Path | None = None) -> float:
         """The mean reward of the answers that got one. The first rank writes them to `answers_file`."""
-        by_rank: list[Any] = [self._answer()] * self._size
-        if self._group is not None:
-            dist.all_gather_object(by_rank, by_rank[self._rank], self._group)
+        by_rank = list_over(self._answer(), self._group)
         found = {position: answer for answers in by_rank for position, answer in answers.items()}
         answers = [found[position] for position in range(len(self._examples))]
         if answers_file is not None and self._rank == 0:
             with atomic_write(answers_file) as file:
-                for answer in answers:
-                    file.write(
-                        json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-                    )
+                file.writelines(map(json_bytes, answers))
         rewards = [answer["reward"] for answer in answers if answer["reward"] is not None]
         return sum(rewards) / len(rewards) if rewards else math.nan
 
@@ -81,9 +73,7 @@ class Exam:
 def evaluate(config: GRPOConfig) -> dict[str, Any]:
     """Measure the model in the last checkpoint of the run folder ``config.out``."""
     assert config.out is not None
-    checkpoint = load_checkpoint(config.out)
-    if checkpoint is None:
-        raise RunError(f"{config.out} has no checkpoint yet.")
+    checkpoint = require_checkpoint(config.out)
     examples, reward = load_task(config).held_out, load_reward(config.reward)
     model = LanguageModel(config, choose_device(config.device))
     try:

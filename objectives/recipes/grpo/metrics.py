@@ -1,16 +1,14 @@
 """What the run folder records about a sampled batch."""
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives import KL
+from objectives._distributed import Group, sum_over
 
 
-def batch_metrics(
-    batch: TensorDictBase, step: int, kl: KL | None, process_group: dist.ProcessGroup | None
-) -> dict[str, Tensor]:
+def batch_metrics(batch: TensorDictBase, step: int, kl: KL | None, process_group: Group) -> dict[str, Tensor]:
     """Means over all ranks. With a `kl`, also the mean KL per token from the old policy to the reference."""
     rewarded, chosen = batch["next", "rewarded"], batch["token_mask"]
     samples = {
@@ -22,8 +20,7 @@ def batch_metrics(
     if kl is not None:
         samples["kl"] = kl(batch["old_log_prob"], batch["ref_log_prob"])[chosen & rewarded]
     sums = torch.tensor([[v.sum().item(), v.numel()] for v in samples.values()], device=chosen.device)
-    if process_group is not None:
-        dist.all_reduce(sums, group=process_group)
+    sums = sum_over(sums, process_group)
     metrics = {name: total / count for name, (total, count) in zip(samples, sums, strict=True)}
     metrics["num_unrewarded"] = (sums[1, 1] - sums[0, 1]).long()
     return metrics if kl is None else {**metrics, "kl_coef": kl.coef.clone()}

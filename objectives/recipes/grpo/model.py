@@ -29,7 +29,9 @@ class LanguageModel:
             )
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, trust_remote_code=False)
             if config.activation_checkpointing:
-                self.network.activation_checkpointing_enable()
+                # Transformers renamed the method within version 5.
+                renamed = getattr(self.network, "activation_checkpointing_enable", None)
+                (renamed or self.network.gradient_checkpointing_enable)()
         except Exception as error:  # the hub, the file formats and the architectures each raise their own
             raise RunError(f"cannot load --model {config.model}: {first_line(error)}") from error
         self.config, self.device = config, device

@@ -11,6 +11,7 @@ from torchrl.collectors import Collector
 
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.run import Run, choose_device
+from objectives.recipes.run.collectors import LEAN
 from objectives_envs.text import Example, Reward
 
 
@@ -48,8 +49,7 @@ class Rollouts:
 
     def _start_collector(self) -> Iterator[TensorDictBase]:
         sampler = self._model.sampler(generator=self._generator)
-        options = {"use_buffers": False, "track_traj_ids": False, "auto_register_policy_transforms": False}
-        return iter(Collector(self.env, sampler, frames_per_batch=self.env.batch_size[0], **options))
+        return iter(Collector(self.env, sampler, frames_per_batch=self.env.batch_size[0], **LEAN))
 
     def _sample(self, step: int, version: int) -> TensorDictBase:
         # With a seed for each step, a resumed run draws what the unbroken one would have drawn.

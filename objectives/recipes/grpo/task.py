@@ -1,4 +1,4 @@
-"""The prompts and the reward that the options name, and the environment that serves them."""
+"""The prompts and the reward that the options name."""
 
 import contextlib
 import importlib

@@ -3,13 +3,14 @@
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torchrl.data import TensorDictReplayBuffer
 
 from objectives import Objective, accumulate
 from objectives.recipes.grpo.compiling import compile_layers
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.run import GuardedStep, Run
+from objectives.recipes.run.epoch import summarize
+from objectives.recipes.run.ranks import replicate
 
 
 class Update:
@@ -21,9 +22,7 @@ class Update:
         self._model, self._config, self._loss = model, model.config, loss
         self._step = GuardedStep(optimizer, max_grad_norm=model.config.max_grad_norm)
         self.compile_seconds = round(compile_layers(model), 3) if model.config.compile else 0.0
-        self._replicated: Objective | DistributedDataParallel = loss
-        if run.process_group is not None:
-            self._replicated = DistributedDataParallel(loss, broadcast_buffers=False)
+        self._replicated = replicate(loss, run.process_group)
 
     def __call__(self, buffer: TensorDictReplayBuffer) -> dict[str, Tensor]:
         size = len(buffer) // self._config.minibatches
@@ -31,18 +30,9 @@ class Update:
             minibatches = [buffer.sample(size) for _ in range(self._config.minibatches)]
             outs = [self._train_on(minibatch) for minibatch in minibatches]
             self._step.check(self._loss, minibatches)
-        return {
-            name: _summary(name, torch.stack([out[name] for out in outs])) for name in outs[0].sorted_keys
-        }
+        return summarize(outs)
 
-    def _train_on(self, minibatch: TensorDictBase) -> TensorDictBase:
+    def _train_on(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         with self._model.autocast():
             out = accumulate(self._replicated, minibatch, max_tokens=self._config.micro_batch_tokens)
-        return out.set("grad_norm", self._step(out["total"]))
-
-
-def _summary(name: str, by_minibatch: Tensor) -> Tensor:
-    kind = name.partition("_")[0]
-    if kind in ("max", "min"):
-        return by_minibatch.max() if kind == "max" else by_minibatch.min()
-    return by_minibatch.sum() if kind == "num" else by_minibatch.mean()
+        return {**out, "grad_norm": self._step(out["total"])}

@@ -20,10 +20,8 @@ from objectives.recipes.ppo.parts import build_env
 from objectives.recipes.ppo.policy import Policy
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
+from objectives.recipes.run.collectors import LEAN
 from objectives.recipes.run.errors import first_line
-
-# The done flags say where trajectories end; ids would make the host wait for the device at each step.
-_LEAN = {"track_traj_ids": False, "use_buffers": False, "auto_register_policy_transforms": False}
 
 
 class LocalCollection:
@@ -32,7 +30,7 @@ class LocalCollection:
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Policy) -> None:
         self._env = env
         self._start = functools.partial(
-            Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **_LEAN
+            Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **LEAN
         )
         self._rollouts = iter(self._start())
 
@@ -132,7 +130,7 @@ class RayCollection(WorkerCollection):
                 frames_per_batch=self._config.frames_per_batch,
                 total_frames=torch.iinfo(torch.int64).max,
                 device="cpu",
-                collector_kwargs=[dict(_LEAN) for _ in env_makers],
+                collector_kwargs=[dict(LEAN) for _ in env_makers],
                 remote_configs={"num_cpus": 1},
                 weight_updater=updater,
             )

@@ -14,7 +14,8 @@ from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.networks import make_actor
 from objectives.recipes.ppo.parts import build_env, build_policy
 from objectives.recipes.ppo.policy import Policy
-from objectives.recipes.run import RunError, choose_device, load_checkpoint
+from objectives.recipes.run import RunError, choose_device
+from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.files import read_json
 
 _MAX_EPISODE_STEPS = 10_000  # some environments have no limit of their own
@@ -52,9 +53,7 @@ def load_policy(folder: str | Path, *, device: str = "cpu") -> Policy:
     """The policy in a run's last checkpoint. It maps raw observations to actions."""
     folder = Path(folder)
     config = PPOConfig.from_json(read_json(folder / "config.json"))
-    checkpoint = load_checkpoint(folder)
-    if checkpoint is None:
-        raise RunError(f"{folder} has no checkpoint yet.")
+    checkpoint = require_checkpoint(folder)
     with contextlib.closing(build_env(config, num_envs=1, device=choose_device(device))) as env:
         policy = build_policy(
             config, env, make_actor(env, hidden=config.hidden, tanh=config.tanh, bf16=config.bf16)

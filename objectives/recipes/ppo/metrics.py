@@ -1,20 +1,19 @@
 """What the run folder records about a rollout."""
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from objectives._distributed import Group, sum_over
 
-def rollout_metrics(rollout: TensorDictBase, process_group: dist.ProcessGroup | None) -> dict[str, Tensor]:
+
+def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, Tensor]:
     """The mean return of the episodes that ended (NaN if none did) and the steps' age, over all ranks."""
     ended, age = rollout["next", "done"], rollout["policy_age"]
     fresh = rollout.get(("collector", "mask"), torch.ones_like(age, dtype=torch.bool))
     returns = torch.where(ended, rollout["next", "episode_return"], 0.0)
     sums = torch.stack([returns.sum(), ended.sum(), age.sum(), fresh.sum(), (~fresh).sum()])
-    if process_group is not None:
-        dist.all_reduce(sums, group=process_group)
-    total_return, episodes, total_age, kept, dropped = sums
+    total_return, episodes, total_age, kept, dropped = sum_over(sums, process_group)
     return {
         "return": total_return / episodes,
         "episodes": episodes.long(),

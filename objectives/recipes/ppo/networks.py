@@ -32,9 +32,8 @@ def make_actor(
     """A tanh MLP on ``observation``, with a head for each leaf of the action spec. Agents share it.
 
     Args:
-        tanh: Squash bounded actions with a tanh. Otherwise they are Gaussian, and the environment must clip
-        them,
-            as those of `objectives_envs` do.
+        tanh: Squash bounded actions with a tanh. Otherwise they are Gaussian, and the environment must
+            clip them, as those of `objectives_envs` do.
         bf16: Run the hidden layers under bfloat16 autocast. The heads stay in float32.
 
     >>> from objectives_envs import make_env
@@ -143,10 +142,8 @@ class _Critic(TensorDictModuleBase):
         self.in_keys, self.out_keys = [agent_key(env, "observation")], [agent_key(env, "state_value")]
         shape = env.observation_spec[self.in_keys[0]].shape
         values = shape[-2] if central else 1
-        self.trunk, self.layer = (
-            _trunk(values * shape[-1], hidden, bf16),
-            linear(hidden[-1], values, gain=1.0),
-        )
+        self.trunk = _trunk(values * shape[-1], hidden, bf16)
+        self.layer = linear(hidden[-1], values, gain=1.0)
         self.central = central
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

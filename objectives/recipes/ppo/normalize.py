@@ -5,22 +5,14 @@ learner, which is far cheaper and keeps every rank and worker on the same statis
 """
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from objectives._distributed import Group, sum_over, world_size
 from objectives.recipes.ppo.networks import agent_key
 
 _CLIP = 10.0
-
-
-def mean_over_ranks(value: Tensor, process_group: dist.ProcessGroup | None) -> Tensor:
-    """The mean of `value` over the ranks, in place. Without a group, `value` itself."""
-    if process_group is not None:
-        dist.all_reduce(value, group=process_group)
-        value /= process_group.size()
-    return value
 
 
 class Normalizer(nn.Module):
@@ -44,12 +36,12 @@ class Normalizer(nn.Module):
         return (values * (self.variance + 1e-8).rsqrt_()).clamp_(-_CLIP, _CLIP)
 
     @torch.no_grad()
-    def update(self, values: Tensor, process_group: dist.ProcessGroup | None = None) -> None:
+    def update(self, values: Tensor, process_group: Group = None) -> None:
         """Merge in the moments of `values`, of which every rank has equally many (Chan et al., 1979)."""
-        values = values.reshape(-1, len(self.mean))
-        mean = mean_over_ranks(values.mean(0), process_group)
-        variance = mean_over_ranks((values - mean).square().mean(0), process_group)
-        added = len(values) * (1 if process_group is None else process_group.size())
+        values, ranks = values.reshape(-1, len(self.mean)), world_size(process_group)
+        mean = sum_over(values.mean(0), process_group) / ranks
+        variance = sum_over((values - mean).square().mean(0), process_group) / ranks
+        added = len(values) * ranks
         share = added / self.count.add_(added)
         self.variance.lerp_(variance, share).add_(share * (1 - share) * (mean - self.mean).square())
         self.mean.lerp_(mean, share)
@@ -65,7 +57,7 @@ class RewardScaler(nn.Module):
         self.gamma, self.returns = gamma, Normalizer(1)
         self.register_buffer("discounted", torch.zeros(shape))
 
-    def forward(self, reward: Tensor, done: Tensor, process_group: dist.ProcessGroup | None = None) -> Tensor:
+    def forward(self, reward: Tensor, done: Tensor, process_group: Group = None) -> Tensor:
         """Update the statistics with a rollout's rewards, ``[envs, time, ...]``, and return them scaled."""
         decay = (self.gamma * ~done).reshape(*done.shape[:2], *[1] * (reward.ndim - 2))
         carried, returns = self.discounted, []
@@ -80,8 +72,7 @@ class RewardScaler(nn.Module):
 class NormalizeRollout(nn.Module):
     """Normalises a rollout's observations and rewards in place, and learns from them. None skips either.
 
-    Observations are normalised first and learnt from afterwards, so they are the very ones that the policy
-    saw.
+    Observations are normalised first and learnt from afterwards, so they are those that the policy saw.
     """
 
     def __init__(
@@ -89,7 +80,7 @@ class NormalizeRollout(nn.Module):
         env: EnvBase,
         observations: Normalizer | None,
         rewards: RewardScaler | None,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: Group = None,
     ) -> None:
         super().__init__()
         self.observations, self.rewards, self._process_group = observations, rewards, process_group

@@ -1,13 +1,11 @@
 """The epochs of one PPO update. Every collector, and any number of ranks, goes through this one class."""
 
-import inspect
 import time
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torchrl.data import TensorDictReplayBuffer
 
 from objectives import Objective, accumulate
@@ -16,6 +14,8 @@ from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.tracing import Step, Traced
 from objectives.recipes.run import GuardedStep, Run
 from objectives.recipes.run.compiler import can_compile
+from objectives.recipes.run.epoch import summarize
+from objectives.recipes.run.ranks import replicate
 
 
 class Update:
@@ -37,7 +37,7 @@ class Update:
         self._config, self._loss, self._weights = config, loss, weights
         self._guard = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
         self._alone = run.process_group is None
-        self._forward: Any = loss if self._alone else _replicate(loss, run)
+        self._forward: Any = replicate(loss, run.process_group)
         self._reporting_step: Step = self._step
         self._quiet_step: Step = self._step
         compile = config.compile and can_compile(run.device)
@@ -58,8 +58,7 @@ class Update:
             minibatches = buffer.sample(len(buffer)).exclude("index").split(self._config.minibatch_size)
             outs = [self._take(step, minibatch) for minibatch in minibatches]
             self._guard.check(self._loss, minibatches)  # the epoch's only wait for the device
-        columns = {name: torch.stack([out[name] for out in outs]) for name in sorted(outs[0])}
-        return {name: v.sum() if name.startswith("num_") else v.mean() for name, v in columns.items()}
+        return summarize(outs)
 
     def _step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         if self._alone:
@@ -82,10 +81,3 @@ class Update:
         self.compile_seconds += time.perf_counter() - start
         self._warm.add((step, minibatch.shape))
         return out
-
-
-def _replicate(loss: Objective, run: Run) -> DistributedDataParallel:
-    """Buffers are equal on all ranks already, so DDP need not send them. Its option for that was renamed."""
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(loss, process_group=run.process_group, **no_buffers)

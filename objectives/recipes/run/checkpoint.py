@@ -51,6 +51,14 @@ def load_checkpoint(folder: Path, *, set_aside_damaged: bool = False) -> dict[st
     return None
 
 
+def require_checkpoint(folder: Path) -> dict[str, Any]:
+    """`load_checkpoint`, for a caller that has no use for a run without one."""
+    state = load_checkpoint(folder)
+    if state is None:
+        raise RunError(f"{folder} has no checkpoint yet.")
+    return state
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
         # torch.load does not look at the archive's checksums, and would accept flipped bits in the weights.

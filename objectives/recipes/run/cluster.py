@@ -14,9 +14,8 @@ from objectives.recipes.run.errors import RunError, first_line
 def ray_cluster(address: str | None, *, cpus: int) -> Iterator[None]:
     """Be connected to a cluster with at least `cpus` CPUs. A connection that the caller has made is kept."""
     if address is None:
-        os.environ.setdefault(
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"
-        )  # on any system: listen on loopback only
+        # Despite its name, this makes Ray listen on loopback only on any system.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = require("ray", "ray")
     with contextlib.ExitStack() as connection:

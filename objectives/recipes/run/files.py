@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""A run folder's files, written so that a crash or a full disk leaves the old one whole."""
 
 import contextlib
 import json
@@ -42,11 +42,16 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             partial.unlink(missing_ok=True)
 
 
+def json_bytes(record: Mapping[str, Any], indent: int | None = None) -> bytes:
+    """`record` and a line end, in UTF-8. Text stays readable, and half a character becomes its escape."""
+    return json.dumps(record, indent=indent, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
     """Write a flat record. JSON has no NaN or infinity, so they become null."""
     record = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     with atomic_write(path) as file:
-        file.write(json.dumps(record, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        file.write(json_bytes(record, indent=2))
 
 
 def read_json(path: Path) -> dict[str, Any]:

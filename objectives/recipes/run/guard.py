@@ -73,6 +73,5 @@ class GuardedStep:
         advice = causes[0] if causes else "The batch itself is finite."
         raise RunError(
             "the loss or its gradient is not finite, so the step was skipped and nothing was saved. "
-            f"{advice} "
-            "If training has diverged, lower --lr."
+            f"{advice} If training has diverged, lower --lr."
         )

@@ -1,11 +1,15 @@
 """The processes of a run: one, or as many as ``torchrun`` started."""
 
+import inspect
 import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from objectives._distributed import Group, list_over, rank, world_size
 from objectives.recipes.run.errors import RunError, first_line
 
 
@@ -23,6 +27,16 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def replicate(loss: nn.Module, group: Group) -> nn.Module:
+    """`loss`, wrapped in DDP if there are several ranks."""
+    if group is None:
+        return loss
+    # Buffers are equal on all ranks already, so DDP need not send them. Its option for that was renamed.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(loss, process_group=group, **no_buffers)
+
+
 class Ranks:
     """Joins the other processes, if there are any. `group` is None for a process on its own."""
 
@@ -34,15 +48,11 @@ class Ranks:
         if self._joined:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         self.group = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
-        self.rank = 0 if self.group is None else dist.get_rank()
-        self.size = 1 if self.group is None else dist.get_world_size()
+        self.rank, self.size = rank(self.group), world_size(self.group)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in the order of the ranks, on every rank."""
-        values = [value] * self.size
-        if self.group is not None:
-            dist.all_gather_object(values, value, self.group)
-        return values
+        return list_over(value, self.group)
 
     def largest(self, *values: int) -> list[int]:
         """The largest of each value over the ranks: how they agree to save or to stop."""

@@ -1,9 +1,7 @@
 """One run of a recipe, from its folder's creation to its summary."""
 
 import contextlib
-import itertools
 import random
-import shlex
 import signal
 import time
 from collections.abc import Mapping
@@ -11,21 +9,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar
 
-import filelock
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState, StopOnSignal
 
 from objectives import audit
-from objectives.recipes.run.checkpoint import LATEST, load_checkpoint, save_checkpoint
+from objectives.recipes.run.checkpoint import load_checkpoint, save_checkpoint
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import Interrupted, RunError, first_line, note
-from objectives.recipes.run.files import atomic_write, reporting_write_errors, write_json
+from objectives.recipes.run.files import atomic_write, write_json
+from objectives.recipes.run.folder import locked, new_folder_name, refuse_taken, resume_command
 from objectives.recipes.run.ranks import Ranks, choose_device
 from objectives.recipes.run.report import Report
 
-_RUN_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", LATEST)
 _Closable = TypeVar("_Closable", bound=Any)
 
 
@@ -69,11 +66,11 @@ class Run:
 
     def __enter__(self) -> Self:
         if not self._resume and self.config.out is not None:
-            _refuse_taken(self.config.out)
+            refuse_taken(self.config.out)
         self._ranks = Ranks(self.device)
         self._cleanup.callback(self._ranks.leave)
         self.rank, self.world_size, self.process_group = self._ranks.rank, self._ranks.size, self._ranks.group
-        self.path: Path = self._ranks.gather(self.config.out or _new_folder_name(self.config.recipe))[0]
+        self.path: Path = self._ranks.gather(self.config.out or new_folder_name(self.config.recipe))[0]
         _seed_everything(self.config.seed)  # the same on all ranks, which so build the same networks
         return self
 
@@ -95,7 +92,7 @@ class Run:
     @property
     def how_to_resume(self) -> str:
         """The last sentence of a message that ends the run."""
-        return f"Continue with: objectives resume {shlex.quote(str(self.path))}"
+        return f"Continue with: {resume_command(self.path)}"
 
     def closing(self, resource: _Closable) -> _Closable:
         """Return `resource`, and call its ``close`` when the run ends, however it ends."""
@@ -174,14 +171,9 @@ class Run:
         return round(time.monotonic() - self._started_at, 3)
 
     def _claim_folder(self) -> None:
-        with reporting_write_errors(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._cleanup.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
-            except filelock.Timeout:
-                raise RunError(f"another process is training in {self.path}. Stop it first.") from None
+        self._cleanup.enter_context(locked(self.path))
         if not self._resume:
-            _refuse_taken(self.path)  # again: it may have been taken while the recipe was being built
+            refuse_taken(self.path)  # again: it may have been taken while the recipe was being built
             write_json(self.path / "config.json", {**self.config.to_json(), "out": str(self.path.resolve())})
 
     def _checkpoint(self) -> None:
@@ -222,20 +214,3 @@ def _seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-def _new_folder_name(recipe: str) -> Path:
-    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{recipe}-{n}")).exists())
-
-
-def _refuse_taken(folder: Path) -> None:
-    with reporting_write_errors(folder):
-        if folder.exists() and not folder.is_dir():
-            raise RunError(f"--out {folder} is a file. Name a folder.")
-        taken = [name for name in _RUN_FILES if (folder / name).exists()]
-    if taken:
-        resume = f"objectives resume {shlex.quote(str(folder))}"
-        advice = (
-            f"Choose another --out, or use: {resume}" if "config.json" in taken else "Choose another --out."
-        )
-        raise RunError(f"{folder} already holds a run ({taken[0]}). {advice}")
