@@ -53,4 +53,7 @@ def same_but_for_ones(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def add_up(parts: list[Tensor]) -> Tensor:
-    return sum(parts[1:], parts[0])
+    total = parts[0]
+    for part in parts[1:]:
+        total = total + part
+    return total

@@ -9,7 +9,6 @@ from torch import Tensor
 from objectives._checks import check_part
 from objectives._numerics import widen
 from objectives.filters import Filter
-from objectives.metrics import Metric
 from objectives.terms import Term
 
 
@@ -49,12 +48,3 @@ def per_decision(term: Term, out: Any, shape: torch.Size) -> Tensor:
             f"decision, {list(shape)}. Terms never reduce."
         )
     return widen(loss)
-
-
-def add_metrics(metrics: dict[str, Metric], new: dict[str, Metric]) -> None:
-    for name, metric in new.items():
-        if not isinstance(metric, Metric):
-            raise ValueError(f'The metric "{name}" must be wrapped in Mean, Sum, Max or Min.')
-        if name in metrics or name.startswith("loss") or name in ("total", "num_valid"):
-            raise ValueError(f'The metric name "{name}" is taken, or starts with "loss". Choose another.')
-        metrics[name] = metric

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from objectives._keys import Key
 from objectives._numerics import clamp_log_ratio
+from objectives.scoring.joint import JointScorer
 from objectives.scoring.modules import unchain
-from objectives.scoring.scorers import Scorer, Scores
+from objectives.scoring.scorers import Scorer
+from objectives.scoring.scores import Scores
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 from objectives.view import BatchView
@@ -24,7 +26,12 @@ class Decisions:
     """
 
     def __init__(
-        self, view: BatchView, valid: Selection, scorer: Scorer, trunk: Sequence[nn.Module], on_policy: bool
+        self,
+        view: BatchView,
+        valid: Selection,
+        scorer: Scorer | JointScorer,
+        trunk: Sequence[nn.Module],
+        on_policy: bool,
     ) -> None:
         self.layout = view.layout
         self._view = view
@@ -47,9 +54,7 @@ class Decisions:
         """The same before the update: a constant."""
         if "old" not in self._known:
             scores = self._scores()
-            self._known["old"] = (
-                scores.log_prob.detach() if self._on_policy else self._scorer.old_log_prob(scores)
-            )
+            self._known["old"] = scores.log_prob.detach() if self._on_policy else scores.old_log_prob()
         return self._known["old"]
 
     @property
@@ -74,13 +79,17 @@ class Decisions:
         """A stored log-prob, which must be per decision, as a constant."""
         return self._valid.blank(self._view.log_prob(key))
 
+    def entropy(self) -> Tensor:
+        """The live entropy, summed over heads."""
+        return self._scores().entropy(lambda: self.ratio)
+
     def entropies(self) -> dict[Key, Tensor]:
         """The live entropy of each head, by action key."""
-        return self._scorer.entropies(self._scores(), lambda: self.ratio)
+        return self._scores().entropies(lambda: self.ratio)
 
     def exact_kl(self) -> Tensor:
         """KL(old ‖ live) from the stored distribution parameters, summed over heads."""
-        return torch.zeros_like(self.log_prob) if self._on_policy else self._scorer.exact_kl(self._scores())
+        return torch.zeros_like(self.log_prob) if self._on_policy else self._scores().exact_kl()
 
     def value(self, critic: nn.Module) -> Tensor:
         """The live output of `critic`. A trunk that it shares with the actor runs once."""

@@ -9,20 +9,20 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from objectives import report
 from objectives._checks import check_type
 from objectives._distributed import Group, sum_over, world_size
 from objectives._keys import Key
-from objectives._parts import add_metrics, checked_filters, checked_terms, per_decision
+from objectives._parts import checked_filters, checked_terms, per_decision
 from objectives.decisions import Decisions
 from objectives.filters import Filter
 from objectives.layout import Keys, Layout, Steps, Tokens, as_list
-from objectives.metrics import Metric
 from objectives.reduction import Reducer, Totals, check_reduction
+from objectives.report import Report, merge
+from objectives.scoring.joint import joint_scorer
 from objectives.scoring.modules import unchain
 from objectives.scoring.scorers import scorer_for
 from objectives.selection import Selection
-from objectives.terms import Term
+from objectives.terms import PolicyTerm, Term
 from objectives.view import BatchView, device_of, stand_in
 
 
@@ -86,18 +86,17 @@ class Objective(LossModule):
         """
         if totals is not None:
             check_type("totals", totals, Totals, "what loss.count(batch) returned")
-        metrics: dict[str, Metric] = {}
-        view, valid = self._select(batch, metrics)
+        report = Report()
+        view, valid = self._select(batch, report)
         key = self.layout.weight
         weight = view.number(key) if key is not None and view._has(key) else None
         reduce = Reducer(self.reduction, self.length, valid, weight, totals)
         decisions = self._decisions(view, valid)
-        losses = {}
         for term in self._terms:
             out = term(decisions)
-            losses[f"loss_{term.name}"] = reduce(per_decision(term, out, view.shape), out.coef)
-            add_metrics(metrics, out.metrics)
-        return report.report(losses, metrics, valid, totals)
+            report.losses[f"loss_{term.name}"] = reduce(per_decision(term, out, view.shape), out.coef)
+            report.add_metrics(out.metrics)
+        return report.output(valid, totals)
 
     def count(self, batch: TensorDictBase, process_group: Group = None) -> Totals:
         """The denominators of `batch`, or of all ranks' batches together. Runs no network."""
@@ -106,7 +105,7 @@ class Objective(LossModule):
 
     def merge(self, outs: Iterable[TensorDictBase], process_group: Group = None) -> TensorDictBase:
         """The output of the whole batch, from those of its parts on this rank or on all."""
-        return report.merge(list(outs), process_group)
+        return merge(list(outs), process_group)
 
     def set_keys(self, **keys: Keys | None) -> None:
         """Replace keys of this loss's layout, by the layout's names or by TorchRL's.
@@ -156,14 +155,17 @@ class Objective(LossModule):
         """Work out once what depends only on the actor and the layout."""
         check_type("layout", layout, Layout, "Steps(), Agents() or Tokens()")
         self._scorer = scorer_for(actor_network, layout)
+        # The fast path gives only sums over the heads, so such a term would have them scored twice.
+        apart = any(getattr(term, "_tells_heads_apart", False) for term in self._terms)
+        self._fastest_scorer = (None if apart else joint_scorer(self._scorer)) or self._scorer
         critic = [] if self.critic_network is None else unchain(self.critic_network)
         pairs = zip(critic, self._scorer.stages, strict=False)
         self._trunk = tuple(module for module, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
 
-    def _select(self, batch: TensorDictBase, metrics: dict[str, Metric]) -> tuple[BatchView, Selection]:
+    def _select(self, batch: TensorDictBase, report: Report | None = None) -> tuple[BatchView, Selection]:
         """The decisions to train on: chosen, not masked, and kept by every filter."""
         view = BatchView(batch, self.layout)
-        if 0 in batch.shape:
+        if 0 in batch.batch_size:
             view = BatchView(stand_in(batch, self.layout), self.layout)
             valid = view.decisions().only(torch.zeros((), dtype=torch.bool, device=device_of(batch)))
         else:
@@ -171,17 +173,18 @@ class Objective(LossModule):
         for keep in self.filters:
             out = keep(view, valid)
             valid = valid.only(out.keep)
-            add_metrics(metrics, out.metrics)
+            if report is not None:
+                report.add_metrics(out.metrics)
         return view, valid
 
     def _decisions(self, view: BatchView, valid: Selection) -> Decisions:
-        return Decisions(view, valid, self._scorer, self._trunk, self._is_on_policy())
+        return Decisions(view, valid, self._fastest_scorer, self._trunk, self._is_on_policy())
 
     def _is_on_policy(self) -> bool:
-        return any(getattr(term, "on_policy", False) for term in self._terms)
+        return any(isinstance(term, PolicyTerm) and term.on_policy for term in self._terms)
 
     def _counts(self, batch: TensorDictBase) -> Tensor:
-        _, valid = self._select(batch, {})
+        _, valid = self._select(batch)
         return torch.stack([part.dense(device_of(batch)).sum() for part in (valid, valid.of_sequences())])
 
 

@@ -58,8 +58,4 @@ class Reducer:
             shares = values.new_full(values.shape, self.scale * coef / self.count)
         if self.weight is not None:
             shares = (shares * self.weight).to(values.dtype)
-        return _flat(self.valid.blank(values)).dot(_flat(shares))
-
-
-def _flat(x: Tensor) -> Tensor:
-    return x if x.ndim == 1 else x.reshape(-1)
+        return self.valid.blank(values).flatten().dot(shares.flatten())

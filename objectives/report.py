@@ -29,38 +29,50 @@ _KINDS = {
 _CARRIED = "_part:"
 
 
-def report(
-    losses: dict[str, Tensor], metrics: dict[str, Metric], valid: Selection, totals: Totals | None
-) -> TensorDictBase:
-    """The output of one call. With `totals` it also carries the statistics that `merge` needs."""
-    total = add_up(list(losses.values()))
-    out = {"total": total, **losses}
-    with torch.no_grad():
-        count = _like(valid.count(), total)
-        if totals is not None:
-            shares = {name: loss / totals.world_size for name, loss in out.items()}
-            for name, share in {**shares, "num_valid": count}.items():
-                out[f"{_CARRIED}Sum:{name}"] = _like(share, total).reshape(1)
-        out["num_valid"] = count
-        for name, stats in _statistics(metrics, valid, total).items():
-            out[name] = metrics[name]._value(stats)
+class Report:
+    """The reduced terms and the metrics of one call, by name."""
+
+    def __init__(self) -> None:
+        self.losses: dict[str, Tensor] = {}
+        self.metrics: dict[str, Metric] = {}
+
+    def add_metrics(self, metrics: dict[str, Metric]) -> None:
+        for name, metric in metrics.items():
+            if not isinstance(metric, Metric):
+                raise ValueError(f'The metric "{name}" must be wrapped in Mean, Sum, Max or Min.')
+            if name in self.metrics or name.startswith("loss") or name in ("total", "num_valid"):
+                raise ValueError(f'The metric name "{name}" is taken, or starts with "loss". Choose another.')
+            self.metrics[name] = metric
+
+    def output(self, valid: Selection, totals: Totals | None) -> TensorDictBase:
+        """The named scalars. With `totals` they also carry the statistics that `merge` needs."""
+        total = add_up(list(self.losses.values()))
+        out = {"total": total, **self.losses}
+        with torch.no_grad():
+            count = _like(valid.count(), total)
             if totals is not None:
-                kind = next(label for label, known in _KINDS.items() if isinstance(metrics[name], known))
-                out[f"{_CARRIED}{kind}:{name}"] = torch.stack([_like(each, total) for each in stats])
-    # These are all scalars, so the constructor's checks would only cost time.
-    return TensorDict._new_unsafe(out, batch_size=torch.Size(), nested=False)
+                shares = {name: loss / totals.world_size for name, loss in out.items()}
+                for name, share in {**shares, "num_valid": count}.items():
+                    out[f"{_CARRIED}Sum:{name}"] = _like(share, total).reshape(1)
+            out["num_valid"] = count
+            for name, stats in self._statistics(valid, total).items():
+                metric = self.metrics[name]
+                out[name] = metric._value(stats)
+                if totals is not None:
+                    kind = next(label for label, known in _KINDS.items() if isinstance(metric, known))
+                    out[f"{_CARRIED}{kind}:{name}"] = torch.stack([_like(each, total) for each in stats])
+        return TensorDict(out, batch_size=())
 
-
-def _statistics(metrics: dict[str, Metric], valid: Selection, like: Tensor) -> dict[str, list]:
-    found, together = {}, {}
-    for name, metric in metrics.items():
-        if not isinstance(metric, Mean):
-            found[name] = [metric._measure(_like(metric.values, like), metric.over or valid)]
-        elif metric.over is None:
-            together[name] = metric
-        else:
-            found.update(moments({name: metric}, metric.over, like.dtype))
-    return {**moments(together, valid, like.dtype), **found} if together else found
+    def _statistics(self, valid: Selection, like: Tensor) -> dict[str, list]:
+        found, together = {}, {}
+        for name, metric in self.metrics.items():
+            if not isinstance(metric, Mean):
+                found[name] = [metric._measure(_like(metric.values, like), metric.over or valid)]
+            elif metric.over is None:
+                together[name] = metric
+            else:
+                found.update(moments({name: metric}, metric.over, like.dtype))
+        return {**moments(together, valid, like.dtype), **found} if together else found
 
 
 def merge(outs: Sequence[TensorDictBase], group: Group) -> TensorDictBase:

@@ -13,7 +13,7 @@ from objectives.view import BatchView
 
 
 class Rescore(BatchModule):
-    """Scores the stored actions exactly as the loss will, so that the first ratio is 1.
+    """Scores the stored actions as the loss will, so that the first ratio is 1 but for rounding.
 
     A sampler's own log-probs can differ from the loss's: a tanh saturates, or generation takes other kernels.
 
@@ -38,5 +38,5 @@ class Rescore(BatchModule):
         if self.into is not None:
             view.write(self.into, scores.log_prob)
         else:
-            for key, entry in self._scorer.stored_entries(scores).items():
+            for key, entry in scores.stored_entries().items():
                 view.batch.set(key, entry)

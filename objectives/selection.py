@@ -1,11 +1,9 @@
 """A set of decisions, and sums over it in which nothing else takes part."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from objectives._numerics import align
+from objectives._numerics import align, widen
 
 
 class Selection:
@@ -39,9 +37,28 @@ class Selection:
             return x if x.shape == self.shape or x.ndim > len(self.shape) else x.expand(self.shape)
         return torch.where(align(self.mask, x), x, x.new_zeros(()))
 
+    def _per_decision(self, x: Tensor) -> Tensor:
+        """`x` summed over its features, and blanked."""
+        dims = len(self.shape)
+        if x.ndim > dims:
+            x = x.sum(tuple(range(dims, x.ndim)))
+        return x if self.mask is None else self.blank(x)
+
+    def _guard(self, parameter: Tensor) -> Tensor:
+        """A distribution's parameter, widened, and without gradient outside the selection.
+
+        The distribution may well make NaN there, and 0 · NaN is NaN.
+        """
+        parameter = widen(parameter) if parameter.is_floating_point() else parameter
+        if self.mask is None or not parameter.requires_grad:
+            return parameter
+        per_decision = parameter.shape[: len(self.shape)] == self.shape
+        used = align(self.mask if per_decision else self.mask.any(-1), parameter)
+        return torch.where(used, parameter, parameter.detach())
+
     def count(self) -> Tensor | int:
         if self.mask is None:
-            return math.prod(self.shape)
+            return self.shape.numel()
         if self._count is None:
             self._count = self.mask.sum()
         return self._count

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -136,8 +135,6 @@ class SAPO:
 @dataclass
 class Reinforce:
     """The score-function surrogate, A·log π (Williams, 1992). It needs no old log-prob."""
-
-    _uses_ratio: ClassVar[bool] = False
 
     def __call__(self, step: PolicyInputs) -> Surrogate:
         return Surrogate(gain=step.advantage * step.log_prob)

@@ -86,8 +86,8 @@ class BatchView:
             return entry
         if same_but_for_ones(entry.shape, self.shape):
             return entry.reshape(self.shape)
-        if same_but_for_ones(entry.shape, self.batch.shape):
-            return entry.reshape(*self.batch.shape, 1)
+        if same_but_for_ones(entry.shape, self.batch.batch_size):
+            return entry.reshape(*self.batch.batch_size, 1)
         raise self._wrong_shape(key, entry)
 
     def _fit_log_prob(self, key: Key, entry: Tensor) -> Tensor:

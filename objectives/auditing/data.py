@@ -10,7 +10,7 @@ from objectives.advantages.grouping import Groups, sample_rewards
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
 from objectives.layout import Steps, Tokens
-from objectives.scoring.scorers import DistributionScorer
+from objectives.scoring.drawn import DistributionScorer
 from objectives.scoring.workspace import Workspace
 
 

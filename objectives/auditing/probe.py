@@ -10,7 +10,7 @@ from torchrl.modules import set_recurrent_mode
 from objectives._keys import Key
 from objectives._preserve import preserved
 from objectives.objective import Objective
-from objectives.scoring.scorers import Scores
+from objectives.scoring.scores import Scores
 from objectives.scoring.workspace import Workspace
 from objectives.view import device_of
 
@@ -20,7 +20,7 @@ class Probe:
         self.loss = loss
         self.layout = loss.layout
         self.actor = loss.actor_network
-        self.view, self.valid = loss._select(batch, {})
+        self.view, self.valid = loss._select(batch)
         self.batch = self.view.batch
         self.mask = self.valid.dense(device_of(self.batch))
 
@@ -30,7 +30,7 @@ class Probe:
 
     def score(self, batch: TensorDictBase | None = None, recurrent: bool = True) -> Scores:
         """The actor's scores, as the loss would get them."""
-        view, valid = (self.view, self.valid) if batch is None else self.loss._select(batch, {})
+        view, valid = (self.view, self.valid) if batch is None else self.loss._select(batch)
         with (
             preserved(self.loss),
             set_recurrent_mode(recurrent),

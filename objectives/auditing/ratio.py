@@ -49,7 +49,7 @@ def _old_gaps(probe: Probe) -> list[Gap]:
         return []
     keys = [getattr(scorer, "head_keys", {}).get(head.key) for head in scores.heads]
     if not keys or keys != [key for key in keys if key in scorer.old_keys]:
-        return [Gap(probe, scorer.old_keys[0], scorer.old_log_prob(scores), None)]
+        return [Gap(probe, scorer.old_keys[0], scores.old_log_prob(), None)]
     pairs = enumerate(zip(keys, scores.heads, strict=True))
     return [Gap(probe, key, head.stored_log_prob(probe.view, key), index) for index, (key, head) in pairs]
 

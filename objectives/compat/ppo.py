@@ -92,9 +92,7 @@ class _Wrapped(rl.PPOLoss):
         found: list[Term] = []
         if self.entropy_bonus:
             per_head = {_head(key): coef for key, coef in (self._entropy_coeff_map or {}).items()}
-            entropy = terms.Entropy(per_head or self.entropy_coeff)
-            entropy.samples = self.samples_mc_entropy
-            found.append(entropy)
+            found.append(terms.Entropy(per_head or self.entropy_coeff, self.samples_mc_entropy))
         if self._has_critic:
             clip = self.clip_value if self.clip_value else None
             found.append(

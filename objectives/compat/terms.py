@@ -1,5 +1,6 @@
 """Our terms, with the extra metrics and the random estimates that TorchRL's losses have."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tensordict.nn import CompositeDistribution
@@ -7,6 +8,7 @@ from torch import Tensor
 from torchrl.modules import TanhNormal
 from torchrl.modules.distributions.utils import has_analytic_kl, sample_and_log_prob
 
+from objectives._checks import Scalar
 from objectives._keys import Key, path, with_suffix
 from objectives._numerics import add_up
 from objectives.decisions import Decisions
@@ -39,13 +41,13 @@ class Value(ValueTerm):
 class Entropy(EntropyTerm):
     """Draws the same random numbers as TorchRL, so that a seeded script goes on as it did."""
 
-    samples = 1
+    def __init__(self, coef: Scalar | Mapping[Key, Scalar], samples: int) -> None:
+        super().__init__(coef)
+        self.samples, self._tells_heads_apart = samples, True
 
-    def _entropies(self, step: Decisions) -> dict[Key, Tensor]:
-        return {scored.key: scored.per_decision(self._of(scored)) for scored in step._scores().heads}
-
-    def _output(self, heads: dict[Key, Tensor]) -> TermOutput:
-        out = super()._output(heads)
+    def forward(self, step: Decisions) -> TermOutput:
+        heads = {scored.key: scored.per_decision(self._of(scored)) for scored in step._scores().heads}
+        out = self._output(heads)
         each = {
             HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy"))): Mean(heads[key]) for key in heads
         }

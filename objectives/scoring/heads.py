@@ -15,7 +15,7 @@ from torch.nn.functional import softplus
 from torchrl import modules as rl
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl
 
-_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Head:
@@ -55,10 +55,10 @@ class _Categorical(Head):
         return self.log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * _finite(self.log_probs)).sum(-1)
+        return -(self.log_probs.exp() * finite(self.log_probs)).sum(-1)
 
     def kl_from(self, old: Any) -> Tensor:
-        gap = _finite(old.log_probs) - _finite(self.log_probs)
+        gap = finite(old.log_probs) - finite(self.log_probs)
         return (old.log_probs.exp() * gap).sum(-1)
 
     def in_range(self, action: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class _Normal(Head):
         if loc.shape != scale.shape:
             loc, scale = torch.broadcast_tensors(loc, scale)
         self.loc, self.scale = loc, scale
-        self.log_normaliser = scale.log() + _HALF_LOG_2PI
+        self.log_normaliser = scale.log() + HALF_LOG_2PI
         self.action_shape = self.loc.shape
 
     def log_prob(self, action: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ class _TanhNormal(_IndependentNormal):
         return super().entropy() + (slopes * (-0.5 * z * z).softmax(0)).sum(-1) + self.log_radius
 
 
-def _finite(log_probs: Tensor) -> Tensor:
+def finite(log_probs: Tensor) -> Tensor:
     """A forbidden action's log 0 is multiplied by 0, so any finite number may stand for it."""
     return torch.threshold(log_probs, -1e20, -1e20)
 

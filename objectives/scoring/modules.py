@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules import SafeModule, ValueOperator
 
 from objectives._keys import Key, join, missing, show, show_all
@@ -73,7 +74,7 @@ def _is_hooked(module: nn.Module) -> bool:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+    return module.module if isinstance(module, DistributedDataParallel) else module
 
 
 def likely_cause(module: nn.Module, entries: TensorDictBase) -> Exception | None:

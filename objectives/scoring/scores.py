@@ -1,18 +1,27 @@
 """What an actor says about the stored actions of one batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from objectives._keys import Key, missing, show
-from objectives._numerics import constant, same_but_for_ones
+from objectives._numerics import add_up, constant, same_but_for_ones
 from objectives.kl import k3
 from objectives.scoring.heads import Head
 from objectives.scoring.plan import Draw
+from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 from objectives.view import BatchView
 
+Ratio = Callable[[], Tensor]
+"""Gives the importance ratio, which only an estimated entropy needs."""
+
+Outline = tuple[Key, torch.Size, Selection]
+"""A head's action key, the shape of its log-prob, and where it is active."""
+
+THE_ACTION = "It is the action that the actor drew."
 NO_OLD_LOG_PROB = (
     "It is the log-prob from the time of acting. Build the actor with return_log_prob=True, "
     "or run Rescore(actor) on the batch before the first update."
@@ -36,29 +45,20 @@ class ScoredHead:
     log_prob: Tensor
 
     def per_decision(self, x: Tensor) -> Tensor:
-        """`x` summed over features, and 0 where the head is not active."""
-        dims = len(self.active.shape)
-        if x.ndim > dims:
-            x = x.sum(tuple(range(dims, x.ndim)))
-        return x if self.active.mask is None else self.active.blank(x)
+        return self.active._per_decision(x)
 
     def stored_log_prob(self, view: BatchView, key: Key) -> Tensor:
-        try:
-            stored = view.tensor(key)
-        except KeyError:
-            raise missing(
-                [key], view.batch, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}"
-            ) from None
-        if stored.is_floating_point() and same_but_for_ones(stored.shape, self.log_prob.shape):
-            return self.per_decision(constant(stored))
-        return self.active.blank(constant(view._fit_log_prob(key, stored)))
+        return stored_log_prob(view, key, self.key, self.log_prob.shape, self.active)
 
-    def estimated_entropy(self, ratio: Tensor) -> Tensor:
-        """-E[log p] from the stored action, which the importance `ratio` turns into a live sample."""
+    def entropy(self, ratio: Ratio) -> Tensor:
+        """The closed form, or else -E[log p] from the stored action, which `ratio` makes a live sample."""
+        exact = self.head.entropy()
+        if exact is not None:
+            return self.per_decision(exact)
         log_prob = self.per_decision(self.log_prob)
         # The second term is 0, and adds the score-function gradient that sampling hides.
         fixed = log_prob.detach()
-        return -ratio.detach() * (fixed + fixed * (log_prob - fixed))
+        return -ratio().detach() * (fixed + fixed * (log_prob - fixed))
 
     def kl_from(self, old: Head) -> Tensor:
         """KL(old ‖ live): the closed form, or else k3 at the stored action, which `old` drew."""
@@ -66,6 +66,50 @@ class ScoredHead:
         if exact is not None:
             return self.per_decision(exact)
         return k3(self.per_decision(self.log_prob) - self.per_decision(old.log_prob(self.action)))
+
+
+class Scores:
+    """An actor's scores of one batch. Each is per decision, and 0 outside the valid ones.
+
+    Attributes:
+        log_prob: The joint live log-prob.
+        space: The batch, with what the actor has written.
+        heads: Empty where the actor has no distribution.
+    """
+
+    log_prob: Tensor
+    space: Workspace
+    heads: list[ScoredHead]
+
+    def old_log_prob(self) -> Tensor:
+        """The joint log-prob that the collector stored."""
+        raise NotImplementedError
+
+    def entropies(self, ratio: Ratio) -> dict[Key, Tensor]:
+        """The live entropy of each head."""
+        raise NotImplementedError
+
+    def entropy(self, ratio: Ratio) -> Tensor:
+        return add_up(list(self.entropies(ratio).values()))
+
+    def exact_kl(self) -> Tensor:
+        """KL(old ‖ live), from the stored distribution parameters."""
+        raise NotImplementedError
+
+    def stored_entries(self) -> dict[Key, Tensor]:
+        """What a collector would have stored, had this actor drawn the batch's actions."""
+        raise NotImplementedError
+
+
+def stored_log_prob(view: BatchView, key: Key, head: Key, shape: torch.Size, active: Selection) -> Tensor:
+    """A head's old log-prob. It is stored in the `shape` of the live one, or already summed over features."""
+    try:
+        stored = view.tensor(key)
+    except KeyError:
+        raise missing([key], view.batch, f"The head {show(head)} needs it. {NO_OLD_LOG_PROB}") from None
+    if stored.is_floating_point() and same_but_for_ones(stored.shape, shape):
+        return active._per_decision(constant(stored))
+    return active.blank(constant(view._fit_log_prob(key, stored)))
 
 
 def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:

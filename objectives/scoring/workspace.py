@@ -92,7 +92,8 @@ class Workspace:
             by_key = not isinstance(out, Tensor) and isinstance(out, (dict, TensorDictBase))
             out = tuple(out[key] for key in keys) if by_key and all(key in out for key in keys) else (out,)
         if len(out) == len(keys) and _are_tensors(out):
-            self._written.update(zip(keys, out, strict=True))
+            for key, entry in zip(keys, out, strict=True):
+                self._written[key] = entry
             self._written.pop("_", None)
         else:
             self._below, self._written = module._write_to_tensordict(self.tensordict(), out), {}

@@ -35,15 +35,14 @@ class EntropyTerm(nn.Module):
         else:
             check_number("The entropy coefficient", coef)
         self.coef = coef
+        self._tells_heads_apart = isinstance(coef, Mapping)
 
     def reads(self, layout: Layout) -> list[Key]:
         return [layout.entropy]
 
     def forward(self, step: Decisions) -> TermOutput:
-        return self._output(self._entropies(step))
-
-    def _entropies(self, step: Decisions) -> dict[Key, Tensor]:
-        return step.entropies()
+        # One coefficient needs only the sum, which costs less than each head's own.
+        return self._output(step.entropies() if isinstance(self.coef, Mapping) else {"": step.entropy()})
 
     def _output(self, heads: dict[Key, Tensor]) -> TermOutput:
         entropy = add_up(list(heads.values()))

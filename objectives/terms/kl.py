@@ -38,7 +38,7 @@ class KLTerm(nn.Module):
         self.weighted = weighted
         self.name = name
         self.reports = (name, f"{name}_coef")
-        self._reads_parameters = kl.estimator == "exact"
+        self._reads_parameters = self._tells_heads_apart = kl.estimator == "exact"
 
     def reads(self, layout: Layout) -> list[Key]:
         return [layout.ref_log_prob] if self.against == "reference" else []

@@ -11,7 +11,7 @@ from objectives.correction import Correction
 from objectives.decisions import Decisions
 from objectives.layout import Layout
 from objectives.metrics import EffectiveSampleSize, Mean, Metric
-from objectives.surrogates import PolicyInputs, Surrogate
+from objectives.surrogates import PolicyInputs, Reinforce, Surrogate
 from objectives.terms.protocol import TermOutput
 
 
@@ -54,7 +54,7 @@ class PolicyTerm(nn.Module):
 
     def forward(self, step: Decisions) -> TermOutput:
         advantage = step.read(step.layout.advantage)
-        compared = getattr(self.surrogate, "_uses_ratio", True) or step._has_old_log_prob()
+        compared = not isinstance(self.surrogate, Reinforce) or step._has_old_log_prob()
         if not compared:
             log_ratio = torch.zeros_like(step.log_prob)
             ratio = log_ratio.exp()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import l1_loss, mse_loss, smooth_l1_loss
+from torch.nn.functional import smooth_l1_loss
 
 from objectives._checks import Scalar, check_bound, check_choice, check_number
 from objectives._keys import Key
@@ -15,7 +15,11 @@ from objectives.metrics import ExplainedVariance
 from objectives.scoring.modules import check_module, keys_in
 from objectives.terms.protocol import TermOutput
 
-_DISTANCES: dict[str, Callable[..., Tensor]] = {"l2": mse_loss, "l1": l1_loss, "smooth_l1": smooth_l1_loss}
+_DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
+    "l2": lambda error: error * error,
+    "l1": torch.abs,
+    "smooth_l1": lambda error: smooth_l1_loss(error, torch.zeros_like(error), reduction="none"),
+}
 
 
 class ValueTerm(nn.Module):
@@ -56,13 +60,9 @@ class ValueTerm(nn.Module):
         distance = _DISTANCES[self.loss]
         target = step.read(step.layout.value_target)
         value = step.value(self.critic)
-        if value.dtype is not target.dtype:  # one is float64, and the distances do not promote
-            value, target = value.double(), target.double()
-        loss = distance(value, target, reduction="none")
+        error = value - target
+        loss = distance(error)
         if self.clip is not None:
-            old = step.read(step.layout.state_value).to(value.dtype)
-            loss = torch.maximum(
-                loss, distance(old + within(value - old, self.clip), target, reduction="none")
-            )
-        error = value.detach() - target
+            old = step.read(step.layout.state_value)
+            loss = torch.maximum(loss, distance(old + within(value - old, self.clip) - target))
         return TermOutput(loss, {"explained_variance": ExplainedVariance(error, target=target)}, self.coef)

@@ -109,7 +109,7 @@ def test_a_joint_old_log_prob_is_blanked_before_a_sequence_is_averaged():
     setup.batch["sample_log_prob"][0] = math.nan
     setup.batch["collector", "mask"] = torch.arange(11) > 0
     step = o.ppo(setup.actor, None)
-    assert step._decisions(*step._select(setup.batch, {})).old_log_prob[0] == 0
+    assert step._decisions(*step._select(setup.batch)).old_log_prob[0] == 0
 
 
 def test_an_exact_kl_refuses_heads_that_overwrite_each_others_parameters():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch.testing import assert_close
+from transformers import PreTrainedModel
 
 from objectives.cli import main
 from objectives.lm import TokenSampler, TokenScorer
@@ -133,6 +134,14 @@ def test_overlong_answers_are_masked_on_request(train):
 )
 def test_saving_memory_does_not_change_the_update(train, option):
     assert_close(train(*option).metrics, train().metrics, atol=1e-4, rtol=1e-3)
+
+
+def test_checkpointing_is_turned_on_by_its_older_name_where_the_new_one_is_missing(train, monkeypatch):
+    called = []
+    monkeypatch.delattr(PreTrainedModel, "activation_checkpointing_enable", raising=False)
+    monkeypatch.setattr(PreTrainedModel, "gradient_checkpointing_enable", lambda model: called.append(model))
+    train("--activation-checkpointing")
+    assert len(called) == 1
 
 
 @pytest.mark.parametrize("name", ["my_reward:score", "sub/my_reward.py:score"])
