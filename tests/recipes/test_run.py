@@ -228,3 +228,16 @@ def test_wandb_gets_the_metrics(config, monkeypatch):
 
     train(dataclasses.replace(config, logger="wandb"), during={0: listen})
     assert [payload["frames"] for payload in logged] == [0, 10, 20, 30, 40]
+
+
+def test_a_whole_number_that_was_saved_with_a_point_is_an_integer_again():
+    config = ToyConfig.from_json({"seed": 3.0, "checkpoint_seconds": 2.0, "out": None})
+    assert repr((config.seed, config.checkpoint_seconds, config.out)) == "(3, 2.0, None)"
+
+
+@pytest.mark.parametrize(("name", "value"), [("seed", "3"), ("checkpoint_seconds", None)])
+def test_a_saved_option_that_is_no_number_is_named(name, value):
+    with pytest.raises(
+        RunError, match=f'"{name}" in config.json must be a number, but is {json.dumps(value)}'
+    ):
+        ToyConfig.from_json({name: value})

@@ -1,7 +1,9 @@
 """The options that all recipes share, their checks, and their form in ``config.json``."""
 
 import dataclasses
+import json
 import math
+import types
 import typing
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -59,7 +61,7 @@ class RunConfig:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """The inverse of `to_json`."""
         hints = typing.get_type_hints(cls)
-        options = {name: _revive(value, hints.get(name)) for name, value in saved.items() if name != "recipe"}
+        options = {name: _revive(name, saved[name], hints.get(name)) for name in saved if name != "recipe"}
         try:
             return cls(**options)
         except TypeError as error:
@@ -70,7 +72,13 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _revive(value: Any, hint: Any) -> Any:
-    if isinstance(value, str) and Path in (hint, *typing.get_args(hint)):
+def _revive(name: str, value: Any, hint: Any) -> Any:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(hint) if is_union else (hint,)
+    if isinstance(value, str) and Path in kinds:
         return Path(value)
+    if isinstance(value, float) and value.is_integer() and int in kinds:  # other programs may write 3.0
+        return int(value)
+    if isinstance(value, str | None) and type(value) not in kinds and (int in kinds or float in kinds):
+        raise RunError(f'"{name}" in config.json must be a number, but is {json.dumps(value)}.')
     return tuple(value) if isinstance(value, list) else value
