@@ -115,7 +115,7 @@ class Decisions:
         space = self._workspace() if shares else Workspace(self._view, self._valid)
         for module in modules[len(self._trunk) if shares else 0 :]:
             space.run(module)
-        return self._valid.blank(space.value(critic))
+        return self._valid.blank(space.value())
 
     def _has_old_log_prob(self) -> bool:
         return self._on_policy or any(self._view.find(key) is not None for key in self._scorer.old_keys)

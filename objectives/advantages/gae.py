@@ -10,7 +10,7 @@ from objectives._numerics import align
 from objectives.advantages.scan import discounted_sum, shift_left
 from objectives.batch_module import BatchModule
 from objectives.layout import Keys, Steps
-from objectives.scoring.modules import check_module, keys_in, output_key, state_keys
+from objectives.scoring.modules import check_module, keys_in, keys_out, output_key, state_keys
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 from objectives.view import BatchView
@@ -90,7 +90,7 @@ def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list
 
 
 def _write_values(critic: nn.Module, view: BatchView, real: Selection, stops: Tensor, time: int) -> None:
-    key = output_key(critic, view, view.layout.state_value, "critic")
+    key = output_key(keys_out(critic), view, view.layout.state_value, "critic")
     states = state_keys(critic)
     for name in keys_in(critic):
         if name not in (*states, "is_init") and view.batch.get(join("next", name), None) is None:

@@ -38,6 +38,6 @@ class TDError(BatchModule):
             space = Workspace(view, valid)
             with set_recurrent_mode(True):
                 space.run(self.critic)
-            value = space.value(self.critic)
+            value = space.value()
         error = valid.sequence_mean((view.number(self.layout.value_target) - value).abs())
         view.batch.set(self.out_keys[0], error.reshape(view.batch.shape))

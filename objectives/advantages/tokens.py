@@ -106,7 +106,7 @@ class TokenGAE(_TokenReturns):
         if self.critic is not None:
             space = Workspace(view, valid)
             space.run(self.critic)
-            view.write(layout.state_value, valid.blank(space.value(self.critic)))
+            view.write(layout.state_value, valid.blank(space.value()))
         value = valid.blank(view.number(layout.state_value))
         next_value = shift_left(_to_go(value, 0.0, valid), 0)
         delta = valid.blank(reward + self.gamma * next_value - value)

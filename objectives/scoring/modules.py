@@ -29,8 +29,8 @@ def state_keys(module: nn.Module) -> list[Key]:
     return [key for key in keys_in(module) if join("next", key) in keys_out(module)]
 
 
-def output_key(module: nn.Module, view: BatchView, key: Key, role: str) -> Key:
-    written = keys_out(module)
+def output_key(written: list[Key], view: BatchView, key: Key, role: str) -> Key:
+    """The place of `key` among the keys that a module writes."""
     for place in view.layout._places(key):
         if place in written:
             return place

@@ -29,11 +29,13 @@ class Workspace:
         self.valid = valid
         self._below = view.batch if entries is None else entries
         self._written: dict[Key, Tensor] = {}
+        self._outputs: list[Key] = []
         self._safe: list[Key] = []
 
     def fork(self) -> "Workspace":
         other = Workspace(self.view, self.valid, self._below)
-        other._written, other._safe = dict(self._written), list(self._safe)
+        other._written = dict(self._written)
+        other._outputs, other._safe = list(self._outputs), list(self._safe)
         return other
 
     def get(self, key: Key) -> Any:
@@ -66,7 +68,6 @@ class Workspace:
     def run(self, module: nn.Module) -> None:
         if self.valid.mask is not None:
             self._make_finite(keys_in(module))
-            self._safe.extend(keys_out(module))
         try:
             self._call(module)
         except Exception as error:
@@ -82,12 +83,14 @@ class Workspace:
             return
         entries = self.tensordict()
         out = module(entries)
+        self._outputs += keys_out(module)
         check_type(f"The output of {type(module).__name__}", out, TensorDictBase, "a TensorDict")
         self._below, self._written = entries if out is entries else entries.update(out), {}
 
     def _keep(self, module: TensorDictModule, out: Any) -> None:
         """Take a network's result as `TensorDictModule` would."""
         keys = module.out_keys_source
+        self._outputs += keys
         if not isinstance(out, tuple):
             by_key = not isinstance(out, Tensor) and isinstance(out, (dict, TensorDictBase))
             out = tuple(out[key] for key in keys) if by_key and all(key in out for key in keys) else (out,)
@@ -98,17 +101,17 @@ class Workspace:
         else:
             self._below, self._written = module._write_to_tensordict(self.tensordict(), out), {}
 
-    def output(self, module: nn.Module, key: Key, role: str) -> Tensor:
-        """What `module` wrote under `key`; never a stored entry that only looks like it."""
-        place = output_key(module, self.view, key, role)
+    def output(self, key: Key, role: str) -> Tensor:
+        """What the modules wrote under `key`; never a stored entry that only looks like it."""
+        place = output_key(self._outputs, self.view, key, role)
         entry = self.get(place)
         if not isinstance(entry, Tensor):
             raise missing([place], self.tensordict(), f"The {role} must write a tensor there.")
         return entry
 
-    def value(self, critic: nn.Module) -> Tensor:
+    def value(self) -> Tensor:
         key = self.view.layout.state_value
-        return widen(self.view._fit(key, self.output(critic, key, "critic")))
+        return widen(self.view._fit(key, self.output(key, "critic")))
 
     def mask_for(self, key: Key, entry: Tensor, valid: Selection) -> Tensor:
         """Where `entry` belongs to a valid decision or, if it is per sample, to a sample that has one."""
@@ -122,7 +125,7 @@ class Workspace:
     def _make_finite(self, keys: Sequence[Key]) -> None:
         """Finite inputs stay, because later positions may depend on them: a prompt, a recurrent step."""
         for key in keys:
-            if key in self._safe:
+            if key in self._safe or key in self._outputs:
                 continue
             self._safe.append(key)
             for name, entry in self.leaves(key).items():

@@ -49,9 +49,9 @@ class _WrittenScores(Scores):
         return {self.space.view.layout._places(keys[0])[0]: self.log_prob}
 
     def _live(self, key: Key) -> Tensor:
-        space, actor = self.space, self.scorer.actor
-        if actor is None:
+        space = self.space
+        if self.scorer.actor is None:
             entry = space.view.tensor(key, "With actor=None the batch must hold it, with its graph.")
         else:
-            entry = space.output(actor, key, "actor")
+            entry = space.output(key, "actor")
         return space.valid.blank(widen(space.view._fit_log_prob(key, entry)))

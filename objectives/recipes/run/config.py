@@ -81,4 +81,7 @@ def _revive(name: str, value: Any, hint: Any) -> Any:
         return int(value)
     if isinstance(value, str | None) and type(value) not in kinds and (int in kinds or float in kinds):
         raise RunError(f'"{name}" in config.json must be a number, but is {json.dumps(value)}.')
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        each = next(iter(typing.get_args(hint)), None)
+        return tuple(_revive(name, item, each) for item in value)
+    return value
