@@ -1,4 +1,8 @@
-"""Token log-probs from hidden states, forward and backward: `score_tokens` against TRL's two ways."""
+"""Token log-probs from hidden states, forward and backward: `score_tokens` against TRL's two ways.
+
+verl's fused head is a further peer if it imports. verl pins an older tensordict, so no extra brings it:
+pip install omegaconf ray && pip install --no-deps verl
+"""
 
 import sys
 from collections.abc import Callable
@@ -11,8 +15,13 @@ from trl.trainer.utils import selective_log_softmax
 
 from objectives.lm import score_tokens
 
+try:
+    from verl.utils.experimental.torch_functional import FusedLinearForPPO
+except ImportError:
+    FusedLinearForPPO = None
+
 ROWS, LENGTH, HIDDEN, VOCABULARY = 8, 256, 576, 49_152
-OURS, WHOLE, FUSED = "ours", "TRL selective_log_softmax", "TRL fused head"
+OURS, WHOLE, FUSED, VERL = "ours", "TRL selective_log_softmax", "TRL fused head", "verl fused head"
 Scorer = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -29,6 +38,12 @@ def fused_head(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -> 
     log_prob = ChunkedLogProbFunction.apply(
         hidden[mask], weight, None, tokens[mask], 1.0, 32_768, None, 1.0, ()
     )[0]
+    return log_prob.new_zeros(mask.shape).masked_scatter(mask, log_prob)
+
+
+def verl_head(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+    """Also on the valid positions only. It always computes the entropy too."""
+    log_prob, _ = FusedLinearForPPO()(hidden[mask], weight, tokens[mask])
     return log_prob.new_zeros(mask.shape).masked_scatter(mask, log_prob)
 
 
@@ -49,17 +64,17 @@ def work(scorer: Scorer, valid: float, device: torch.device) -> Callable[[], lis
 
 
 def compare(valid: float, device: torch.device, rounds: int, *, has_bar: bool) -> bool:
-    scorers = {OURS: ours, WHOLE: whole_logits, FUSED: fused_head}
-    sides = {name: work(scorer, valid, device) for name, scorer in scorers.items()}
+    peers = {WHOLE: whole_logits, FUSED: fused_head} | ({VERL: verl_head} if FusedLinearForPPO else {})
+    sides = {name: work(scorer, valid, device) for name, scorer in {OURS: ours, **peers}.items()}
     expected = sides[OURS]()
-    for peer in (WHOLE, FUSED):
+    for peer in peers:
         torch.testing.assert_close(sides[peer](), expected, rtol=1e-3, atol=1e-4)
     peaks = {name: harness.peak_bytes(call, device) for name, call in sides.items()}
     times = harness.in_turns(sides, device, rounds=rounds)
 
     met, title = True, f"token log-probs, {valid:.0%} valid"
-    for peer in (WHOLE, FUSED):
-        speed_bar, memory_bar = (1.7, 4) if has_bar and peer == WHOLE else (None, None)
+    for peer in peers:
+        speed_bar, memory_bar = (1.7, 4) if has_bar and peer != FUSED else (None, None)
         note = harness.milliseconds({OURS: times[OURS], "peer": times[peer]})
         met &= harness.report(title, peer, harness.ratio(times[peer], times[OURS]), speed_bar, note)
         note = f"ours {peaks[OURS] / 1e6:.0f} MB, peer {peaks[peer] / 1e6:.0f} MB"
