@@ -13,7 +13,7 @@ from objectives.scoring.drawn import DistributionScorer
 from objectives.scoring.heads import HALF_LOG_2PI, _Categorical, _IndependentNormal, _Normal, finite
 from objectives.scoring.plan import _ClosedDraw
 from objectives.scoring.scorers import Scorer
-from objectives.scoring.scores import THE_ACTION, Ratio, Scores
+from objectives.scoring.scores import THE_ACTION, Ratio, Scores, is_out_of_range
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 
@@ -46,8 +46,9 @@ class JointScorer:
         if choices is not None and normals is not None:
             try:
                 return _JointScores(self, space, choices, normals)
-            except (IndexError, RuntimeError):  # such as an action out of range, which the plain path names
-                pass
+            except (IndexError, RuntimeError) as error:
+                if not is_out_of_range(error):  # for that, the plain path names the head
+                    raise
         return self.score_apart(space)
 
     def _read_choices(self, space: Workspace) -> list[_Choice] | None:

@@ -124,11 +124,15 @@ def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:
     )
 
 
+def is_out_of_range(error: Exception) -> bool:
+    return "out of bounds" in str(error)
+
+
 def score_action(key: Key, head: Head, action: Tensor) -> Tensor:
     try:
         return head.log_prob(action)
     except (IndexError, RuntimeError) as error:
-        if "out of bounds" not in str(error):
+        if not is_out_of_range(error):
             raise
         raise ValueError(
             f"{show(key)} holds an action that its head does not have ({error}). "

@@ -13,7 +13,8 @@ from torchrl import modules as rl
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import objectives as o
-from tests.actors import KINDS, WIDTH, build, linear, normal
+from objectives.scoring.joint import JointScorer
+from tests.actors import KINDS, WIDTH, build, linear, normal, single
 from tests.tools import fixed_actor, grad, same
 
 CLASSES = {"first": 4, "other": 3, "second": 4}
@@ -86,7 +87,10 @@ def test_stacked_heads_give_the_sums_of_torchs_distributions(size):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_actor_gets_the_plain_paths_result(kind):
     setup = build(kind)
-    assert_as_plain(o.ppo(setup.actor, setup.critic, entropy_coef=0.1, layout=setup.layout), setup.batch)
+    loss = o.ppo(setup.actor, setup.critic, entropy_coef=0.1, layout=setup.layout)
+    assert_as_plain(loss, setup.batch)
+    if kind in ("categorical", "independent_normal", "composite", "agents_composite", "recurrent"):
+        assert isinstance(loss._fastest_scorer, JointScorer)
 
 
 def test_what_stacked_heads_store_at_masked_steps_changes_nothing():
@@ -97,8 +101,24 @@ def test_what_stacked_heads_store_at_masked_steps_changes_nothing():
         spoilt[key][~real] = 99 if key in CLASSES else math.nan
     found, wanted = loss(spoilt), plainly(loss)(batch[real])
     same(found, wanted)
-    same(grad(found, *actor.parameters()), grad(wanted, *actor.parameters()))
+    with torch.autograd.set_detect_anomaly(True):  # which objects to a NaN that is cut off only later
+        same(grad(found, *actor.parameters()), grad(wanted, *actor.parameters()))
     assert softmaxes(loss, spoilt) == 2
+    step = loss._decisions(*loss._select(spoilt))
+    assert torch.equal(step.entropy() != 0, real) and torch.equal(step.log_prob != 0, real)
+
+
+def test_a_stored_action_that_has_a_graph_is_a_constant():
+    actor, batch = many_heads()
+    action = batch["move"].requires_grad_()
+    assert not grad(o.ppo(actor, None)(batch), action).any()
+
+
+def test_a_parameter_that_no_network_writes_is_named():
+    actor = single(linear("observation", "loc", 2), D.Normal, ["loc", "scale"])
+    batch = TensorDict({key: torch.zeros(3, size) for key, size in (("action", 2), ("advantage", 1))}, [3])
+    with pytest.raises(KeyError, match='"scale" is not in the batch'):
+        o.ppo(actor, None)(batch.set("observation", torch.zeros(3, WIDTH)))
 
 
 def test_stacked_heads_have_second_derivatives():
