@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributions as D
 from tensordict import TensorDict
-from tensordict.nn import CompositeDistribution, TensorDictSequential
+from tensordict.nn import CompositeDistribution, TensorDictModule, TensorDictSequential
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl import modules as rl
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -136,6 +136,19 @@ def test_heads_of_one_size_share_a_softmax_up_to_32_classes():
     for count, wanted in ((32, 1), (33, 2)):
         actor, batch = many_heads(classes={"first": count, "second": count})
         assert softmaxes(o.ppo(actor, None, entropy_coef=0.1), batch) == wanted
+
+
+def test_heads_that_one_network_writes_are_stacked_too():
+    _, batch = many_heads()
+    names = ("first", "second")
+    network = TensorDictModule(
+        lambda x: (x[:, :4], x[:, 1:]), ["observation"], [("params", name, "logits") for name in names]
+    )
+    options = {"distribution_map": dict.fromkeys(names, D.Categorical)}
+    actor = rl.ProbabilisticActor(
+        network, ["params"], distribution_class=CompositeDistribution, distribution_kwargs=options
+    )
+    assert softmaxes(o.ppo(actor, None), batch) == 1
 
 
 @pytest.mark.parametrize(
