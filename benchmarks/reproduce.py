@@ -161,7 +161,7 @@ def main() -> int:
     experiments = {experiment.name: experiment for experiment in [*PUBLISHED, *CLIPPING]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/reproduce"))
-    parser.add_argument("--plots", type=Path, default=Path("docs/images"))
+    parser.add_argument("--plots", type=Path, help="where to draw the curves; by default in --out")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--only", nargs="*", choices=experiments, default=experiments, help="none: only report"
@@ -173,7 +173,7 @@ def main() -> int:
             run(experiments[name], seed, args.out, args.device)
     met = print_published(args.out)
     print_clipping(args.out)
-    draw_all(args.out, args.plots)
+    draw_all(args.out, args.plots or args.out)
     return 0 if met else 1
 
 

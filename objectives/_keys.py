@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 
 Key = str | tuple[str, ...]
@@ -60,7 +61,9 @@ def show_all(keys: Iterable[Key], most: int = 30) -> str:
 def missing(keys: Iterable[Key], batch: TensorDictBase, advice: str) -> KeyError:
     """The error for an entry that is under none of `keys`."""
     wanted, found = [show(key) for key in keys], leaf_keys(batch)
-    alike = difflib.get_close_matches(wanted[-1], list(map(show, found)), n=1, cutoff=0.8)
+    alike = []
+    if not torch.compiler.is_compiling():  # it cannot trace difflib, and would report that instead
+        alike = difflib.get_close_matches(wanted[-1], list(map(show, found)), n=1, cutoff=0.8)
     guess = f" Did you mean {alike[0]}?" if alike else ""
     return KeyError(
         f"{' or '.join(wanted)} is not in the batch. {advice} The batch has {show_all(found)}.{guess}"

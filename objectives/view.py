@@ -162,6 +162,9 @@ class BatchView:
         self._device = device
 
     def _advice(self, key: Key) -> str:
+        for name, group in self.batch.items():
+            if isinstance(group, TensorDictBase) and group.ndim > len(self.shape) and key in group:
+                return f'It is under "{name}". If those are agents, pass layout=Agents("{name}").'
         for name, named in vars(self.layout).items():
             if named == key:
                 rename = f"If it has another key, pass layout={type(self.layout).__name__}({name}=...)."

@@ -72,4 +72,4 @@ class Gap:
         )
         worst = self.values[self.values.abs().argmax()].clamp(-80, 80).exp().item()
         where = self.probe.where(self.off)
-        return f"{name} has a first ratio other than 1 at {where}; the worst is {worst:.4g}."
+        return f"{name} has a first ratio other than 1 at {where}; the worst ratio is {worst:.4g}."

@@ -168,7 +168,7 @@ def test_otherwise_the_head_and_the_figure_are_named(golf):
     found = checks(actor, rollout)
     assert list(found) == ["ratio"]
     assert found["ratio"].startswith('The head ("action", "power")')
-    assert "the worst is" in found["ratio"]
+    assert "the worst ratio is" in found["ratio"]
     assert "changed after the draw" in found["ratio"]
 
 

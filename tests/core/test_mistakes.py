@@ -271,3 +271,20 @@ def test_bounds_given_as_a_clip_range_get_a_warning():
         o.Clip((0.8, 1.2))
     with warnings.catch_warnings(action="error"):
         assert [o.Clip(eps).eps for eps in ((0.8, 0.9), (0.8, 2.5), (0.2, 1.5), (1.0, 1.5))][-1] == (1.0, 1.5)
+
+
+def test_a_key_that_only_the_agents_have_suggests_their_layout():
+    team = TensorDict({"advantage": torch.ones(4, 3)}, [4, 3])
+    batch = TensorDict(team=team, next={"advantage": torch.ones(4)}, batch_size=[4])
+    with pytest.raises(KeyError, match=r'pass layout=Agents\("team"\)'):
+        o.ppo(None, None)(batch)
+    with pytest.raises(KeyError, match="Run an advantage module"):
+        o.ppo(None, None)(batch.rename_key_(("team", "advantage"), ("team", "other")))
+
+
+@pytest.mark.compiles
+def test_a_missing_key_is_named_under_fullgraph_too():
+    setup = build("composite")
+    loss = torch.compile(o.ppo(setup.actor, setup.critic), backend="eager", fullgraph=True)
+    with pytest.raises(Exception, match='"advantage" is not in the batch'):
+        loss(setup.batch.exclude("advantage"))

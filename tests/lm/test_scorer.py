@@ -162,7 +162,7 @@ def test_a_copy_scores_with_its_own_weights(duplicate):
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
-        (lambda b: b.exclude("token_mask"), KeyError, 'no "token_mask"'),
+        (lambda b: b.exclude("token_mask"), KeyError, '"token_mask" is not in the batch'),
         (lambda b: b.set("token_mask", b["token_mask"][:, 1:]), ValueError, r"shape \[1, 4\].* \[1, 5\]"),
         (lambda b: b.set("token_mask", b["attention_mask"]), ValueError, "row 0, position 0"),
         (lambda b: b.set("token_mask", ~b["attention_mask"]), ValueError, "row 0, position 4"),
