@@ -98,7 +98,7 @@ def main() -> bool:
             first[name] = sides[name]()
             seconds[name] = time.perf_counter() - start
         torch.testing.assert_close(first["ours"], first["TorchRL"], rtol=1e-4, atol=1e-5)
-        times = harness.in_turns(sides, args.device, rounds=41)
+        times = harness.in_turns(sides, args.device, rounds=201)
         note = harness.milliseconds(times)
         if mode == "compiled":
             note += "; compiling: " + ", ".join(f"{name} {value:.0f} s" for name, value in seconds.items())

@@ -10,6 +10,10 @@ from objectives._numerics import constant, same_but_for_ones
 from objectives.layout import Agents, Layout, Tokens
 from objectives.selection import Selection
 
+NO_OLD_LOG_PROB = (
+    "It is the log-prob from the time of acting. Build the actor with return_log_prob=True, "
+    "or run Rescore(actor) on the batch before the first update."
+)
 _ADVICE = {
     "advantage": "Run an advantage module such as GAE or GroupAdvantage on the batch first.",
     "value_target": "Run GAE or TokenGAE on the batch first.",
@@ -80,6 +84,16 @@ class BatchView:
     def log_prob(self, key: Key, advice: str = "") -> Tensor:
         """A stored log-prob, as a constant."""
         return constant(self._fit_log_prob(key, self.tensor(key, advice)))
+
+    def _head_log_prob(self, key: Key, head: Key, shape: torch.Size, active: Selection) -> Tensor:
+        """A head's old log-prob. It is stored in the `shape` of the live one, or already summed."""
+        try:
+            stored = self.tensor(key)
+        except KeyError:
+            raise missing([key], self.batch, f"The head {show(head)} needs it. {NO_OLD_LOG_PROB}") from None
+        if stored.is_floating_point() and same_but_for_ones(stored.shape, shape):
+            return active._per_decision(constant(stored))
+        return active.blank(constant(self._fit_log_prob(key, stored)))
 
     def _fit(self, key: Key, entry: Tensor) -> Tensor:
         if entry.shape == self.shape:

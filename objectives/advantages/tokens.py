@@ -16,10 +16,9 @@ from objectives.batch_module import BatchModule
 from objectives.kl import KL
 from objectives.layout import Tokens
 from objectives.scoring.modules import check_module, keys_in
-from objectives.scoring.scores import NO_OLD_LOG_PROB
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
-from objectives.view import BatchView
+from objectives.view import NO_OLD_LOG_PROB, BatchView
 
 
 @dataclass(frozen=True)

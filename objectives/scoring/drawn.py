@@ -11,7 +11,6 @@ from objectives.layout import Agents, Steps, as_list
 from objectives.scoring.modules import keys_in
 from objectives.scoring.plan import Draw
 from objectives.scoring.scores import (
-    NO_OLD_LOG_PROB,
     THE_ACTION,
     Outline,
     Ratio,
@@ -19,11 +18,10 @@ from objectives.scoring.scores import (
     Scores,
     fit_action,
     score_action,
-    stored_log_prob,
 )
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
-from objectives.view import BatchView
+from objectives.view import NO_OLD_LOG_PROB, BatchView
 
 
 class DistributionScorer:
@@ -58,7 +56,7 @@ class DistributionScorer:
         if self.joint_key is not None and len(heads) > 1:
             return valid.blank(view.log_prob(self.joint_key, NO_OLD_LOG_PROB))
         return add_up(
-            [stored_log_prob(view, self.joint_key or self.head_keys[head[0]], *head) for head in heads]
+            [view._head_log_prob(self.joint_key or self.head_keys[head[0]], *head) for head in heads]
         )
 
     def _score_draw(self, draw: Draw, space: Workspace) -> list[ScoredHead]:

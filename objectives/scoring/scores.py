@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from objectives._keys import Key, missing, show
-from objectives._numerics import add_up, constant, same_but_for_ones
+from objectives._keys import Key, show
+from objectives._numerics import add_up, same_but_for_ones
 from objectives.kl import k3
 from objectives.scoring.heads import Head
 from objectives.scoring.plan import Draw
@@ -22,10 +22,6 @@ Outline = tuple[Key, torch.Size, Selection]
 """A head's action key, the shape of its log-prob, and where it is active."""
 
 THE_ACTION = "It is the action that the actor drew."
-NO_OLD_LOG_PROB = (
-    "It is the log-prob from the time of acting. Build the actor with return_log_prob=True, "
-    "or run Rescore(actor) on the batch before the first update."
-)
 
 
 @dataclass
@@ -48,7 +44,7 @@ class ScoredHead:
         return self.active._per_decision(x)
 
     def stored_log_prob(self, view: BatchView, key: Key) -> Tensor:
-        return stored_log_prob(view, key, self.key, self.log_prob.shape, self.active)
+        return view._head_log_prob(key, self.key, self.log_prob.shape, self.active)
 
     def entropy(self, ratio: Ratio) -> Tensor:
         """The closed form, or else -E[log p] from the stored action, which `ratio` makes a live sample."""
@@ -99,17 +95,6 @@ class Scores:
     def stored_entries(self) -> dict[Key, Tensor]:
         """What a collector would have stored, had this actor drawn the batch's actions."""
         raise NotImplementedError
-
-
-def stored_log_prob(view: BatchView, key: Key, head: Key, shape: torch.Size, active: Selection) -> Tensor:
-    """A head's old log-prob. It is stored in the `shape` of the live one, or already summed over features."""
-    try:
-        stored = view.tensor(key)
-    except KeyError:
-        raise missing([key], view.batch, f"The head {show(head)} needs it. {NO_OLD_LOG_PROB}") from None
-    if stored.is_floating_point() and same_but_for_ones(stored.shape, shape):
-        return active._per_decision(constant(stored))
-    return active.blank(constant(view._fit_log_prob(key, stored)))
 
 
 def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:

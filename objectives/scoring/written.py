@@ -6,8 +6,9 @@ from objectives._keys import Key, show_all
 from objectives._numerics import add_up, widen
 from objectives.layout import Layout, Steps
 from objectives.scoring.modules import keys_in, unchain
-from objectives.scoring.scores import NO_OLD_LOG_PROB, Ratio, Scores
+from objectives.scoring.scores import Ratio, Scores
 from objectives.scoring.workspace import Workspace
+from objectives.view import NO_OLD_LOG_PROB
 
 
 class WrittenScorer:
