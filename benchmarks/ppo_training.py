@@ -95,7 +95,7 @@ def compare(env: str, args: Any, scratch: Path) -> bool:
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument(
         "--skip-compile", action="store_true", help="it takes a minute or so for each environment"
     )

@@ -16,9 +16,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.split_module import split_module
 
+from objectives.recipes.ppo.graphs import folded, pruned
+
 Step = Callable[[TensorDictBase], dict[str, Tensor]]
 _Kernels = Callable[..., tuple[Tensor, ...]]
-_aten = torch.ops.aten
 _CUDA_WARMUP = 2
 
 
@@ -43,9 +44,9 @@ class Traced:
         leaves = list(batch.values(include_nested=True, leaves_only=True))
         if batch.shape not in self._kernels:
             with self._rehearsal():
-                graph = _pruned(self._trace(batch, leaves))
+                graph = pruned(self._trace(batch, leaves))
                 self._kernels[batch.shape] = (
-                    _compiled(graph, leaves) if self._compile else _interpreted(graph)
+                    _compiled(graph, leaves) if self._compile else _interpreted(folded(graph, leaves))
                 )
         return dict(zip(self._names, self._kernels[batch.shape](*leaves), strict=True))
 
@@ -57,20 +58,6 @@ class Traced:
             return tuple(self._step(batch).values())
 
         return make_fx(flat)(*leaves)
-
-
-def _pruned(module: fx.GraphModule) -> fx.GraphModule:
-    """Without what does nothing once the backward pass is written out."""
-    for node in reversed(module.graph.nodes):
-        if getattr(node.target, "namespace", None) == "profiler":
-            module.graph.erase_node(node)
-        elif node.target is _aten.detach.default:
-            node.replace_all_uses_with(node.args[0])
-        elif node.target is _aten.t.default and node.args[0].target is _aten.t.default:
-            node.replace_all_uses_with(node.args[0].args[0])
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module
 
 
 def _interpreted(module: fx.GraphModule) -> _Kernels:

@@ -39,7 +39,8 @@ class GuardedStep:
         With several ranks, `total` is the merged loss, so that all of them skip the same steps.
         """
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)).float())
+        parts = gradients[0] if len(gradients) == 1 else torch.stack(torch._foreach_norm(gradients))
+        norm = torch.linalg.vector_norm(parts.float())
         self._halted.masked_fill_((0 * (norm + total)).isnan(), 1.0)
         self._skipped += self._halted
         divisor = None if self._max_grad_norm is None else (norm / self._max_grad_norm).clamp_(min=1.0)
