@@ -17,7 +17,7 @@ from objectives.scoring.scores import THE_ACTION, Ratio, Scores, is_out_of_range
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
 
-# With more, a softmax over the last dimension is as fast, and moving the classes to the front only costs.
+# Moving the classes to the front is a copy. With many of them, it costs more than stacking saves.
 _MOST_CLASSES = 32
 
 _Choice = tuple[Tensor, Tensor]  # logits, action
