@@ -75,7 +75,7 @@ class BatchView:
 
     def number(self, key: Key) -> Tensor:
         """An entry as a constant, in float32 or wider."""
-        return constant(self._fit(key, self.tensor(key)))
+        return constant(self.read(key))
 
     def flag(self, key: Key) -> Tensor:
         """An entry as booleans."""

@@ -24,18 +24,17 @@ HEAD_ENTROPY = "composite_entropy/"
 class Policy(PolicyTerm):
     def forward(self, step: Decisions) -> TermOutput:
         out = super().forward(step)
-        return TermOutput(
-            out.loss, {**out.metrics, "max_ratio": Max(step.ratio), "mean_ratio": Mean(step.ratio)}, out.coef
-        )
+        out.metrics.update(max_ratio=Max(step.ratio), mean_ratio=Mean(step.ratio))
+        return out
 
 
 class Value(ValueTerm):
     def forward(self, step: Decisions) -> TermOutput:
         out = super().forward(step)
-        if self.clip is None:
-            return out
-        moved = (step.value(self.critic) - step.read(step.layout.state_value)).abs()
-        return TermOutput(out.loss, {**out.metrics, "value_clip_fraction": Mean(moved > self.clip)}, out.coef)
+        if self.clip is not None:
+            moved = (step.value(self.critic) - step.read(step.layout.state_value)).abs()
+            out.metrics["value_clip_fraction"] = Mean(moved > self.clip)
+        return out
 
 
 class Entropy(EntropyTerm):
@@ -48,10 +47,9 @@ class Entropy(EntropyTerm):
     def forward(self, step: Decisions) -> TermOutput:
         heads = {scored.key: scored.per_decision(self._of(scored)) for scored in step._scores().heads}
         out = self._output(heads)
-        each = {
-            HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy"))): Mean(heads[key]) for key in heads
-        }
-        return TermOutput(out.loss, {**out.metrics, **each}, out.coef)
+        for key, entropy in heads.items():
+            out.metrics[HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy")))] = Mean(entropy)
+        return out
 
     def _of(self, scored: ScoredHead) -> Tensor:
         head = scored.head
