@@ -1,8 +1,9 @@
-"""Tiny runs of the recipe, and an environment that can be made to misbehave."""
+"""Tiny runs of the recipe, and environments that misbehave or keep a pace."""
 
 import csv
 import os
 import signal
+import time
 from pathlib import Path
 
 import gymnasium
@@ -62,6 +63,21 @@ class Faulty(gymnasium.Env):
         return self.np_random.uniform(-1, 1, 2), reward, self.steps % 5 == 0, False, {}
 
 
+class InRounds(Faulty):
+    """Makes two workers collect in rounds, however late one starts: a batch each, then both wait.
+
+    A round ends when the run in the folder that `RUN_FOLDER` names has logged its two batches.
+    """
+
+    def step(self, action):
+        rounds_done = self.steps // (TINY["frames_per_batch"] // TINY["num_envs"])
+        table, deadline = Path(os.environ["RUN_FOLDER"]) / "metrics.csv", time.monotonic() + 120
+        while rounds_done and table.read_text().count("\n") <= 2 * rounds_done:
+            assert time.monotonic() < deadline, "the other worker delivers nothing"
+            time.sleep(0.01)
+        return super().step(action)
+
+
 def faulty(fault):
     """The id of a `Faulty`. Its prefix makes Gymnasium import this module, also in a worker."""
     return f"{__name__}:{fault}-v0"
@@ -69,3 +85,5 @@ def faulty(fault):
 
 for name in ("Dies", "Nan"):
     gymnasium.register(f"{name}-v0", Faulty, kwargs={"fault": name})
+gymnasium.register("InRounds-v0", InRounds, kwargs={"fault": None})
+IN_ROUNDS = f"{__name__}:InRounds-v0"

@@ -14,12 +14,14 @@ from tensordict import TensorDict
 
 from objectives import Rescore, Steps
 from objectives.recipes.ppo import make_actor, parts, train
+from objectives.recipes.ppo.collection import WorkerCollection
 from objectives.recipes.ppo.metrics import rollout_metrics
 from objectives.recipes.ppo.policy import Policy
 from objectives.recipes.ppo.staleness import Staleness
+from objectives.recipes.ppo.update import Update
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives_envs import make_env
-from tests.recipes.ppo.helpers import ROOT, faulty, flags, rows, tiny
+from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny
 
 COMMAND = [sys.executable, "-m", "objectives"]
 OPTIONS = {"frames": 640, "kl_target": 1e-5}
@@ -43,12 +45,14 @@ def isolated():
     return [*NO_NETWORK, "env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0", "RAY_USAGE_STATS_ENABLED=0"]
 
 
-def assert_collected_by_workers(folder, in_process):
+def ages_of(folder, in_process):
+    """Each batch's age, in a run that must report what one without workers does."""
     found = rows(folder)
     assert list(found[0]) == list(in_process[0]) and len(found) == len(in_process)
-    ages = [row["policy_age"] for row in found]
-    assert ages[0] == 0 and max(ages) > 0  # collection overlaps with training ...
-    assert min(ages[-3:]) < 5  # ... and the workers do get new weights
+    return [row["policy_age"] for row in found]
+
+
+def test_without_workers_no_step_is_stale(in_process):
     assert {row["policy_age"] for row in in_process} == {0}
 
 
@@ -74,18 +78,32 @@ def test_stale_steps_are_weighted_by_the_policy_that_took_them_or_dropped(tmp_pa
     assert metrics["policy_age"] == 1.5 and metrics["num_stale_dropped"] == 1
 
 
-def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys):
+def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys, monkeypatch):
+    update = Update.__call__
+
+    def update_once_the_next_batch_waits(self, buffer):
+        (collector,), deadline = started, time.monotonic() + 120
+        while collector.queue_out.empty():
+            assert time.monotonic() < deadline, "the worker rests while the learner trains"
+            time.sleep(0.01)
+        return update(self, buffer)
+
+    started, start = [], WorkerCollection._start
+    monkeypatch.setattr(WorkerCollection, "_start", lambda *args: started.append(start(*args)) or started[0])
+    monkeypatch.setattr(Update, "__call__", update_once_the_next_batch_waits)
     train(tiny(tmp_path, collector="async", workers=1, trace=True, **OPTIONS))
-    assert_collected_by_workers(tmp_path, in_process)
+    assert ages_of(tmp_path, in_process) == [0] + [1] * 9
     assert not multiprocessing.active_children() and "audit" not in capsys.readouterr().err
 
 
 def test_ray_actors_report_the_same_metrics(tmp_path, in_process, isolated):
-    done = run(
-        *isolated, *COMMAND, "train", "ppo", *flags(out=tmp_path, collector="ray", workers=2, **OPTIONS)
-    )
+    options = flags(out=tmp_path, env=IN_ROUNDS, collector="ray", workers=2, **OPTIONS)
+    done = run(*isolated, f"RUN_FOLDER={tmp_path}", *COMMAND, "train", "ppo", *options)
     assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
-    assert_collected_by_workers(tmp_path, in_process)
+    ages = ages_of(tmp_path, in_process)
+    assert ages[:2] == [0, 1]
+    # Each actor starts anew with the weights that its last batch gave. Either may then deliver first.
+    assert all(ages[i : i + 2] in ([1, 1], [0, 2]) for i in range(2, len(ages), 2)), ages
 
 
 def test_a_ray_address_where_nothing_listens_is_refused_at_once(tmp_path):
