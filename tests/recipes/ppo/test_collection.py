@@ -42,7 +42,9 @@ def in_process(tmp_path_factory):
 def isolated():
     if sys.platform != "linux" or run(*NO_NETWORK, "true").returncode:
         pytest.skip("needs permission for unshare -n")
-    return [*NO_NETWORK, "env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0", "RAY_USAGE_STATS_ENABLED=0"]
+    local = ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0", "RAY_USAGE_STATS_ENABLED=0"]
+    # At Ray's own niceness of 15, an actor can take minutes to import torch beside the other tests.
+    return [*NO_NETWORK, "env", *local, "RAY_worker_niceness=0"]
 
 
 def ages_of(folder, in_process):
