@@ -67,7 +67,7 @@ class JointScorer:
         for _, action_key, loc_key, scale_key, _ in self.normals:
             loc, scale = space.get(loc_key), space.get(scale_key)
             action = space.view.tensor(action_key, THE_ACTION)
-            if not isinstance(loc, Tensor) or not isinstance(scale, Tensor):
+            if not isinstance(loc, Tensor) or not isinstance(scale, Tensor) or not action.is_floating_point():
                 return None
             if not loc.shape == scale.shape == action.shape or loc.shape[:-1] != space.view.shape:
                 return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from objectives._keys import Key, show
 from objectives._numerics import add_up, same_but_for_ones
 from objectives.kl import k3
-from objectives.scoring.heads import Head
+from objectives.scoring.heads import Head, _Normal
 from objectives.scoring.plan import Draw
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
@@ -114,6 +114,11 @@ def is_out_of_range(error: Exception) -> bool:
 
 
 def score_action(key: Key, head: Head, action: Tensor) -> Tensor:
+    if isinstance(head, _Normal) and not action.is_floating_point():
+        raise ValueError(
+            f"{show(key)} has dtype {action.dtype}, but its head is continuous. "
+            "Store the action as the actor wrote it, and let the environment round a copy."
+        )
     try:
         return head.log_prob(action)
     except (IndexError, RuntimeError) as error:

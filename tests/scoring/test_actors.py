@@ -289,3 +289,12 @@ def test_every_action_in_range_reaches_later_heads_unchanged_at_a_masked_step():
     batch = setup.batch[:6].update({"tool": torch.arange(-1, 5), "collector": {"mask": torch.zeros(6)}})
     o.ppo(setup.actor, None)(batch)
     assert seen == [[0, 0, 1, 2, 3, 3]]
+
+
+@pytest.mark.parametrize(("kind", "key"), [("composite", "move"), ("nested", ("action", "move"))])
+@pytest.mark.parametrize("dtype", [torch.long, torch.bool])
+def test_a_continuous_action_that_lost_its_fractions_is_refused(kind, key, dtype):
+    setup = build(kind)
+    batch = setup.batch.set(key, setup.batch[key].to(dtype))
+    with pytest.raises(ValueError, match=f'"move".? has dtype {dtype}, but its head is continuous'):
+        o.ppo(setup.actor, None)(batch)
