@@ -7,7 +7,7 @@ from torchrl.modules import set_recurrent_mode
 from objectives._checks import Scalar, check_number, check_type
 from objectives._keys import Key, join, missing, under_next
 from objectives._numerics import align
-from objectives.advantages.scan import discounted_sum, shift_left
+from objectives.advantages.scan import changes_next, discounted_sum, shift_left
 from objectives.batch_module import BatchModule
 from objectives.layout import Keys, Steps
 from objectives.scoring.modules import check_module, keys_in, keys_out, output_key, state_keys
@@ -80,8 +80,7 @@ def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list
     """Flags for the steps whose successor in the batch is not their successor in a trajectory."""
     borders = []
     if layout.traj_ids is not None and view._has(layout.traj_ids):
-        ids = view.read(layout.traj_ids)
-        borders.append(ids != ids.roll(-1, time))
+        borders.append(changes_next(view.read(layout.traj_ids), time))
     if view.find("is_init") is not None:
         borders.append(shift_left(view.flag("is_init"), True, time))
     if real.mask is not None:

@@ -42,3 +42,8 @@ def shift_left(x: Tensor, fill: float, dim: int = -1) -> Tensor:
     """At each position the next one's value, and `fill` at the last."""
     last = torch.full_like(x.narrow(dim, 0, 1), fill)
     return torch.cat([x.narrow(dim, 1, x.shape[dim] - 1), last], dim)
+
+
+def changes_next(x: Tensor, dim: int) -> Tensor:
+    """Where the next position holds another value. The first one counts as next to the last."""
+    return x != x.roll(-1, dim)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from objectives._keys import under_next
-from objectives.advantages.scan import shift_left
+from objectives.advantages.scan import changes_next, shift_left
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
 from objectives.layout import Steps
@@ -36,8 +36,7 @@ def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
     if probe.stored(layout.done) is None or batch.shape[time] < 3:
         return None
     if layout.traj_ids is not None and probe.stored(layout.traj_ids) is not None:
-        ids = view.read(layout.traj_ids)
-        return (ids != ids.roll(-1, time)) & ~view.flag(layout.done) & probe.mask
+        return changes_next(view.read(layout.traj_ids), time) & ~view.flag(layout.done) & probe.mask
     for key in probe.loss.in_keys:
         now, later = batch.get(key, None), batch.get(under_next(key), None)
         if (

@@ -46,7 +46,7 @@ class Entropy(EntropyTerm):
 
     def forward(self, step: Decisions) -> TermOutput:
         heads = {scored.key: scored.per_decision(self._of(scored)) for scored in step._scores().heads}
-        out = self._output(heads)
+        out = self._of_heads(heads)
         for key, entropy in heads.items():
             out.metrics[HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy")))] = Mean(entropy)
         return out

@@ -9,7 +9,7 @@ from objectives._keys import Key, as_key, show, show_all
 from objectives._numerics import add_up
 from objectives.decisions import Decisions
 from objectives.layout import Layout
-from objectives.metrics import Mean, Metric
+from objectives.metrics import Mean
 from objectives.terms.protocol import TermOutput
 
 
@@ -41,17 +41,22 @@ class EntropyTerm(nn.Module):
         return [layout.entropy]
 
     def forward(self, step: Decisions) -> TermOutput:
-        # One coefficient needs only the sum, which costs less than each head's own.
-        return self._output(step.entropies() if isinstance(self.coef, Mapping) else {"": step.entropy()})
+        if isinstance(self.coef, Mapping):
+            return self._of_heads(step.entropies())
+        return _bonus(step.entropy(), self.coef)  # the sum costs less than each head's own
 
-    def _output(self, heads: dict[Key, Tensor]) -> TermOutput:
+    def _of_heads(self, heads: dict[Key, Tensor]) -> TermOutput:
         entropy = add_up(list(heads.values()))
-        metrics: dict[str, Metric] = {"entropy": Mean(entropy)}
         if not isinstance(self.coef, Mapping):
-            return TermOutput(entropy, metrics, -self.coef)
+            return _bonus(entropy, self.coef)
         if set(self.coef) != set(heads):
             raise ValueError(
                 f"The entropy coefficients are for {show_all(self.coef)}, but the heads are "
                 f"{show_all(heads)}. Give one for each action key; 0 turns a head off."
             )
-        return TermOutput(add_up([self.coef[key] * heads[key] for key in heads]), metrics, -1.0)
+        weighted = add_up([self.coef[key] * heads[key] for key in heads])
+        return TermOutput(weighted, {"entropy": Mean(entropy)}, -1.0)
+
+
+def _bonus(entropy: Tensor, coef: Scalar) -> TermOutput:
+    return TermOutput(entropy, {"entropy": Mean(entropy)}, -coef)
