@@ -42,6 +42,15 @@ class Head:
         """`action`, changed only where a network that embeds it would fail."""
         return action
 
+    def is_continuous(self) -> bool:
+        """Whether its draws are known to have fractions."""
+        try:
+            return self.distribution.has_rsample and not getattr(
+                self.distribution.support, "is_discrete", True
+            )
+        except (NotImplementedError, TypeError):  # not every class can state its support
+            return False
+
 
 class _Categorical(Head):
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
@@ -63,6 +72,9 @@ class _Categorical(Head):
 
     def in_range(self, action: Tensor) -> Tensor:
         return action.clamp(0, self.log_probs.shape[-1] - 1)
+
+    def is_continuous(self) -> bool:
+        return False
 
 
 class _OneHot(_Categorical):
@@ -95,6 +107,9 @@ class _Normal(Head):
     def kl_from(self, old: Any) -> Tensor:
         second_moment = (old.scale / self.scale) ** 2 + ((old.loc - self.loc) / self.scale) ** 2
         return self.log_normaliser - old.log_normaliser + 0.5 * (second_moment - 1)
+
+    def is_continuous(self) -> bool:
+        return True
 
 
 class _IndependentNormal(_Normal):

@@ -9,7 +9,7 @@ from torch import Tensor
 from objectives._keys import Key, show
 from objectives._numerics import add_up, same_but_for_ones
 from objectives.kl import k3
-from objectives.scoring.heads import Head, _Normal
+from objectives.scoring.heads import Head
 from objectives.scoring.plan import Draw
 from objectives.scoring.workspace import Workspace
 from objectives.selection import Selection
@@ -114,7 +114,7 @@ def is_out_of_range(error: Exception) -> bool:
 
 
 def score_action(key: Key, head: Head, action: Tensor) -> Tensor:
-    if isinstance(head, _Normal) and not action.is_floating_point():
+    if not action.is_floating_point() and head.is_continuous():
         raise ValueError(
             f"{show(key)} has dtype {action.dtype}, but its head is continuous. "
             "Store the action as the actor wrote it, and let the environment round a copy."

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.distributions as D
+from tensordict import TensorDict
 from tensordict.nn import set_composite_lp_aggregate
 from torchrl import modules as rl
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -298,3 +299,24 @@ def test_a_continuous_action_that_lost_its_fractions_is_refused(kind, key, dtype
     batch = setup.batch.set(key, setup.batch[key].to(dtype))
     with pytest.raises(ValueError, match=f'"move".? has dtype {dtype}, but its head is continuous'):
         o.ppo(setup.actor, None)(batch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "refused"),
+    [
+        (lambda loc: D.Independent(D.Normal(loc, 1.0), 1), True),
+        (lambda loc: rl.TruncatedNormal(loc, loc + 1), True),
+        (lambda loc: D.OneHotCategoricalStraightThrough(logits=loc), False),
+        (lambda loc: type("Unknown", (D.Normal,), {"support": D.Distribution.support})(loc, 1, False), False),
+    ],
+    ids=["independent", "truncated", "straight through", "of unknown support"],
+)
+def test_whole_numbers_are_refused_only_by_a_distribution_known_to_be_continuous(kind, refused):
+    actor, _ = fixed_actor(kind, loc=[0.1, 0.3])
+    batch = TensorDict(observation=torch.zeros(3), action=torch.tensor([[0, 1]] * 3), batch_size=[3])
+    if refused:
+        with pytest.raises(ValueError, match="its head is continuous"):
+            o.Rescore(actor)(batch)
+    else:
+        expected = kind(f64([0.1, 0.3])).log_prob(f64([0, 1])).sum()
+        close(o.Rescore(actor)(batch)["action_log_prob"][0].sum(), expected)
