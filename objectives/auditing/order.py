@@ -1,6 +1,7 @@
 """Whether the steps were in time order when their advantages were computed."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,21 +14,45 @@ from objectives.layout import Steps
 
 
 def time_order(probe: Probe) -> Iterator[Finding]:
-    """A shuffled batch is sound, unless its advantages were computed after the shuffle."""
-    if not isinstance(probe.layout, Steps):
+    """A shuffled or flattened batch is sound, unless its advantages took it for whole trajectories."""
+    layout = probe.layout
+    if not isinstance(layout, Steps):
         return
     time = probe.view._time_dim()
-    jumps = _jumps(probe, probe.layout, time)
-    if jumps is None or jumps.float().mean() < 0.4:
+    jumps = _jumps(probe, layout, time)
+    if jumps is None:
         return
-    still_to_come = probe.stored(probe.layout.advantage) is None
-    if still_to_come or _computed_in_this_order(probe, probe.layout, jumps, time):
+    ids, at_jumps = _ids(probe, layout), _at_jumps(probe, layout, jumps, time)
+    # Short slices have many jumps too, but only a shuffle leaves a trajectory in several pieces.
+    shuffled = jumps.float().mean() >= 0.4 and (ids is None or _in_pieces(ids, time))
+    still_to_come = probe.stored(layout.advantage) is None
+    cut_short = ids is not None and at_jumps == "stopped"
+    if shuffled and (still_to_come or cut_short or at_jumps == "ran on"):
         yield Finding(
             "time_order",
             f"{jumps.float().mean():.0%} of the steps are not followed by their successor along dimension "
             f"{time}, so advantages computed on them are wrong. Run GAE on the rollout before it is "
-            'shuffled, with time as the last dimension or the one named "time".',
+            'shuffled or flattened, with time as the last dimension or the one named "time".',
         )
+    elif at_jumps == "ran on":
+        yield Finding(
+            "time_order",
+            f"At {int(jumps.sum())} steps the advantage includes that of another trajectory, which follows "
+            f"along dimension {time}. Run GAE before the rollout is flattened, or keep each step's "
+            "trajectory id and give GAE its key: layout=Steps(traj_ids=...).",
+        )
+
+
+def _ids(probe: Probe, layout: Steps) -> Tensor | None:
+    if layout.traj_ids is None or probe.stored(layout.traj_ids) is None:
+        return None
+    return probe.view.read(layout.traj_ids)
+
+
+def _in_pieces(ids: Tensor, time: int) -> bool:
+    """Whether some trajectory breaks off at more than one place in the batch."""
+    broken = ids[changes_next(ids, time)]
+    return len(broken.unique()) < len(broken)
 
 
 def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
@@ -35,8 +60,8 @@ def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
     view, batch = probe.view, probe.batch
     if probe.stored(layout.done) is None or batch.shape[time] < 3:
         return None
-    if layout.traj_ids is not None and probe.stored(layout.traj_ids) is not None:
-        return changes_next(view.read(layout.traj_ids), time) & ~view.flag(layout.done) & probe.mask
+    if (ids := _ids(probe, layout)) is not None:
+        return changes_next(ids, time) & ~view.flag(layout.done) & probe.mask
     for key in probe.loss.in_keys:
         now, later = batch.get(key, None), batch.get(under_next(key), None)
         if (
@@ -50,11 +75,14 @@ def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
     return None
 
 
-def _computed_in_this_order(probe: Probe, layout: Steps, jumps: Tensor, time: int) -> bool:
-    """Whether, at the jumps, one γ and λ give target = reward + γ·next value + γλ·following advantage."""
+def _at_jumps(probe: Probe, layout: Steps, jumps: Tensor, time: int) -> Literal["stopped", "ran on"] | None:
+    """What the sum did at the jumps, by a fit of target = reward + γ·next value + γλ·following advantage.
+
+    `None` where no γ and λ fit, as for advantages that were computed in another order.
+    """
     keys = [layout.value_target, layout.reward, layout.state_value, under_next(layout.state_value)]
     if any(probe.stored(key) is None for key in keys):
-        return False
+        return None
     target, reward, value, next_value = (probe.view.number(key).expand(probe.view.shape) for key in keys)
     carried = target - value
     if probe.stored("is_init") is not None:
@@ -63,5 +91,8 @@ def _computed_in_this_order(probe: Probe, layout: Steps, jumps: Tensor, time: in
     causes = torch.stack([next_value[jumps], following[jumps]], 1).cpu().double()
     rest = (target - reward)[jumps].cpu().double().unsqueeze(1)
     if len(rest) < 8 or not (causes.isfinite().all() and rest.isfinite().all()):
-        return False
-    return bool((causes @ torch.linalg.lstsq(causes, rest).solution - rest).abs().max() < 1e-3 * rest.std())
+        return None
+    factors, noise = torch.linalg.lstsq(causes, rest).solution, 1e-3 * rest.std()
+    if not (causes @ factors - rest).abs().max() < noise:
+        return None
+    return "ran on" if (causes[:, 1] * factors[1]).abs().max() > 10 * noise else "stopped"

@@ -282,6 +282,50 @@ def test_the_order_of_steps_is_told_from_observations_when_there_are_no_ids(golf
     assert [finding.check for finding in o.audit(loss, advantage(mixed)).findings] == ["time_order"]
 
 
+def slices(steps):
+    """A rollout of 32 rows, its loss, and a GAE."""
+    env = Golf(32)
+    env.set_seed(0)
+    actor = make_actor(env)
+    collector = Collector(env, actor, frames_per_batch=32 * steps, auto_register_policy_transforms=False)
+    rollout = next(iter(collector))
+    return rollout, o.ppo(actor, None), o.GAE(critic_for(rollout), gamma=0.9, lmbda=0.8)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 24])
+def test_flat_slices_are_sound_where_the_sum_stopped_at_their_ends(steps):
+    rollout, loss, advantage = slices(steps)
+    right = advantage(rollout.clone()).reshape(-1)
+    flat = advantage(rollout.reshape(-1))
+    same(flat["advantage"], right["advantage"], 1e-5)
+    for batch in (right, right.exclude("collector"), flat, flat.exclude("advantage")):
+        assert "time_order" not in [finding.check for finding in o.audit(loss, batch).findings]
+
+
+def test_a_small_sample_of_many_trajectories_counts_as_shuffled():
+    rollout, loss, advantage = slices(24)
+    flat = advantage(rollout).reshape(-1)
+    ids = flat["collector", "traj_ids"]
+    firsts = (ids != ids.roll(1)).nonzero()[:30, 0]
+    sample = flat[torch.cat([firsts, firsts[:1] + 1])]  # only one trajectory comes twice
+    assert o.audit(loss, sample).ok
+    assert [finding.check for finding in o.audit(loss, advantage(sample)).findings] == ["time_order"]
+
+
+@pytest.mark.parametrize("steps", [3, 24])
+@pytest.mark.parametrize("ids", ["lost", "at the root", "ignored"])
+def test_a_sum_that_runs_on_into_the_next_slice_is_found(steps, ids):
+    rollout, loss, advantage = slices(steps)
+    right = advantage(rollout.clone())["advantage"].reshape(-1, 1)
+    flat = advantage(rollout.reshape(-1).exclude("collector"))
+    assert (flat["advantage"] - right).abs().max() > 0.1
+    if ids != "lost":
+        key = "traj_ids" if ids == "at the root" else ("collector", "traj_ids")
+        flat[key] = rollout["collector", "traj_ids"].reshape(-1)
+    (finding,) = o.audit(loss, flat).findings
+    assert finding.check == "time_order" and "traj_ids=" in finding.message
+
+
 def test_a_drop_in_loss_can_be_audited_and_an_unread_mask_gets_a_note():
     setup = build("composite", drift=0)
     loss = ClipPPOLoss(setup.actor, setup.critic)
