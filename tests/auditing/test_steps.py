@@ -307,7 +307,7 @@ def test_a_small_sample_of_many_trajectories_counts_as_shuffled():
     flat = advantage(rollout).reshape(-1)
     ids = flat["collector", "traj_ids"]
     firsts = (ids != ids.roll(1)).nonzero()[:30, 0]
-    sample = flat[torch.cat([firsts, firsts[:1] + 1])]  # only one trajectory comes twice
+    sample = flat[torch.cat([firsts, firsts[9:10] + 1])]  # only one trajectory comes twice
     assert o.audit(loss, sample).ok
     assert [finding.check for finding in o.audit(loss, advantage(sample)).findings] == ["time_order"]
 
