@@ -308,8 +308,9 @@ def test_a_continuous_action_that_lost_its_fractions_is_refused(kind, key, dtype
         (lambda loc: rl.TruncatedNormal(loc, loc + 1), True),
         (lambda loc: D.OneHotCategoricalStraightThrough(logits=loc), False),
         (lambda loc: type("Unknown", (D.Normal,), {"support": D.Distribution.support})(loc, 1, False), False),
+        (lambda loc: type("Unstated", (D.Normal,), {"support": None})(loc, 1, False), False),
     ],
-    ids=["independent", "truncated", "straight through", "of unknown support"],
+    ids=["independent", "truncated", "straight through", "of unknown support", "of no stated support"],
 )
 def test_whole_numbers_are_refused_only_by_a_distribution_known_to_be_continuous(kind, refused):
     actor, _ = fixed_actor(kind, loc=[0.1, 0.3])
