@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.split_module import split_module
 
-from objectives.recipes.ppo.graphs import folded, pruned
+from objectives.recipes.ppo.graphs import folded, preallocated, pruned
 
 Step = Callable[[TensorDictBase], dict[str, Tensor]]
 _Kernels = Callable[..., tuple[Tensor, ...]]
@@ -45,9 +45,7 @@ class Traced:
         if batch.shape not in self._kernels:
             with self._rehearsal():
                 graph = pruned(self._trace(batch, leaves))
-                self._kernels[batch.shape] = (
-                    _compiled(graph, leaves) if self._compile else _interpreted(folded(graph, leaves))
-                )
+                self._kernels[batch.shape] = (_compiled if self._compile else _interpreted)(graph, leaves)
         return dict(zip(self._names, self._kernels[batch.shape](*leaves), strict=True))
 
     def _trace(self, batch: TensorDictBase, leaves: list[Tensor]) -> fx.GraphModule:
@@ -60,8 +58,9 @@ class Traced:
         return make_fx(flat)(*leaves)
 
 
-def _interpreted(module: fx.GraphModule) -> _Kernels:
+def _interpreted(module: fx.GraphModule, leaves: list[Tensor]) -> _Kernels:
     """The same kernels through ``torch.add`` and its kin, which cost half as much to call as ``aten.add``."""
+    module = preallocated(folded(module, leaves), leaves)
     for node in module.graph.nodes:
         if getattr(node.target, "namespace", None) == "aten":
             name = node.target.overloadpacket.__name__

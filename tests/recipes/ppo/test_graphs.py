@@ -1,7 +1,8 @@
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from objectives.recipes.ppo.graphs import folded
+from objectives.recipes.ppo.graphs import folded, preallocated
 
 
 def fold(function, example):
@@ -42,3 +43,44 @@ def test_a_number_is_not_rounded_to_the_type_of_an_integer_or_a_half():
 
     x = torch.arange(1.0, 200.0)
     torch.testing.assert_close(fold(step, x)(x), step(x), rtol=0, atol=0)
+
+
+def keep(function, example):
+    return torch.inference_mode()(preallocated(make_fx(function)(example), [example]))
+
+
+def test_kept_results_follow_the_data_and_the_weights_and_outlive_the_next_call():
+    weight = torch.randn(3, 2)
+
+    def step(x):
+        hidden = x.mm(weight).tanh()
+        hidden.t()[0].mul_(x[:, 0])
+        return hidden.view(8), hidden.t().mm(x).sum(0), hidden.isnan()
+
+    run, found, expected = keep(step, torch.randn(4, 3)), [], []
+    for _ in range(3):
+        weight.normal_()
+        x = torch.randn(4, 3)
+        found.append(run(x))
+        expected.append(step(x))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("size", "left"), [(2**16, ["exp", "sin"]), (2**16 + 2, ["exp", "view", "sin"])])
+def test_only_small_results_are_kept_and_their_views_made_once(size, left):
+    x = torch.randn(size)
+    module = preallocated(make_fx(lambda x: x.exp().view(2, -1).sin())(x), [x])
+    assert kernels(module) == left
+    assert bool(list(module.buffers())) == (size == 2**16)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda x: x[x > 0].exp().unsqueeze(0), lambda x: x.exp().unsqueeze_(0).sin()],
+    ids=["by its data", "in place"],
+)
+@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
+def test_a_step_whose_results_change_shape_stays_right(step):
+    run = keep(step, torch.tensor([1.0, -2.0, 3.0]))
+    for x in torch.tensor([[-1.0, 2.0, -3.0], [3.0, 1.0, 2.0]]):
+        torch.testing.assert_close(run(x), step(x), rtol=0, atol=0)
