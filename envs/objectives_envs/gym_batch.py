@@ -1,5 +1,6 @@
 """Any Gymnasium environment, many at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -44,8 +45,8 @@ class GymBatch(BatchEnv):
         )
         self.full_action_spec = Composite(action=action_spec(copies[0].action_space)).expand(num_envs)
         self.reward_spec = Unbounded((num_envs, 1))
-        self._copies, self._flatten, self._split_actions = copies, flatten, split_actions
-        self._observation_space, self._action_space = space, copies[0].action_space
+        self._copies, self._action_space, self._split_actions = copies, copies[0].action_space, split_actions
+        self._flatten = functools.partial(flatten.dispatch(type(space)), space)
         self._observations = np.zeros((num_envs, flatdim(space)), dtype=np.float32)
         self._seeds: dict[int, int] = {}
 
@@ -55,14 +56,14 @@ class GymBatch(BatchEnv):
         terminated, truncated = np.empty((2, len(actions), 1), dtype=bool)
         for row, (copy, action) in enumerate(zip(self._copies, actions, strict=True)):
             observation, reward[row], terminated[row], truncated[row], _ = copy.step(action)
-            self._observations[row] = self._flatten(self._observation_space, observation)
+            self._observations[row] = self._flatten(observation)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         return {name: torch.from_numpy(values) for name, values in outcome.items()}
 
     def _restart(self, rows: Tensor) -> None:
-        for row in np.flatnonzero(rows.numpy(force=True)):
+        for row in rows.numpy(force=True).nonzero()[0]:
             observation, _ = self._copies[row].reset(seed=self._seeds.pop(row, None))
-            self._observations[row] = self._flatten(self._observation_space, observation)
+            self._observations[row] = self._flatten(observation)
 
     def _observe(self) -> dict[str, Any]:
         return {"observation": torch.from_numpy(self._observations.copy())}
