@@ -7,6 +7,7 @@ shipped recipe, with its normalisers and its run folder; the peers are spared bo
 import contextlib
 import dataclasses
 import logging
+import os
 import queue
 import statistics
 import tempfile
@@ -68,6 +69,15 @@ def recipe_iteration(config: PPOConfig) -> Iterator[Callable[[], object]]:
         thread.join()
 
 
+def share_cores(count: int) -> None:
+    """Keep this thread, and those it starts, on the same cores.
+
+    The recipe has a thread of its own, and a shared host's cores differ in speed from minute to minute.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
 def compare(env: str, args: Any, scratch: Path) -> bool:
     config = PPOConfig(
         env=env, frames=10**9, device=str(args.device), eval_episodes=1, progress=False, **SETTINGS
@@ -100,6 +110,8 @@ if __name__ == "__main__":
         "--skip-compile", action="store_true", help="it takes a minute or so for each environment"
     )
     args = harness.options(parser)
+    if args.device.type == "cpu":
+        share_cores(args.threads)
     args.variants = [name for name in VARIANTS if not (args.skip_compile and name == "--compile")]
     logging.getLogger("torchrl").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="stable_baselines3|torchrl")
