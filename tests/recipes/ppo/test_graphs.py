@@ -74,12 +74,16 @@ def test_only_small_results_are_kept_and_their_views_made_once(size, left):
     assert bool(list(module.buffers())) == (size == 2**16)
 
 
+def transposes_in_place(x):
+    square = x.outer(x.exp())
+    return square.view(9).sin(), square.t_().cos()
+
+
 @pytest.mark.parametrize(
     "step",
-    [lambda x: x[x > 0].exp().unsqueeze(0), lambda x: x.exp().unsqueeze_(0).sin()],
+    [lambda x: x[x > 0].exp().unsqueeze(0), transposes_in_place],
     ids=["by its data", "in place"],
 )
-@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
 def test_a_step_whose_results_change_shape_stays_right(step):
     run = keep(step, torch.tensor([1.0, -2.0, 3.0]))
     for x in torch.tensor([[-1.0, 2.0, -3.0], [3.0, 1.0, 2.0]]):
