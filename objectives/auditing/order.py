@@ -83,7 +83,10 @@ def _at_jumps(probe: Probe, layout: Steps, jumps: Tensor, time: int) -> Literal[
     keys = [layout.value_target, layout.reward, layout.state_value, under_next(layout.state_value)]
     if any(probe.stored(key) is None for key in keys):
         return None
-    target, reward, value, next_value = (probe.view.number(key).expand(probe.view.shape) for key in keys)
+    try:
+        target, reward, value, next_value = (probe.view.number(key).expand(probe.view.shape) for key in keys)
+    except ValueError:  # such as several rewards a step: GAE did not make these advantages
+        return None
     carried = target - value
     if probe.stored("is_init") is not None:
         carried = carried.masked_fill(probe.view.flag("is_init"), 0)

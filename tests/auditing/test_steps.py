@@ -302,6 +302,12 @@ def test_flat_slices_are_sound_where_the_sum_stopped_at_their_ends(steps):
         assert "time_order" not in [finding.check for finding in o.audit(loss, batch).findings]
 
 
+def test_rewards_that_the_loss_never_reads_may_have_any_shape():
+    rollout, loss, advantage = slices(3)
+    advantage(rollout)["next", "reward"] = torch.randn(32, 3, 2)
+    assert o.audit(loss, rollout).ok
+
+
 def test_a_small_sample_of_many_trajectories_counts_as_shuffled():
     rollout, loss, advantage = slices(24)
     flat = advantage(rollout).reshape(-1)
