@@ -42,6 +42,13 @@ def rows(folder):
         ]
 
 
+def wait_until(ready, complaint):
+    deadline = time.monotonic() + 120
+    while not ready():
+        assert time.monotonic() < deadline, complaint
+        time.sleep(0.01)
+
+
 class Faulty(gymnasium.Env):
     """Short episodes, and a fault at its 40th step, which is in the third tiny batch."""
 
@@ -71,10 +78,11 @@ class InRounds(Faulty):
 
     def step(self, action):
         rounds_done = self.steps // (TINY["frames_per_batch"] // TINY["num_envs"])
-        table, deadline = Path(os.environ["RUN_FOLDER"]) / "metrics.csv", time.monotonic() + 120
-        while rounds_done and table.read_text().count("\n") <= 2 * rounds_done:
-            assert time.monotonic() < deadline, "the other worker delivers nothing"
-            time.sleep(0.01)
+        if rounds_done:
+            table = Path(os.environ["RUN_FOLDER"]) / "metrics.csv"
+            wait_until(
+                lambda: table.read_text().count("\n") > 2 * rounds_done, "the other worker delivers nothing"
+            )
         return super().step(action)
 
 

@@ -21,7 +21,7 @@ from objectives.recipes.ppo.staleness import Staleness
 from objectives.recipes.ppo.update import Update
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives_envs import make_env
-from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny
+from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny, wait_until
 
 COMMAND = [sys.executable, "-m", "objectives"]
 OPTIONS = {"frames": 640, "kl_target": 1e-5}
@@ -84,10 +84,8 @@ def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys, 
     update = Update.__call__
 
     def update_once_the_next_batch_waits(self, buffer):
-        (collector,), deadline = started, time.monotonic() + 120
-        while collector.queue_out.empty():
-            assert time.monotonic() < deadline, "the worker rests while the learner trains"
-            time.sleep(0.01)
+        (collector,) = started
+        wait_until(lambda: not collector.queue_out.empty(), "the worker rests while the learner trains")
         return update(self, buffer)
 
     started, start = [], WorkerCollection._start
