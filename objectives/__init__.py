@@ -1,5 +1,8 @@
 """TensorDict-native policy-gradient objectives for TorchRL."""
 
+import functools
+
+from objectives._utils.aliases import moved
 from objectives.advantages import (
     GAE,
     GDPO,
@@ -11,22 +14,22 @@ from objectives.advantages import (
     TokenGAE,
     Whiten,
 )
+from objectives.advantages.rescore import Rescore
 from objectives.auditing import AuditReport, Finding, audit
-from objectives.correction import Correction
-from objectives.decisions import Decisions
+from objectives.batch.layout import Agents, Layout, Steps, Tokens
+from objectives.batch.metrics import Max, Mean, Min, Sum
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
 from objectives.filters import Drop, Filter, FilterOutput, LogProbError
-from objectives.kl import KL, Band, Proportional
-from objectives.layout import Agents, Layout, Steps, Tokens
-from objectives.metrics import Max, Mean, Min, Sum
-from objectives.objective import Objective
+from objectives.functional.kl import KL, Band, Proportional
+from objectives.functional.surrogates import CISPO, GMPO, SAPO, Clip, PolicyInputs, Reinforce, Surrogate
+from objectives.loss.objective import Objective
+from objectives.loss.reduction import Totals
+from objectives.loss.splits import accumulate
 from objectives.presets import cispo, dapo, dr_grpo, grpo, gspo, mappo, ppo
-from objectives.reduction import Totals
-from objectives.rescore import Rescore
-from objectives.selection import Selection
-from objectives.splits import accumulate
-from objectives.surrogates import CISPO, GMPO, SAPO, Clip, PolicyInputs, Reinforce, Surrogate
+from objectives.scoring.decisions import Decisions
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, TermOutput, ValueTerm
-from objectives.view import BatchView
+from objectives.terms.correction import Correction
 
 __all__ = [
     "CISPO",
@@ -85,3 +88,5 @@ __all__ = [
     "mappo",
     "ppo",
 ]
+
+__getattr__ = functools.partial(moved, __name__)

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from objectives._checks import Range, Scalar, check_number
-from objectives._keys import Key
-from objectives._parts import checked_filters
-from objectives.correction import Correction
+from objectives._utils.checks import Range, Scalar, check_number
+from objectives._utils.keys import Key
+from objectives.batch.layout import Agents, Layout, Steps, Tokens
 from objectives.filters import Drop, Filter
-from objectives.kl import KL
-from objectives.layout import Agents, Layout, Steps, Tokens
-from objectives.objective import Objective
-from objectives.surrogates import CISPO, Clip
+from objectives.functional.kl import KL
+from objectives.functional.surrogates import CISPO, Clip
+from objectives.loss.objective import Objective
+from objectives.loss.parts import checked_filters
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
+from objectives.terms.correction import Correction
 
 
 def ppo(

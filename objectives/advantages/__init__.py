@@ -1,5 +1,8 @@
 """Advantage modules. They run before the loss, write into the batch, and carry no gradient."""
 
+import functools
+
+from objectives._utils.aliases import moved
 from objectives.advantages.gae import GAE
 from objectives.advantages.group import GDPO, FlagUniformGroups, GroupAdvantage
 from objectives.advantages.td_error import TDError
@@ -17,3 +20,5 @@ __all__ = [
     "TokenGAE",
     "Whiten",
 ]
+
+__getattr__ = functools.partial(moved, __name__)

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
-from objectives._checks import Scalar, check_number, check_type
-from objectives._keys import Key, join, missing, under_next
-from objectives._numerics import align
-from objectives.advantages.scan import changes_next, discounted_sum, shift_left
-from objectives.batch_module import BatchModule
-from objectives.layout import Keys, Steps
+from objectives._utils.checks import Scalar, check_number, check_type
+from objectives._utils.keys import Key, join, missing, under_next
+from objectives._utils.numerics import align
+from objectives.batch.layout import Keys, Steps
+from objectives.batch.module import BatchModule
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
+from objectives.functional.scan import changes_next, discounted_sum, shift_left
 from objectives.scoring.modules import check_module, keys_in, keys_out, output_key, state_keys
 from objectives.scoring.workspace import Workspace
-from objectives.selection import Selection
-from objectives.view import BatchView
 
 
 class GAE(BatchModule):

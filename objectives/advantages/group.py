@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from objectives._checks import check_choice, check_number
-from objectives._distributed import Group
-from objectives._keys import Key, as_key, show
-from objectives._numerics import constant, same_but_for_ones
+from objectives._utils.checks import check_choice, check_number
+from objectives._utils.distributed import Group
+from objectives._utils.keys import Key, as_key, show
+from objectives._utils.numerics import constant, same_but_for_ones
 from objectives.advantages.grouping import BASELINES, Groups, check_rewards, sample_rewards
 from objectives.advantages.whiten import whiten
-from objectives.batch_module import BatchModule
-from objectives.layout import Layout, Tokens
-from objectives.selection import Selection
-from objectives.view import BatchView
+from objectives.batch.layout import Layout, Tokens
+from objectives.batch.module import BatchModule
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
 
 
 class GroupAdvantage(BatchModule):

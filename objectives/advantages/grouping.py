@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives._distributed import Group, list_over, rank
-from objectives._keys import Key, missing, show
-from objectives._numerics import same_but_for_ones
-from objectives.view import BatchView
+from objectives._utils.distributed import Group, list_over, rank
+from objectives._utils.keys import Key, missing, show
+from objectives._utils.numerics import same_but_for_ones
+from objectives.batch.view import BatchView
 
 
 class Groups:

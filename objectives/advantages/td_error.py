@@ -3,12 +3,12 @@
 from torch import nn
 from torchrl.modules import set_recurrent_mode
 
-from objectives._keys import Key, as_key
-from objectives.batch_module import BatchModule
-from objectives.layout import Layout, Steps
+from objectives._utils.keys import Key, as_key
+from objectives.batch.layout import Layout, Steps
+from objectives.batch.module import BatchModule
+from objectives.batch.view import BatchView
 from objectives.scoring.modules import check_module, keys_in
 from objectives.scoring.workspace import Workspace
-from objectives.view import BatchView
 
 
 class TDError(BatchModule):

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from objectives._checks import Scalar, check_choice, check_number, check_type
-from objectives._distributed import Group
-from objectives._keys import Key
+from objectives._utils.checks import Scalar, check_choice, check_number, check_type
+from objectives._utils.distributed import Group
+from objectives._utils.keys import Key
 from objectives.advantages.group import GroupAdvantage
 from objectives.advantages.grouping import BASELINES, check_rewards, sample_rewards
-from objectives.advantages.scan import discounted_sum, shift_left
 from objectives.advantages.whiten import whiten
-from objectives.batch_module import BatchModule
-from objectives.kl import KL
-from objectives.layout import Tokens
+from objectives.batch.layout import Tokens
+from objectives.batch.module import BatchModule
+from objectives.batch.selection import Selection
+from objectives.batch.view import NO_OLD_LOG_PROB, BatchView
+from objectives.functional.kl import KL
+from objectives.functional.scan import discounted_sum, shift_left
 from objectives.scoring.modules import check_module, keys_in
 from objectives.scoring.workspace import Workspace
-from objectives.selection import Selection
-from objectives.view import NO_OLD_LOG_PROB, BatchView
 
 
 @dataclass(frozen=True)

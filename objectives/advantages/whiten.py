@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from objectives._distributed import Group, sum_over
-from objectives._numerics import same_but_for_ones
-from objectives.batch_module import BatchModule
-from objectives.layout import Agents, Layout, Steps
-from objectives.selection import Selection
-from objectives.view import BatchView
+from objectives._utils.distributed import Group, sum_over
+from objectives._utils.numerics import same_but_for_ones
+from objectives.batch.layout import Agents, Layout, Steps
+from objectives.batch.module import BatchModule
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
 
 
 class Whiten(BatchModule):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from objectives._keys import show
-from objectives._numerics import clamp_log_ratio
-from objectives._preserve import preserved
+from objectives._utils.keys import show
+from objectives._utils.numerics import clamp_log_ratio
+from objectives._utils.preserve import preserved
 from objectives.auditing.gap import TOLERANCE, Gap
 from objectives.auditing.report import Finding
 from objectives.auditing.token_causes import with_logits
-from objectives.layout import Tokens
+from objectives.batch.layout import Tokens
 from objectives.scoring.heads import _Categorical, _OneHot, _TanhNormal
 from objectives.scoring.modules import state_keys
 from objectives.scoring.scores import ScoredHead

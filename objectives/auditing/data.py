@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from objectives._keys import Key, join, path, show
+from objectives._utils.keys import Key, join, path, show
 from objectives.advantages.grouping import Groups, sample_rewards
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
-from objectives.layout import Steps, Tokens
+from objectives.batch.layout import Steps, Tokens
 from objectives.scoring.drawn import DistributionScorer
 from objectives.scoring.workspace import Workspace
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from objectives._keys import Key, show
+from objectives._utils.keys import Key, show
 from objectives.auditing.probe import Probe
 from objectives.scoring.scores import ScoredHead, Scores
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from tensordict import TensorDictBase
 
-from objectives._keys import join, path, show
-from objectives._preserve import preserved
+from objectives._utils.keys import join, path, show
+from objectives._utils.preserve import preserved
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
-from objectives.kl import KL
-from objectives.layout import Agents
+from objectives.batch.layout import Agents
+from objectives.functional.kl import KL
 from objectives.terms import KLTerm
 
 _BINDING_SHARE = 0.1

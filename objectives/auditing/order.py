@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from objectives._keys import under_next
-from objectives.advantages.scan import changes_next, shift_left
+from objectives._utils.keys import under_next
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
-from objectives.layout import Steps
+from objectives.batch.layout import Steps
+from objectives.functional.scan import changes_next, shift_left
 
 
 def time_order(probe: Probe) -> Iterator[Finding]:

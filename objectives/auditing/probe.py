@@ -7,12 +7,12 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 
-from objectives._keys import Key
-from objectives._preserve import preserved
-from objectives.objective import Objective
+from objectives._utils.keys import Key
+from objectives._utils.preserve import preserved
+from objectives.batch.view import device_of
+from objectives.loss.objective import Objective
 from objectives.scoring.scores import Scores
 from objectives.scoring.workspace import Workspace
-from objectives.view import device_of
 
 
 class Probe:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from objectives._preserve import preserved
+from objectives._utils.preserve import preserved
 from objectives.auditing import data, model, order
 from objectives.auditing.probe import Probe
 from objectives.auditing.ratio import first_ratio
 from objectives.auditing.report import AuditReport, Finding, Note
-from objectives.objective import unwrap
+from objectives.loss.objective import unwrap
 
 
 def audit(loss: Any, batch: TensorDictBase) -> AuditReport:

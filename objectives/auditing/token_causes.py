@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from objectives.auditing.gap import Gap
 from objectives.auditing.report import Finding
-from objectives.layout import Tokens
+from objectives.batch.layout import Tokens
 
 _SHIFT_FIX = "Position t of a log-prob belongs to tokens[:, t], and comes from the logits at t - 1."
 

@@ -5,9 +5,9 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
-from objectives._checks import check_type
-from objectives._keys import missing
-from objectives.kl import KL
+from objectives._utils.checks import check_type
+from objectives._utils.keys import missing
+from objectives.functional.kl import KL
 
 
 class AdaptKL(TrainerHookBase):

@@ -12,14 +12,14 @@ from tensordict.nn import CompositeDistribution, dispatch
 from torch import nn
 from torchrl import objectives as rl
 
-from objectives._keys import Key, join, path
+from objectives._utils.keys import Key, join, path
 from objectives.advantages.whiten import whiten
+from objectives.batch.layout import Agents, Steps
+from objectives.batch.view import BatchView
 from objectives.compat import terms
-from objectives.layout import Agents, Steps
-from objectives.objective import Objective
-from objectives.surrogates import Clip
+from objectives.functional.surrogates import Clip
+from objectives.loss.objective import Objective
 from objectives.terms import Term
-from objectives.view import BatchView
 
 # option: the values of it that are supported
 _LIMITED: dict[str, tuple[Any, ...]] = {

@@ -8,12 +8,12 @@ from torch import Tensor
 from torchrl.modules import TanhNormal
 from torchrl.modules.distributions.utils import has_analytic_kl, sample_and_log_prob
 
-from objectives._checks import Scalar
-from objectives._keys import Key, path, with_suffix
-from objectives._numerics import add_up
-from objectives.decisions import Decisions
-from objectives.kl import KL
-from objectives.metrics import Max, Mean
+from objectives._utils.checks import Scalar
+from objectives._utils.keys import Key, path, with_suffix
+from objectives._utils.numerics import add_up
+from objectives.batch.metrics import Max, Mean
+from objectives.functional.kl import KL
+from objectives.scoring.decisions import Decisions
 from objectives.scoring.heads import _TanhNormal
 from objectives.scoring.scores import ScoredHead
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, TermOutput, ValueTerm

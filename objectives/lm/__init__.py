@@ -1,12 +1,17 @@
 """Language models: token log-probs from hidden states, and Hugging Face models as TensorDict modules."""
 
-from objectives._extras import require
+import functools
+
+from objectives._utils.aliases import moved
+from objectives._utils.extras import require
 
 require("transformers", "lm")
 
+from objectives.functional.token_scores import TokenScores, score_tokens  # noqa: E402
 from objectives.lm.adapter import from_torchrl  # noqa: E402
 from objectives.lm.sampler import TokenSampler  # noqa: E402
 from objectives.lm.scorer import TokenScorer  # noqa: E402
-from objectives.lm.token_scores import TokenScores, score_tokens  # noqa: E402
 
 __all__ = ["TokenSampler", "TokenScorer", "TokenScores", "from_torchrl", "score_tokens"]
+
+__getattr__ = functools.partial(moved, __name__)

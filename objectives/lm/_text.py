@@ -3,9 +3,9 @@
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from objectives._keys import missing
+from objectives._utils.keys import missing
+from objectives.functional.token_scores import check_token_ids
 from objectives.lm._readers import PAD, transformer_of
-from objectives.lm.token_scores import check_token_ids
 
 
 def read_text(batch: TensorDictBase, key: NestedKey, mask_key: NestedKey, model: nn.Module) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from objectives.advantages.grouping import numbered
-from objectives.layout import Tokens
+from objectives.batch.layout import Tokens
 
 
 def from_torchrl(

@@ -8,13 +8,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from objectives._numerics import widen
-from objectives.layout import Tokens
+from objectives._utils.numerics import widen
+from objectives.batch.layout import Tokens
+from objectives.functional.token_scores import TokenScores, check_temperature, score_tokens, spread
 from objectives.lm._patches import without_dropout
 from objectives.lm._readers import PAD, CachedReader, Head, PlainReader, packed_columns
 from objectives.lm._shortcuts import find_shortcuts
 from objectives.lm._text import read_mask, read_text
-from objectives.lm.token_scores import TokenScores, check_temperature, score_tokens, spread
 
 
 class TokenScorer(TensorDictModuleBase):

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from objectives._keys import Key, show, show_all
-from objectives._numerics import add_up, align, constant, widen
-from objectives.layout import Agents, Steps, as_list
+from objectives._utils.keys import Key, show, show_all
+from objectives._utils.numerics import add_up, align, constant, widen
+from objectives.batch.layout import Agents, Steps, as_list
+from objectives.batch.selection import Selection
+from objectives.batch.view import NO_OLD_LOG_PROB, BatchView
 from objectives.scoring.modules import keys_in
 from objectives.scoring.plan import Draw
 from objectives.scoring.scores import (
@@ -20,8 +22,6 @@ from objectives.scoring.scores import (
     score_action,
 )
 from objectives.scoring.workspace import Workspace
-from objectives.selection import Selection
-from objectives.view import NO_OLD_LOG_PROB, BatchView
 
 
 class DistributionScorer:

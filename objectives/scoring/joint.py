@@ -7,15 +7,15 @@ all of them. Whatever is unusual about a call, and every mistake, is left to `Di
 import torch
 from torch import Tensor, nn
 
-from objectives._keys import Key
-from objectives._numerics import add_up, constant
+from objectives._utils.keys import Key
+from objectives._utils.numerics import add_up, constant
+from objectives.batch.selection import Selection
 from objectives.scoring.drawn import DistributionScorer
 from objectives.scoring.heads import HALF_LOG_2PI, _Categorical, _IndependentNormal, _Normal, finite
 from objectives.scoring.plan import _ClosedDraw
 from objectives.scoring.scorers import Scorer
 from objectives.scoring.scores import THE_ACTION, Ratio, Scores, is_out_of_range
 from objectives.scoring.workspace import Workspace
-from objectives.selection import Selection
 
 # Moving the classes to the front is a copy. With many of them, it costs more than stacking saves.
 _MOST_CLASSES = 32

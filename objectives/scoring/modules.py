@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules import SafeModule, ValueOperator
 
-from objectives._keys import Key, join, missing, show, show_all
-from objectives.view import BatchView
+from objectives._utils.keys import Key, join, missing, show, show_all
+from objectives.batch.view import BatchView
 
 _PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)

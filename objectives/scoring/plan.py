@@ -19,7 +19,7 @@ from tensordict.nn import (
 )
 from torch import Tensor, nn
 
-from objectives._keys import Key, join, missing, path, with_suffix
+from objectives._utils.keys import Key, join, missing, path, with_suffix
 from objectives.scoring.heads import Head, closed_form
 from objectives.scoring.modules import chained, keys_out, unchain
 from objectives.scoring.workspace import Workspace

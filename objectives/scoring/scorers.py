@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from objectives._keys import show, show_all
-from objectives.layout import Layout, Steps
+from objectives._utils.keys import show, show_all
+from objectives.batch.layout import Layout, Steps
 from objectives.scoring.drawn import DistributionScorer
 from objectives.scoring.modules import check_module, keys_out
 from objectives.scoring.plan import Draw, plan

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from objectives._keys import Key, show
-from objectives._numerics import add_up, same_but_for_ones
-from objectives.kl import k3
+from objectives._utils.keys import Key, show
+from objectives._utils.numerics import add_up, same_but_for_ones
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
+from objectives.functional.kl import k3
 from objectives.scoring.heads import Head
 from objectives.scoring.plan import Draw
 from objectives.scoring.workspace import Workspace
-from objectives.selection import Selection
-from objectives.view import BatchView
 
 Ratio = Callable[[], Tensor]
 """Gives the importance ratio, which only an estimated entropy needs."""

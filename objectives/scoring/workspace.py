@@ -8,13 +8,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from objectives._checks import check_type
-from objectives._keys import Key, lookup, missing, path
-from objectives._numerics import align, widen
-from objectives.layout import Agents
+from objectives._utils.checks import check_type
+from objectives._utils.keys import Key, lookup, missing, path
+from objectives._utils.numerics import align, widen
+from objectives.batch.layout import Agents
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
 from objectives.scoring.modules import is_plain, keys_in, keys_out, likely_cause, output_key
-from objectives.selection import Selection
-from objectives.view import BatchView
 
 
 class Workspace:

@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from objectives._keys import Key, show_all
-from objectives._numerics import add_up, widen
-from objectives.layout import Layout, Steps
+from objectives._utils.keys import Key, show_all
+from objectives._utils.numerics import add_up, widen
+from objectives.batch.layout import Layout, Steps
+from objectives.batch.view import NO_OLD_LOG_PROB
 from objectives.scoring.modules import keys_in, unchain
 from objectives.scoring.scores import Ratio, Scores
 from objectives.scoring.workspace import Workspace
-from objectives.view import NO_OLD_LOG_PROB
 
 
 class WrittenScorer:

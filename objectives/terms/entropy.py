@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from objectives._checks import Scalar, check_number
-from objectives._keys import Key, as_key, show, show_all
-from objectives._numerics import add_up
-from objectives.decisions import Decisions
-from objectives.layout import Layout
-from objectives.metrics import Mean
+from objectives._utils.checks import Scalar, check_number
+from objectives._utils.keys import Key, as_key, show, show_all
+from objectives._utils.numerics import add_up
+from objectives.batch.layout import Layout
+from objectives.batch.metrics import Mean
+from objectives.scoring.decisions import Decisions
 from objectives.terms.protocol import TermOutput
 
 

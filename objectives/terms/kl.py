@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
-from objectives._checks import check_choice, check_type
-from objectives._keys import Key
-from objectives.decisions import Decisions
-from objectives.kl import KL
-from objectives.layout import Layout
-from objectives.metrics import Mean, Setting
+from objectives._utils.checks import check_choice, check_type
+from objectives._utils.keys import Key
+from objectives.batch.layout import Layout
+from objectives.batch.metrics import Mean, Setting
+from objectives.functional.kl import KL
+from objectives.scoring.decisions import Decisions
 from objectives.terms.protocol import TermOutput
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from objectives._checks import check_choice, check_part, check_type
-from objectives._keys import Key
-from objectives.correction import Correction
-from objectives.decisions import Decisions
-from objectives.layout import Layout
-from objectives.metrics import EffectiveSampleSize, Mean, Metric
-from objectives.surrogates import PolicyInputs, Reinforce, Surrogate
+from objectives._utils.checks import check_choice, check_part, check_type
+from objectives._utils.keys import Key
+from objectives.batch.layout import Layout
+from objectives.batch.metrics import EffectiveSampleSize, Mean, Metric
+from objectives.functional.surrogates import PolicyInputs, Reinforce, Surrogate
+from objectives.scoring.decisions import Decisions
+from objectives.terms.correction import Correction
 from objectives.terms.protocol import TermOutput
 
 

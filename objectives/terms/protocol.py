@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from objectives._checks import Scalar
-from objectives.decisions import Decisions
-from objectives.metrics import Metric
+from objectives._utils.checks import Scalar
+from objectives.batch.metrics import Metric
+from objectives.scoring.decisions import Decisions
 
 
 @dataclass

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from objectives._checks import Scalar, check_bound, check_choice, check_number
-from objectives._keys import Key
-from objectives._numerics import within
-from objectives.decisions import Decisions
-from objectives.layout import Layout
-from objectives.metrics import ExplainedVariance
+from objectives._utils.checks import Scalar, check_bound, check_choice, check_number
+from objectives._utils.keys import Key
+from objectives._utils.numerics import within
+from objectives.batch.layout import Layout
+from objectives.batch.metrics import ExplainedVariance
+from objectives.scoring.decisions import Decisions
 from objectives.scoring.modules import check_module, keys_in
 from objectives.terms.protocol import TermOutput
 

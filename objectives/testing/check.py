@@ -9,9 +9,9 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives import LossModule
 
-from objectives._checks import check_choice, check_part
-from objectives._preserve import preserved
-from objectives.layout import Layout
+from objectives._utils.checks import check_choice, check_part
+from objectives._utils.preserve import preserved
+from objectives.batch.layout import Layout
 from objectives.terms import PolicyTerm
 from objectives.testing.examples import examples
 from objectives.testing.laws import LAWS

@@ -4,11 +4,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._keys import Key, leaf_keys
-from objectives._numerics import align
-from objectives.layout import Tokens
+from objectives._utils.keys import Key, leaf_keys
+from objectives._utils.numerics import align
+from objectives.batch.layout import Tokens
+from objectives.batch.view import device_of
 from objectives.testing.subject import NotApplicable, Subject
-from objectives.view import device_of
 
 
 def some(shape: torch.Size, generator: torch.Generator) -> Tensor:

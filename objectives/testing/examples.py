@@ -7,9 +7,9 @@ from torch import distributions, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import NormalParamExtractor, ProbabilisticActor
 
+from objectives.batch.layout import Agents, Layout, Steps, Tokens
 from objectives.filters import Drop
-from objectives.layout import Agents, Layout, Steps, Tokens
-from objectives.objective import Objective
+from objectives.loss.objective import Objective
 from objectives.terms import Term
 
 

@@ -7,14 +7,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Generator, Tensor
 
-from objectives._keys import Key, leaf_keys, path, show
-from objectives._numerics import align
+from objectives._utils.keys import Key, leaf_keys, path, show
+from objectives._utils.numerics import align
+from objectives.batch.layout import Steps, Tokens
+from objectives.batch.view import device_of
 from objectives.filters import Drop
-from objectives.layout import Steps, Tokens
 from objectives.terms import KLTerm
 from objectives.testing import edits, syncs
 from objectives.testing.subject import POSITION, Broken, NotApplicable, Result, Subject, brief
-from objectives.view import device_of
 
 
 def joint_first(subject: Subject, generator: Generator) -> None:

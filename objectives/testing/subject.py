@@ -7,14 +7,14 @@ import torch
 from tensordict import TensorDictBase, is_tensorclass
 from torch import Tensor, nn
 
-from objectives._keys import Key, path
-from objectives._numerics import add_up
-from objectives._preserve import preserved
-from objectives.layout import Layout, Steps
-from objectives.objective import Objective
+from objectives._utils.keys import Key, path
+from objectives._utils.numerics import add_up
+from objectives._utils.preserve import preserved
+from objectives.batch.layout import Layout, Steps
+from objectives.batch.view import BatchView
+from objectives.loss.objective import Objective
 from objectives.scoring.modules import keys_in
 from objectives.scoring.scorers import scorer_for
-from objectives.view import BatchView
 
 POSITION = "_position"
 

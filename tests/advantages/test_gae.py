@@ -10,7 +10,7 @@ from torchrl.objectives.value import GAE as TorchRLGAE
 from torchrl.objectives.value import MultiAgentGAE
 
 import objectives as o
-from objectives.advantages.scan import discounted_sum
+from objectives.functional.scan import discounted_sum
 from tests.actors import WIDTH, gru, linear
 from tests.tools import close, f64, same
 

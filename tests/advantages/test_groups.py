@@ -6,7 +6,7 @@ from tensordict import NonTensorStack, TensorDict
 
 import objectives as o
 from objectives.advantages.whiten import whiten
-from objectives.selection import Selection
+from objectives.batch.selection import Selection
 from tests.tools import batch_of, close, f64, same
 
 BASELINES = ["mean", "leave_one_out", "length_weighted"]

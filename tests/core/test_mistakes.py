@@ -9,7 +9,7 @@ from tensordict import NonTensorStack, TensorDict
 from tensordict.nn import TensorDictModule
 
 import objectives as o
-from objectives._extras import require
+from objectives._utils.extras import require
 from tests.actors import build, build_tokens, linear
 
 CLIP = [o.PolicyTerm(o.Clip())]

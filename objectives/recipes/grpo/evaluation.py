@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from objectives._distributed import Group, list_over, rank, world_size
+from objectives._utils.distributed import Group, list_over, rank, world_size
 from objectives.recipes.grpo.config import GRPOConfig
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.grpo.task import load_reward, load_task, reporting_task_errors

@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives import KL
-from objectives._distributed import Group, sum_over
+from objectives._utils.distributed import Group, sum_over
 
 
 def batch_metrics(batch: TensorDictBase, step: int, kl: KL | None, process_group: Group) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from objectives._extras import require
+from objectives._utils.extras import require
 from objectives.lm import TokenSampler, TokenScorer
 from objectives.recipes.grpo.config import GRPOConfig
 from objectives.recipes.run import RunError

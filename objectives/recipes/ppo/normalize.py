@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from objectives._distributed import Group, sum_over, world_size
+from objectives._utils.distributed import Group, sum_over, world_size
 from objectives.recipes.ppo.networks import agent_key
 
 _CLIP = 10.0

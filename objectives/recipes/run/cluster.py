@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from objectives._extras import require
+from objectives._utils.extras import require
 from objectives.recipes.run.errors import RunError, first_line
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from objectives._distributed import Group, list_over, rank, world_size
+from objectives._utils.distributed import Group, list_over, rank, world_size
 from objectives.recipes.run.errors import RunError, first_line
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchrl.record.loggers import Logger, get_logger
 
-from objectives._extras import require
+from objectives._utils.extras import require
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import RunError
 from objectives.recipes.run.files import atomic_write, reporting_write_errors

@@ -6,10 +6,10 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from objectives._checks import check_type
-from objectives._keys import Key
-from objectives.layout import Layout
-from objectives.view import BatchView
+from objectives._utils.checks import check_type
+from objectives._utils.keys import Key
+from objectives.batch.layout import Layout
+from objectives.batch.view import BatchView
 
 
 class BatchModule(TensorDictModuleBase):

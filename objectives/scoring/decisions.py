@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from objectives._keys import Key
-from objectives._numerics import clamp_log_ratio
+from objectives._utils.keys import Key
+from objectives._utils.numerics import clamp_log_ratio
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
 from objectives.scoring.joint import JointScorer
 from objectives.scoring.modules import unchain
 from objectives.scoring.scorers import Scorer
 from objectives.scoring.scores import Scores
 from objectives.scoring.workspace import Workspace
-from objectives.selection import Selection
-from objectives.view import BatchView
 
 
 class Decisions:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from objectives._checks import Scalar, check_bound, check_choice
-from objectives._numerics import bound, clamp_log_ratio, outside
-from objectives.decisions import Decisions
+from objectives._utils.checks import Scalar, check_bound, check_choice
+from objectives._utils.numerics import bound, clamp_log_ratio, outside
+from objectives.scoring.decisions import Decisions
 
 
 @dataclass(kw_only=True)

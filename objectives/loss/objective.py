@@ -9,21 +9,21 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from objectives._checks import check_type
-from objectives._distributed import Group, sum_over, world_size
-from objectives._keys import Key
-from objectives._parts import checked_filters, checked_terms, per_decision
-from objectives.decisions import Decisions
+from objectives._utils.checks import check_type
+from objectives._utils.distributed import Group, sum_over, world_size
+from objectives._utils.keys import Key
+from objectives.batch.layout import Keys, Layout, Steps, Tokens, as_list
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView, device_of, stand_in
 from objectives.filters import Filter
-from objectives.layout import Keys, Layout, Steps, Tokens, as_list
-from objectives.reduction import Reducer, Totals, check_reduction
-from objectives.report import Report, merge
+from objectives.loss.parts import checked_filters, checked_terms, per_decision
+from objectives.loss.reduction import Reducer, Totals, check_reduction
+from objectives.loss.report import Report, merge
+from objectives.scoring.decisions import Decisions
 from objectives.scoring.joint import joint_scorer
 from objectives.scoring.modules import unchain
 from objectives.scoring.scorers import scorer_for
-from objectives.selection import Selection
 from objectives.terms import PolicyTerm, Term
-from objectives.view import BatchView, device_of, stand_in
 
 
 class Objective(LossModule):

@@ -7,12 +7,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._checks import check_count
-from objectives._distributed import Group, rank, sum_over, world_size
-from objectives.layout import Layout, Tokens
-from objectives.objective import unwrap
-from objectives.reduction import Totals
-from objectives.view import BatchView
+from objectives._utils.checks import check_count
+from objectives._utils.distributed import Group, rank, sum_over, world_size
+from objectives.batch.layout import Layout, Tokens
+from objectives.batch.view import BatchView
+from objectives.loss.objective import unwrap
+from objectives.loss.reduction import Totals
 
 
 def accumulate(

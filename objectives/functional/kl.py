@@ -2,17 +2,16 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from objectives._checks import Scalar, check_bound, check_choice, check_number, check_part
-from objectives._distributed import Group, sum_over, world_size
-from objectives._numerics import MAX_LOG_RATIO, clamp_log_ratio, widen, within
+from objectives._utils.checks import Scalar, check_bound, check_choice, check_number, check_part
+from objectives._utils.distributed import Group, sum_over, world_size
+from objectives._utils.numerics import MAX_LOG_RATIO, clamp_log_ratio, widen, within
 
 
 def k3(log_ratio: Tensor) -> Tensor:
@@ -129,7 +128,7 @@ class KL(nn.Module):
             process_group: The ranks whose measurements are averaged, so that their coefficients stay equal.
         """
         check_number("steps", steps)
-        if isinstance(measured, TensorDictBase):
+        if isinstance(measured, Mapping):
             raise ValueError('measured must be one number, not the whole output. Pass out["kl"].')
         mine = torch.as_tensor(measured, dtype=torch.float64).detach()
         if mine.numel() != 1:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from objectives._numerics import align, widen
+from objectives._utils.numerics import align, widen
 
 
 class Selection:

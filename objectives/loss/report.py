@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from objectives._distributed import Group, stack_over
-from objectives._numerics import add_up
-from objectives.metrics import (
+from objectives._utils.distributed import Group, stack_over
+from objectives._utils.numerics import add_up
+from objectives.batch.metrics import (
     EffectiveSampleSize,
     ExplainedVariance,
     Max,
@@ -19,8 +19,8 @@ from objectives.metrics import (
     Sum,
     moments,
 )
-from objectives.reduction import Totals
-from objectives.selection import Selection
+from objectives.batch.selection import Selection
+from objectives.loss.reduction import Totals
 
 # A subclass stands before its base.
 _KINDS = {

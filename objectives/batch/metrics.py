@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives.selection import Selection, at_least_one
+from objectives.batch.selection import Selection, at_least_one
 
 
 @dataclass

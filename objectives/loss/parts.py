@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives._checks import check_part
-from objectives._numerics import widen
+from objectives._utils.checks import check_part
+from objectives._utils.numerics import widen
 from objectives.filters import Filter
 from objectives.terms import Term
 

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from objectives._checks import Range, Scalar, check_bound, check_number, check_range, sides
-from objectives._numerics import bound
+from objectives._utils.checks import Range, Scalar, check_bound, check_number, check_range, sides
+from objectives._utils.numerics import bound
 
 
 @dataclass

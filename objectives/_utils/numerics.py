@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
 
-from objectives._checks import Scalar
+from objectives._utils.checks import Scalar
 
 MAX_LOG_RATIO = 20.0
 

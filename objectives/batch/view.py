@@ -4,11 +4,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._checks import check_type, describe
-from objectives._keys import Key, lookup, missing, show
-from objectives._numerics import constant, same_but_for_ones
-from objectives.layout import Agents, Layout, Tokens
-from objectives.selection import Selection
+from objectives._utils.checks import check_type, describe
+from objectives._utils.keys import Key, lookup, missing, show
+from objectives._utils.numerics import constant, same_but_for_ones
+from objectives.batch.layout import Agents, Layout, Tokens
+from objectives.batch.selection import Selection
 
 NO_OLD_LOG_PROB = (
     "It is the log-prob from the time of acting. Build the actor with return_log_prob=True, "

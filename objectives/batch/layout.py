@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._keys import Key, as_key, join, missing, path, show, under_next
-from objectives._numerics import same_but_for_ones
+from objectives._utils.keys import Key, as_key, join, missing, path, show, under_next
+from objectives._utils.numerics import same_but_for_ones
 
 Keys = Key | list[Key]
 

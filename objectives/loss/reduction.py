@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from objectives._checks import Scalar, check_bound, check_choice
-from objectives.selection import Selection, at_least_one
+from objectives._utils.checks import Scalar, check_bound, check_choice
+from objectives.batch.selection import Selection, at_least_one
 
 
 @dataclass(frozen=True)

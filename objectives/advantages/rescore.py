@@ -3,13 +3,13 @@
 from torch import nn
 from torchrl.modules import set_recurrent_mode
 
-from objectives._keys import Key, as_key
-from objectives.batch_module import BatchModule
-from objectives.layout import Layout, Steps
+from objectives._utils.keys import Key, as_key
+from objectives.batch.layout import Layout, Steps
+from objectives.batch.module import BatchModule
+from objectives.batch.view import BatchView
 from objectives.scoring.modules import check_module
 from objectives.scoring.scorers import scorer_for
 from objectives.scoring.workspace import Workspace
-from objectives.view import BatchView
 
 
 class Rescore(BatchModule):

@@ -1,0 +1,1 @@
+"""Checks, keys, numerics and process groups."""

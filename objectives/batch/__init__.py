@@ -1,0 +1,1 @@
+"""Where things are in a batch, and which of them count."""

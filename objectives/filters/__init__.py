@@ -1,0 +1,7 @@
+"""Filters: they take real samples out of the loss, after those have counted in the advantages."""
+
+from objectives.filters.drop import Drop
+from objectives.filters.log_prob_error import LogProbError
+from objectives.filters.protocol import Filter, FilterOutput
+
+__all__ = ["Drop", "Filter", "FilterOutput", "LogProbError"]

@@ -1,0 +1,41 @@
+"""Dropping flagged samples."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from objectives._utils.keys import Key, as_key, missing, path
+from objectives.batch.layout import Layout
+from objectives.batch.metrics import Nothing, Sum
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
+from objectives.filters.protocol import FilterOutput
+
+
+@dataclass
+class Drop:
+    """Samples whose flag is true leave the loss. Reports how many did as `num_<key>_filtered`.
+
+    Attributes:
+        key: The flag. A plain key is looked up under `"next"` first, where an environment's step writes it.
+        required: If false, a batch without the flag drops nothing.
+    """
+
+    key: Key
+    _: KW_ONLY
+    required: bool = True
+
+    def __post_init__(self) -> None:
+        self.key = as_key("The flag", self.key)
+        self.reports = (f"num_{path(self.key)[-1]}_filtered",)
+
+    def reads(self, layout: Layout) -> list[Key]:
+        return [("next", self.key), self.key] if isinstance(self.key, str) else [self.key]
+
+    def __call__(self, view: BatchView, valid: Selection) -> FilterOutput:
+        for key in self.reads(view.layout):
+            if view.find(key) is not None:
+                flag = view.flag(key)
+                samples = valid if flag.shape == view.shape else valid.of_sequences()
+                return FilterOutput(~flag, {self.reports[0]: Sum(flag, samples)})
+        if self.required:
+            raise missing(self.reads(view.layout), view.batch, "Store the flag, or pass required=False.")
+        return FilterOutput(None, {self.reports[0]: Nothing()})

@@ -1,0 +1,60 @@
+"""Dropping the sequences on which sampler and trainer disagree."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from objectives._utils.checks import Scalar, check_number
+from objectives._utils.keys import Key
+from objectives._utils.numerics import clamp_log_ratio, outside
+from objectives.batch.layout import Layout
+from objectives.batch.metrics import Max, Mean, Min, Sum
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
+from objectives.filters.protocol import FilterOutput
+
+
+@dataclass
+class LogProbError:
+    """Drops the sequences on which the sampler and the trainer disagree.
+
+    A sequence's error is its mean of exp(|generation_log_prob - old_log_prob|), which is 1 at best. The
+    largest, mean and smallest error are reported before and after the drop, with `num_masked_seqs` and
+    `masked_correct_pct`: the share, from 0 to 1, of the dropped sequences whose reward is 1.
+
+    Attributes:
+        threshold: The largest error that is kept. `None` only measures.
+    """
+
+    threshold: Scalar | None
+
+    reports: ClassVar[tuple[str, ...]] = (
+        *(
+            f"{kind}_seq_mult_prob_error{when}"
+            for when in ("", "_after_mask")
+            for kind in ("max", "mean", "min")
+        ),
+        "num_masked_seqs",
+        "masked_correct_pct",
+    )
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None:
+            check_number("threshold, a multiplicative error,", self.threshold, low=1)
+
+    def reads(self, layout: Layout) -> list[Key]:
+        rewards = [] if self.threshold is None else [layout.reward]
+        return [layout.generation_log_prob, *layout._old_keys(), *rewards]
+
+    def __call__(self, view: BatchView, valid: Selection) -> FilterOutput:
+        advice = "LogProbError compares joint log-probs: Rescore(actor, into=...) writes one."
+        gap = view.log_prob(view.layout.generation_log_prob)
+        for key in view.layout._old_keys():
+            gap = gap - view.log_prob(key, advice)
+        error = valid.sequence_mean(clamp_log_ratio(gap).abs().exp())
+        too_far = outside(error, None, self.threshold)
+        before = valid.of_sequences()
+        kept, dropped = before.only(~too_far), before.only(too_far)
+        correct = too_far if self.threshold is None else view._sample_reward(view.layout.reward, valid) == 1
+        summaries = [kind(error, over) for over in (before, kept) for kind in (Max, Mean, Min)]
+        metrics = [*summaries, Sum(too_far, before), Mean(correct, dropped)]
+        return FilterOutput(~too_far, dict(zip(self.reports, metrics, strict=True)))

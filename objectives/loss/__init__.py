@@ -1,0 +1,1 @@
+"""`Objective`: from the terms to the named scalars, of a batch or of its parts."""
