@@ -1,22 +1,18 @@
 """The ``objectives`` command: train, resume and evaluate."""
 
 import argparse
-import contextlib
 import dataclasses
 import importlib
-import io
 import json
 import logging
 import os
-import re
 import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from objectives._extras import require
+from objectives._utils.extras import require
 from objectives.recipes.run import Interrupted, RunConfig, RunError
 from objectives.recipes.run.errors import note
 from objectives.recipes.run.files import read_json
@@ -103,23 +99,13 @@ def _config_class(recipe: str) -> type[RunConfig]:
 
 
 def _parse_options(recipe: str, options: list[str]) -> RunConfig:
-    tyro, program = require("tyro", "train"), f"objectives train {recipe}"
-    with contextlib.redirect_stderr(io.StringIO()) as complaint:
-        try:
-            config = tyro.cli(_config_class(recipe), args=options, prog=program)
-        except SystemExit as stop:
-            if not stop.code:  # --help
-                raise
-            raise RunError(f"{_unbox(complaint.getvalue())}. See {program} --help.") from None
-    sys.stderr.write(complaint.getvalue())
-    return config
-
-
-def _unbox(panel: str) -> str:
-    """The first paragraph of the framed panel in which tyro reports an error, as one line."""
-    body = re.sub(r"\x1b\[[0-9;]*m", "", panel).partition("\n")[2]
-    paragraphs = (" ".join(re.sub("[│╰]", "", part).split()) for part in re.split("─{3,}|-{5,}", body))
-    return next(filter(None, paragraphs), "the options cannot be read").rstrip(".")
+    program = f"objectives train {recipe}"
+    try:
+        return require("tyro", "train").cli(_config_class(recipe), args=options, prog=program)
+    except SystemExit as stop:
+        if not stop.code:  # --help
+            raise
+        raise RunError(f"the options cannot be read, as shown above. See {program} --help.") from None
 
 
 def _saved_config(arguments: argparse.Namespace) -> RunConfig:

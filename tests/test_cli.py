@@ -51,9 +51,6 @@ def test_an_adaptive_kl_moves_its_coefficient_once_an_iteration(tmp_path, target
     [
         ("--env=Nope-v0", "Unknown environment 'Nope-v0'"),
         ("--env=vmas:nope", "VMAS has no scenario 'nope'"),
-        ("--frmes=3", "Unrecognized options: --frmes"),
-        ("--frames=many", "--frames"),
-        ("--collector=fast", "invalid choice 'fast'"),
         ("--epochs=0", "--epochs must be above 0"),
         ("--lr=nan", "--lr must be above 0"),
         ("--gamma=1.5", "--gamma must be from 0 to 1"),
@@ -67,6 +64,16 @@ def test_an_adaptive_kl_moves_its_coefficient_once_an_iteration(tmp_path, target
 def test_a_bad_option_gets_one_line_and_leaves_no_folder(tmp_path, capsys, option, message):
     assert train(tmp_path / "run", option) == 1
     assert message in only_error(capsys) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "named"),
+    [("--frmes=3", "--frmes"), ("--frames=many", "--frames"), ("--collector=fast", "'fast'")],
+)
+def test_an_option_that_cannot_be_read_is_named_and_leaves_no_folder(tmp_path, capsys, option, named):
+    assert train(tmp_path / "run", option) == 1
+    printed = capsys.readouterr()
+    assert named in printed.err and printed.out == "" and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
