@@ -17,8 +17,8 @@ class PerHeadPolicyTerm(PolicyTerm):
 
     def forward(self, step: Decisions) -> TermOutput:
         advantage, gains = step.read(step.layout.advantage), []
-        for head in step._scores().heads:  # private, since terms are meant to see only the joint log-prob
-            old = head.stored_log_prob(step._view, head.draw.log_prob_keys[head.key])
+        for head in step.scores.heads:
+            old = head.stored_log_prob(step.view, head.draw.log_prob_keys[head.key])
             ratio = (head.per_decision(head.log_prob) - old).clamp(-20, 20).exp()
             gains.append(
                 torch.minimum(ratio * advantage, ratio.clamp(1 - self.eps, 1 + self.eps) * advantage)

@@ -16,7 +16,7 @@ from objectives.functional.surrogates import CISPO, Clip
 from objectives.loss.objective import Objective
 from objectives.loss.parts import checked_filters
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
-from objectives.terms.correction import Correction
+from objectives.terms.policy import Weights
 
 
 def ppo(
@@ -77,7 +77,7 @@ def grpo(
     *,
     clip: Range = 0.2,
     kl: KL | None = None,
-    correction: Correction | None = None,
+    correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
     reduction: str = "mean",
     layout: Layout = Tokens(),
@@ -95,7 +95,7 @@ def dapo(
     *,
     clip: Range = (0.2, 0.28),
     kl: KL | None = None,
-    correction: Correction | None = None,
+    correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
     reduction: str = "mean",
     layout: Layout = Tokens(),
@@ -113,7 +113,7 @@ def dr_grpo(
     length: float,
     clip: Range = 0.2,
     kl: KL | None = None,
-    correction: Correction | None = None,
+    correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
     layout: Layout = Tokens(),
 ) -> Objective:
@@ -131,7 +131,7 @@ def gspo(
     *,
     clip: Range = (3e-4, 4e-4),
     kl: KL | None = None,
-    correction: Correction | None = None,
+    correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
     reduction: str = "sequence_mean",
     layout: Layout = Tokens(),
@@ -146,7 +146,7 @@ def cispo(
     *,
     clip: Range = (None, 4.0),
     kl: KL | None = None,
-    correction: Correction | None = None,
+    correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
     reduction: str = "mean",
     layout: Layout = Tokens(),
@@ -175,7 +175,7 @@ def _on_tokens(
 def _after_flag(filters: Sequence[Filter]) -> list[Filter]:
     """The user's own `Drop` of the flag takes the place of the default one."""
     default, others = Drop("mask_sample", required=False), checked_filters(filters)
-    own = [part for part in others if isinstance(part, Drop) and part.reports == default.reports]
+    own = [part for part in others if getattr(part, "reports", ()) == default.reports]
     return [*(own or [default]), *(part for part in others if part not in own)]
 
 

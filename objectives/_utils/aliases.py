@@ -16,7 +16,7 @@ MOVED = {
     "objectives._parts": "objectives.loss.parts",
     "objectives._preserve": "objectives._utils.preserve",
     "objectives.advantages.scan": "objectives.functional.scan",
-    "objectives.batch_module": "objectives.batch.module",
+    "objectives.batch_module": "objectives.advantages.module",
     "objectives.correction": "objectives.terms.correction",
     "objectives.decisions": "objectives.scoring.decisions",
     "objectives.kl": "objectives.functional.kl",
@@ -33,18 +33,41 @@ MOVED = {
     "objectives.view": "objectives.batch.view",
 }
 
+RETIRED = (
+    *(f"objectives.scoring.{module}" for module in ("drawn", "joint", "plan", "written")),
+    *(
+        f"objectives.scoring.heads._{head}"
+        for head in ("Categorical", "OneHot", "Normal", "IndependentNormal", "TanhNormal")
+    ),
+)
+"""Modules and classes whose objects stand in pickles of format 1 as caches, which loading drops."""
+
+
+class _Cache:
+    """What such an object is read into."""
+
 
 class _Aliases(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None
+        return ModuleSpec(name, self) if name in MOVED or name in RETIRED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        # An import gives whatever stands in sys.modules afterwards, so both paths are one module.
-        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+        if module.__name__ in RETIRED:
+            vars(module)["__getattr__"] = _retired_class
+        else:  # an import gives whatever stands in sys.modules afterwards, so both paths are one module
+            sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
 
 
-def moved(package: str, name: str) -> ModuleType:
+def _retired_class(name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Cache
+
+
+def moved(package: str, name: str) -> Any:
     """A package's `__getattr__`, for programs that write `objectives.layout` without importing it."""
+    if f"{package}.{name}" in RETIRED:
+        return _Cache
     if f"{package}.{name}" not in MOVED:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return importlib.import_module(f"{package}.{name}")

@@ -1,8 +1,9 @@
 """Checks of options, made when a part is built."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Real
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -16,6 +17,17 @@ Range = Scalar | tuple[Scalar | None, Scalar | None] | None
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name}={value!r} is not known. Use one of {', '.join(map(repr, choices))}.")
+
+
+class Choices:
+    """Refuses a value that is not among `_choices`, whenever an attribute is set."""
+
+    _choices: ClassVar[Mapping[str, Collection[object]]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._choices:
+            check_choice(name, value, self._choices[name])
+        super().__setattr__(name, value)
 
 
 def check_number(

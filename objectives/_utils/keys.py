@@ -2,10 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict import TensorDictBase, unravel_key
 
 Key = str | tuple[str, ...]
 
@@ -40,13 +39,10 @@ def under_next(key: Key) -> Key:
     return key if path(key)[0] == "next" else join("next", key)
 
 
-def lookup(batch: Any, key: Key) -> Any:
-    """`batch.get(key, None)`, at a fraction of its cost for a plain TensorDict."""
-    if type(batch) is not TensorDict:
-        return batch.get(key, None)
-    if isinstance(key, str):
-        return batch._tensordict.get(key)
-    return batch.get(key, None) if key[0] in batch._tensordict else None
+def overlap(a: Key, b: Key) -> bool:
+    """Whether the keys are the same, or one lies under the other."""
+    a, b = path(a), path(b)
+    return a[: len(b)] == b[: len(a)]
 
 
 def show(key: Key) -> str:

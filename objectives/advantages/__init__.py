@@ -5,6 +5,7 @@ import functools
 from objectives._utils.aliases import moved
 from objectives.advantages.gae import GAE
 from objectives.advantages.group import GDPO, FlagUniformGroups, GroupAdvantage
+from objectives.advantages.rescore import Rescore
 from objectives.advantages.td_error import TDError
 from objectives.advantages.tokens import LengthAdaptive, ReinforcePlusPlus, TokenGAE
 from objectives.advantages.whiten import Whiten
@@ -16,6 +17,7 @@ __all__ = [
     "GroupAdvantage",
     "LengthAdaptive",
     "ReinforcePlusPlus",
+    "Rescore",
     "TDError",
     "TokenGAE",
     "Whiten",

@@ -7,8 +7,8 @@ from torchrl.modules import set_recurrent_mode
 from objectives._utils.checks import Scalar, check_number, check_type
 from objectives._utils.keys import Key, join, missing, under_next
 from objectives._utils.numerics import align
+from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Keys, Steps
-from objectives.batch.module import BatchModule
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.functional.scan import changes_next, discounted_sum, shift_left
@@ -46,17 +46,20 @@ class GAE(BatchModule):
         self.critic = critic
         self.gamma = gamma
         self.lmbda = lmbda
-        self.set_keys()
+        self._declare()
 
     def set_keys(self, **keys: Keys | None) -> None:
         """Replace keys of the layout, as `Objective.set_keys` does."""
-        layout = self.layout = self.layout._with_keys(**keys)
+        self.layout = self.layout.with_keys(**keys)
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        layout = self.layout
         states = [layout.state_value] if self.critic is None else keys_in(self.critic)
         reads = [*states, *map(under_next, states), layout.reward, layout.done, layout.terminated]
-        self._declare(reads, [layout.advantage, layout.value_target])
+        return reads, [layout.advantage, layout.value_target]
 
     def _write(self, view: BatchView) -> None:
-        layout, real, time = self.layout, view.real(), view._time_dim()
+        layout, real, time = self.layout, view.real(), view.time_dim()
         reward, terminated = view.number(layout.reward), view.flag(layout.terminated)
         stops = view.flag(layout.done) | terminated
         if 0 in view.shape:
@@ -79,7 +82,7 @@ class GAE(BatchModule):
 def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list[Tensor]:
     """Flags for the steps whose successor in the batch is not their successor in a trajectory."""
     borders = []
-    if layout.traj_ids is not None and view._has(layout.traj_ids):
+    if layout.traj_ids is not None and view.has(layout.traj_ids):
         borders.append(changes_next(view.read(layout.traj_ids), time))
     if view.find("is_init") is not None:
         borders.append(shift_left(view.flag("is_init"), True, time))
@@ -93,7 +96,8 @@ def _write_values(critic: nn.Module, view: BatchView, real: Selection, stops: Te
     states = state_keys(critic)
     for name in keys_in(critic):
         if name not in (*states, "is_init") and view.batch.get(join("next", name), None) is None:
-            raise missing([join("next", name)], view.batch, "The critic needs it to value the next state.")
+            advice = "The critic needs it to value the next state. If a trunk writes it, put that in front."
+            raise missing([join("next", name)], view.batch, advice)
     now, later = Workspace(view, real), Workspace(view, real, view.batch.get("next"))
     if states:
         next_value = _recurrent_values(critic, key, states, now, later, stops, time)

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from objectives._utils.checks import check_choice, check_number
+from objectives._utils.checks import check_number
 from objectives._utils.distributed import Group
 from objectives._utils.keys import Key, as_key, show
 from objectives._utils.numerics import constant, same_but_for_ones
 from objectives.advantages.grouping import BASELINES, Groups, check_rewards, sample_rewards
+from objectives.advantages.module import BatchModule
 from objectives.advantages.whiten import whiten
 from objectives.batch.layout import Layout, Tokens
-from objectives.batch.module import BatchModule
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
+
+_SCALES = ("group", "batch", None)
 
 
 class GroupAdvantage(BatchModule):
@@ -45,6 +48,8 @@ class GroupAdvantage(BatchModule):
         tensor([-1., -5.,  1.,  5.])
     """
 
+    _choices: ClassVar = {"baseline": (*BASELINES, "given"), "scale": _SCALES}
+
     def __init__(
         self,
         *,
@@ -55,15 +60,16 @@ class GroupAdvantage(BatchModule):
         process_group: Group = None,
     ) -> None:
         super().__init__(layout)
-        check_choice("baseline", baseline, (*BASELINES, "given"))
-        check_choice("scale", scale, ("group", "batch", None))
         check_number("eps", eps)
         self.baseline = baseline
         self.scale = scale
         self.eps = eps
         self.process_group = process_group
-        given = [layout.reward_baseline] if baseline == "given" else []
-        self._declare([layout.reward, layout.group_id, *given], [layout.advantage])
+        self._declare()
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        given = [self.layout.reward_baseline] if self.baseline == "given" else []
+        return [self.layout.reward, self.layout.group_id, *given], [self.layout.advantage]
 
     def _write(self, view: BatchView) -> None:
         reward = view.tensor(self.layout.reward)
@@ -97,6 +103,8 @@ class GDPO(BatchModule):
         process_group: The ranks that groups may span.
     """
 
+    _choices: ClassVar = {"baseline": BASELINES, "scale": _SCALES}
+
     def __init__(
         self,
         weights: Mapping[Key, float] | Sequence[float],
@@ -114,17 +122,30 @@ class GDPO(BatchModule):
         self.weights = list(weights.values() if isinstance(weights, Mapping) else weights)
         for weight in self.weights:
             check_number("A weight", weight, low=-math.inf)
-        check_choice("baseline", baseline, BASELINES)
-        self._each = GroupAdvantage(baseline=baseline, scale=scale, eps=eps, layout=layout)
-        self.process_group = process_group
-        self._declare([*(self.keys or [layout.reward]), layout.group_id], [layout.advantage])
+        check_number("eps", eps)
+        self.baseline, self.scale, self.eps, self.process_group = baseline, scale, eps, process_group
+        self._declare()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weights" and isinstance(value, Mapping):
+            self.keys, value = [as_key("A reward", key) for key in value], list(value.values())
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if hasattr(self, "_each"):  # format 1 keeps these in a module of their own
+            self.baseline, self.scale, self.eps = self._each.baseline, self._each.scale, self._each.eps
+            del self._each
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        return [*(self.keys or [self.layout.reward]), self.layout.group_id], [self.layout.advantage]
 
     def _write(self, view: BatchView) -> None:
         rewards = self._columns(view) if self.keys is None else sample_rewards(view, self.keys)
         groups = Groups(
             view, rewards, self.keys or [self.layout.reward] * len(self.weights), self.process_group
         )
-        apart = BASELINES[self._each.baseline](groups) / _divisor(groups, self._each.scale, self._each.eps)
+        apart = BASELINES[self.baseline](groups) / _divisor(groups, self.scale, self.eps)
         total = (apart * apart.new_tensor(self.weights)).sum(1)
         view.write(
             self.layout.advantage, groups.local(whiten(total, Selection(None, total.shape), (0,), None))
@@ -157,8 +178,13 @@ class FlagUniformGroups(BatchModule):
         super().__init__(layout)
         self.key = as_key("key", key)
         self.process_group = process_group
-        self._declare([layout.reward, layout.group_id], [])
-        self.out_keys = [self.key]
+        self._declare()
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        return [self.layout.reward, self.layout.group_id], [self.key]
+
+    def _place(self, key: Key) -> Key:
+        return key  # it is per sample
 
     def _write(self, view: BatchView) -> None:
         keys = [self.layout.reward]

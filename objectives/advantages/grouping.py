@@ -9,6 +9,7 @@ from torch import Tensor
 from objectives._utils.distributed import Group, list_over, rank
 from objectives._utils.keys import Key, missing, show
 from objectives._utils.numerics import same_but_for_ones
+from objectives.batch.advice import advice_for
 from objectives.batch.view import BatchView
 
 
@@ -90,7 +91,7 @@ BASELINES: dict[str, Callable[[Groups], Tensor]] = {
 def sample_rewards(view: BatchView, keys: Sequence[Key]) -> Tensor:
     """`[samples, len(keys)]`. A reward per decision is summed over its sample."""
     valid = view.decisions()
-    return torch.stack([view._sample_reward(key, valid).reshape(-1) for key in keys], 1)
+    return torch.stack([view.sample_reward(key, valid).reshape(-1) for key in keys], 1)
 
 
 def check_rewards(view: BatchView, rewards: Tensor, names: Sequence[Key]) -> None:
@@ -110,7 +111,7 @@ def _ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
     key = view.layout.group_id
     place = view.find(key)
     if place is None:
-        raise missing([key], view.batch, view._advice(key))
+        raise missing([key], view.batch, advice_for(key, view.batch, view.layout))
     ids = view.batch.get(place)
     if not isinstance(ids, Tensor):  # such as the prompts themselves
         labels = view.batch.select(place).reshape(-1).get(place).tolist()

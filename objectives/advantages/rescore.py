@@ -1,13 +1,15 @@
 """Writing a policy's log-probs of stored actions into a batch."""
 
+from typing import Any
+
 from torch import nn
 from torchrl.modules import set_recurrent_mode
 
+from objectives._utils.checks import check_type
 from objectives._utils.keys import Key, as_key
+from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Layout, Steps
-from objectives.batch.module import BatchModule
 from objectives.batch.view import BatchView
-from objectives.scoring.modules import check_module
 from objectives.scoring.scorers import scorer_for
 from objectives.scoring.workspace import Workspace
 
@@ -26,15 +28,22 @@ class Rescore(BatchModule):
 
     def __init__(self, actor: nn.Module, *, layout: Layout = Steps(), into: Key | None = None) -> None:
         super().__init__(layout)
-        check_module("actor", actor)
+        check_type("actor", actor, nn.Module, "a TensorDict module")
         self.actor = actor
         self.into = None if into is None else as_key("into", into)
-        self._scorer = scorer_for(actor, layout)
-        self._declare(self._scorer.in_keys, self._scorer.old_keys if self.into is None else [self.into])
+        self._declare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_scorer", None)  # format 1 holds what it had worked out about its actor
+        super().__setstate__(state)
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        scorer = scorer_for(self.actor, self.layout)
+        return scorer.in_keys, scorer.old_keys if self.into is None else [self.into]
 
     def _write(self, view: BatchView) -> None:
         with set_recurrent_mode(True):
-            scores = self._scorer.score(Workspace(view, view.decisions()))
+            scores = scorer_for(self.actor, self.layout).score(Workspace(view, view.decisions()))
         if self.into is not None:
             view.write(self.into, scores.log_prob)
         else:

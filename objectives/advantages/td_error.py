@@ -1,11 +1,13 @@
 """Priorities for a prioritized replay buffer."""
 
+from typing import Any
+
 from torch import nn
 from torchrl.modules import set_recurrent_mode
 
 from objectives._utils.keys import Key, as_key
+from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Layout, Steps
-from objectives.batch.module import BatchModule
 from objectives.batch.view import BatchView
 from objectives.scoring.modules import check_module, keys_in
 from objectives.scoring.workspace import Workspace
@@ -27,8 +29,19 @@ class TDError(BatchModule):
         if critic is not None:
             check_module("critic", critic)
         self.critic = critic
-        self.in_keys = [*([layout.state_value] if critic is None else keys_in(critic)), layout.value_target]
-        self.out_keys = [as_key("key", key)]
+        self.key = as_key("key", key)
+        self._declare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.key = self.out_keys[0]  # format 1 has it only there
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        inputs = [self.layout.state_value] if self.critic is None else keys_in(self.critic)
+        return [*inputs, self.layout.value_target], [self.key]
+
+    def _place(self, key: Key) -> Key:
+        return key  # it is per sample
 
     def _write(self, view: BatchView) -> None:
         valid = view.decisions()

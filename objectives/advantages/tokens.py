@@ -1,6 +1,7 @@
 """Advantages per token. Tokens that the policy did not choose are skipped, and cost no discount."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,12 @@ from objectives._utils.distributed import Group
 from objectives._utils.keys import Key
 from objectives.advantages.group import GroupAdvantage
 from objectives.advantages.grouping import BASELINES, check_rewards, sample_rewards
+from objectives.advantages.module import BatchModule
 from objectives.advantages.whiten import whiten
+from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.layout import Tokens
-from objectives.batch.module import BatchModule
 from objectives.batch.selection import Selection
-from objectives.batch.view import NO_OLD_LOG_PROB, BatchView
+from objectives.batch.view import BatchView
 from objectives.functional.kl import KL
 from objectives.functional.scan import discounted_sum, shift_left
 from objectives.scoring.modules import check_module, keys_in
@@ -39,17 +41,26 @@ class _TokenReturns(BatchModule):
 
     layout: Tokens
 
-    def __init__(self, gamma: Scalar, kl: KL | None, layout: Tokens, reads: list[Key]) -> None:
+    def __init__(self, gamma: Scalar, kl: KL | None, layout: Tokens) -> None:
         super().__init__(layout)
         check_type(f"{type(self).__name__}'s layout", layout, Tokens, "Tokens()")
         check_number("gamma", gamma, high=1)
         if kl is not None:
             check_type("kl", kl, KL, "a KL(coef)")
             check_choice("The estimator of a KL in the reward", kl.estimator, ("k1", "k2", "k3", "abs"))
-            reads = [*reads, layout.old_log_prob, layout.ref_log_prob]
         self.gamma = gamma
         self.kl = kl
-        self._declare([layout.token_mask, layout.reward, *reads], [layout.advantage, layout.value_target])
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        layout = self.layout
+        penalty = [] if self.kl is None else [layout.old_log_prob, layout.ref_log_prob]
+        return [layout.token_mask, layout.reward, *self._reads(), *penalty], [
+            layout.advantage,
+            layout.value_target,
+        ]
+
+    def _reads(self) -> list[Key]:
+        raise NotImplementedError
 
     def _rewards(self, view: BatchView, valid: Selection) -> Tensor:
         keys = [self.layout.reward]
@@ -91,13 +102,17 @@ class TokenGAE(_TokenReturns):
     ) -> None:
         if critic is not None:
             check_module("critic", critic)
-        super().__init__(gamma, kl, layout, [layout.state_value] if critic is None else keys_in(critic))
+        super().__init__(gamma, kl, layout)
         for name, value in (("lmbda", lmbda), ("value_lmbda", lmbda if value_lmbda is None else value_lmbda)):
-            if not isinstance(value, LengthAdaptive):
+            if not callable(value):
                 check_number(name, value, high=1)
         self.critic = critic
         self.lmbda = lmbda
         self.value_lmbda = value_lmbda
+        self._declare()
+
+    def _reads(self) -> list[Key]:
+        return [self.layout.state_value] if self.critic is None else keys_in(self.critic)
 
     def _write(self, view: BatchView) -> None:
         layout, valid = self.layout, view.decisions()
@@ -111,7 +126,7 @@ class TokenGAE(_TokenReturns):
         delta = valid.blank(reward + self.gamma * next_value - value)
 
         def estimate(lmbda: Scalar | LengthAdaptive) -> Tensor:
-            if isinstance(lmbda, LengthAdaptive):
+            if callable(lmbda):
                 lmbda = lmbda(valid.sequence_sum(torch.ones_like(delta)))
             return valid.blank(_to_go(delta, self.gamma * lmbda, valid))
 
@@ -137,6 +152,8 @@ class ReinforcePlusPlus(_TokenReturns):
         process_group: The ranks that share the groups and the whitening.
     """
 
+    _choices: ClassVar = {"baseline": (None, *BASELINES, "given")}
+
     def __init__(
         self,
         *,
@@ -147,18 +164,29 @@ class ReinforcePlusPlus(_TokenReturns):
         layout: Tokens = Tokens(),
         process_group: Group = None,
     ) -> None:
-        check_choice("baseline", baseline, (None, *BASELINES, "given"))
-        centre = None
-        if baseline is not None:
-            centre = GroupAdvantage(baseline=baseline, scale=None, layout=layout, process_group=process_group)
-        super().__init__(gamma, kl, layout, [] if centre is None else centre.in_keys)
-        self._centre = centre
-        self.kl_to_go = kl_to_go
-        self.process_group = process_group
+        super().__init__(gamma, kl, layout)
+        self.baseline, self.kl_to_go, self.process_group = baseline, kl_to_go, process_group
+        self._declare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if hasattr(self, "_centre"):  # format 1 keeps the baseline in a module of its own
+            self.baseline = getattr(self._centre, "baseline", None)
+            del self._centre
+
+    def _reads(self) -> list[Key]:
+        return [] if self.baseline is None else self._centring(self.baseline).in_keys
+
+    def _centring(self, baseline: str) -> GroupAdvantage:
+        return GroupAdvantage(
+            baseline=baseline, scale=None, layout=self.layout, process_group=self.process_group
+        )
 
     def _write(self, view: BatchView) -> None:
         valid = view.decisions()
-        centred = None if self._centre is None else self._centre._advantage(view).reshape(-1, 1)
+        centred = (
+            None if self.baseline is None else self._centring(self.baseline)._advantage(view).reshape(-1, 1)
+        )
         reward, penalty = self._rewards(view, valid), self._penalty(view, valid)
         if centred is not None:  # the baseline comes off at the end, where a final reward arrives
             reward = (

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from objectives._utils.distributed import Group, sum_over
+from objectives._utils.keys import Key
 from objectives._utils.numerics import same_but_for_ones
-from objectives.batch.layout import Agents, Layout, Steps
-from objectives.batch.module import BatchModule
+from objectives.advantages.module import BatchModule
+from objectives.batch.layout import Layout, Steps
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 
@@ -24,11 +25,14 @@ class Whiten(BatchModule):
     def __init__(self, *, layout: Layout = Steps(), process_group: Group = None) -> None:
         super().__init__(layout)
         self.process_group = process_group
-        self._declare([layout.advantage], [layout.advantage])
+        self._declare()
+
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        return [self.layout.advantage], [self.layout.advantage]
 
     def _write(self, view: BatchView) -> None:
         key, valid = self.layout.advantage, view.decisions()
-        stored, per_agent = view.tensor(key), isinstance(self.layout, Agents)
+        stored, per_agent = view.tensor(key), self.layout.per_agent
         dims = tuple(range(len(view.shape) - per_agent))
         white = whiten(view.number(key), valid, dims, self.process_group)
         if same_but_for_ones(stored.shape, view.shape):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +11,7 @@ from objectives._utils.numerics import clamp_log_ratio
 from objectives._utils.preserve import preserved
 from objectives.auditing.gap import TOLERANCE, Gap
 from objectives.auditing.report import Finding
-from objectives.auditing.token_causes import with_logits
-from objectives.batch.layout import Tokens
-from objectives.scoring.heads import _Categorical, _OneHot, _TanhNormal
+from objectives.scoring.heads import CategoricalHead, OneHotHead, TanhNormalHead
 from objectives.scoring.modules import state_keys
 from objectives.scoring.scores import ScoredHead
 from objectives.scoring.workspace import Workspace
@@ -65,7 +62,7 @@ def saturated_tanh(gap: Gap) -> Finding | None:
     scored = gap.head
     if scored is None:
         return None
-    if isinstance(scored.head, _TanhNormal):
+    if isinstance(scored.head, TanhNormalHead):
         unit = (scored.action - scored.head.centre) / scored.head.radius
     elif "Tanh" in repr(getattr(getattr(scored.head, "distribution", None), "transforms", "")):
         unit = scored.action / scored.action.abs().max()
@@ -82,7 +79,7 @@ def saturated_tanh(gap: Gap) -> Finding | None:
 
 def action_mask(gap: Gap) -> Finding | None:
     scored = gap.head
-    if scored is None or not isinstance(scored.head, _Categorical):
+    if scored is None or not isinstance(scored.head, CategoricalHead):
         return None
     logits = scored.head.log_probs
     for key, entry in gap.probe.batch.items(True, True):
@@ -98,10 +95,15 @@ def action_mask(gap: Gap) -> Finding | None:
 
 
 def temperature(gap: Gap) -> Finding | None:
-    sharpened = _sharpener(gap)
-    if sharpened is None:
+    scored = gap.head
+    if scored is None or not isinstance(scored.head, CategoricalHead):
         return None
-    # Fit the factor on the logits by secant steps, from the live policy's 1.
+    logits = scored.head.log_probs
+    return fit_temperature(gap, lambda factor: _log_prob(scored, logits * factor))
+
+
+def fit_temperature(gap: Gap, sharpened: Callable[[float], Tensor | None]) -> Finding | None:
+    """Fit the factor on the logits by secant steps, from the live policy's 1."""
     (before, then), factor = (1.0, gap.live), 1.1
     for _ in range(8):
         now = sharpened(factor)
@@ -146,20 +148,18 @@ def half_precision(gap: Gap) -> Finding | None:
     )
 
 
-def truncation(gap: Gap) -> Finding | None:
+def truncating_side(gap: Gap) -> str | None:
     """Cutting choices off raises the probability of every one that is left."""
-    tokens = isinstance(gap.probe.layout, Tokens)
-    discrete = tokens or (gap.head is not None and isinstance(gap.head.head, _Categorical))
     one_sided = gap.values.max() < TOLERANCE or gap.values.min() > -TOLERANCE
-    if not discrete or not one_sided or gap.off.sum() < 8 or gap.values.std() < TOLERANCE:
+    if not one_sided or gap.off.sum() < 8 or gap.values.std() < TOLERANCE:
         return None
-    side = "the sampler" if gap.values.mean() < 0 else "the loss's actor"
-    if tokens:
-        return Finding(
-            "top_p",
-            f"It errs to one side only, as when {side} alone uses top-p or top-k. "
-            "Use it on both sides or on neither.",
-        )
+    return "the sampler" if gap.values.mean() < 0 else "the loss's actor"
+
+
+def truncation(gap: Gap) -> Finding | None:
+    side = truncating_side(gap)
+    if side is None or gap.head is None or not isinstance(gap.head.head, CategoricalHead):
+        return None
     return Finding(
         "action_mask",
         f"It errs to one side only, as when {side} alone uses an action mask or top-k. Store the mask with "
@@ -211,33 +211,8 @@ def _mode_dependent(actor: nn.Module) -> tuple[str, str]:
 
 def _log_prob(scored: ScoredHead, logits: Tensor) -> Tensor:
     """The log-prob of a categorical head's stored action under other logits."""
-    kind = _OneHot if isinstance(scored.head, _OneHot) else _Categorical
+    kind = OneHotHead if isinstance(scored.head, OneHotHead) else CategoricalHead
     return scored.per_decision(kind(logits).log_prob(scored.action))
-
-
-def _sharpener(gap: Gap) -> Callable[[float], Tensor | None] | None:
-    """A way to score with the logits multiplied by a factor."""
-    scored = gap.head
-    if scored is not None and isinstance(scored.head, _Categorical):
-        logits = scored.head.log_probs
-        return lambda factor: _log_prob(scored, logits * factor)
-    if gap.probe.actor is None or not isinstance(gap.probe.layout, Tokens):
-        return None
-    owners: list[Any] = [
-        m for m in gap.probe.actor.modules() if isinstance(getattr(m, "temperature", None), int | float)
-    ]
-    if not owners:
-        return lambda factor: with_logits(gap, lambda logits: logits * factor)
-    owner, original = owners[0], owners[0].temperature
-
-    def through_attribute(factor: float) -> Tensor:
-        try:
-            owner.temperature = original / factor
-            return gap.of(gap.probe.score())
-        finally:
-            owner.temperature = original
-
-    return through_attribute
 
 
 def _stored_parameters_agree(gap: Gap) -> bool | None:

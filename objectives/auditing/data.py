@@ -9,8 +9,7 @@ from objectives._utils.keys import Key, join, path, show
 from objectives.advantages.grouping import Groups, sample_rewards
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
-from objectives.batch.layout import Steps, Tokens
-from objectives.scoring.drawn import DistributionScorer
+from objectives.scoring.by_head import HeadScorer
 from objectives.scoring.workspace import Workspace
 
 
@@ -27,7 +26,7 @@ def nothing_valid(probe: Probe) -> Iterator[Finding]:
 
 def masks(probe: Probe) -> Iterator[Finding]:
     layout = probe.layout
-    for key in [*layout._mask_keys(), *([layout.token_mask] if isinstance(layout, Tokens) else [])]:
+    for key in [*layout.masks_in(probe.batch), *layout.choices_in(probe.batch)[:1]]:
         mask = probe.stored(key)
         if mask is not None and (odd := mask[(mask != 0) & (mask != 1)]).numel():
             yield Finding(
@@ -36,9 +35,9 @@ def masks(probe: Probe) -> Iterator[Finding]:
                 "name them as the layout's weight; otherwise store booleans.",
             )
     if (
-        layout.mask in layout._if_present
+        layout.is_optional(layout.mask)
         and "mask" not in probe.loss.in_keys
-        and probe.stored("mask") is not None
+        and isinstance(probe.batch.get("mask", None), Tensor)
     ):
         yield Note(
             "mask_values",
@@ -47,13 +46,13 @@ def masks(probe: Probe) -> Iterator[Finding]:
 
 
 def non_finite(probe: Probe) -> Iterator[Finding]:
-    space, scorer = Workspace(probe.view, probe.valid), probe.loss._scorer
+    space, scorer = Workspace(probe.view, probe.valid), probe.scorer
     active = {}
-    if isinstance(scorer, DistributionScorer):
+    if isinstance(scorer, HeadScorer):
         for head, flag in scorer.head_masks.items():
             for key in (scorer.action_keys[head], scorer.head_keys[head]):
                 active[key] = probe.valid.only(probe.view.flag(flag))
-    keys = [*probe.loss.in_keys, *probe.layout._places(probe.layout.reward)]
+    keys = [*probe.loss.in_keys, *probe.layout.places(probe.layout.reward)]
     entries = {name: leaf for key in keys for name, leaf in space.leaves(key).items()}
     for key, entry in entries.items():
         if not isinstance(entry, Tensor) or not entry.is_floating_point():
@@ -72,7 +71,7 @@ def non_finite(probe: Probe) -> Iterator[Finding]:
 
 def episode_ends(probe: Probe) -> Iterator[Finding]:
     layout, view = probe.layout, probe.view
-    if not isinstance(layout, Steps) or view.find(layout.done) is None:
+    if view.find(layout.done) is None:
         return
     if view.find(layout.terminated) is None:
         yield Finding(
@@ -136,8 +135,6 @@ def _groups(probe: Probe) -> Groups | None:
 
 def token_entries(probe: Probe) -> Iterator[Finding]:
     layout, view = probe.layout, probe.view
-    if not isinstance(layout, Tokens):
-        return
     for key in (layout.old_log_prob, layout.ref_log_prob, layout.generation_log_prob):
         positive = None if probe.stored(key) is None else (view.log_prob(key) > 0) & probe.mask
         if positive is not None and positive.sum() > probe.mask.sum() / 2:

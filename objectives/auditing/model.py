@@ -9,9 +9,7 @@ from objectives._utils.keys import join, path, show
 from objectives._utils.preserve import preserved
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
-from objectives.batch.layout import Agents
 from objectives.functional.kl import KL
-from objectives.terms import KLTerm
 
 _BINDING_SHARE = 0.1
 
@@ -59,7 +57,7 @@ def non_finite_loss(probe: Probe) -> Iterator[Finding]:
 
 
 def summed_agents(probe: Probe) -> Iterator[Finding]:
-    if isinstance(probe.layout, Agents):
+    if probe.layout.per_agent:
         return
     for head in probe.scores.heads:
         group = probe.batch.get(join(path(head.key)[:1]), None)
@@ -74,13 +72,16 @@ def summed_agents(probe: Probe) -> Iterator[Finding]:
 
 
 def kl_clamps(probe: Probe) -> Iterator[Finding]:
-    step = probe.loss._decisions(probe.view, probe.valid)
-    for term in probe.loss._terms:
-        if not isinstance(term, KLTerm) or term.kl.estimator == "exact":
+    for term in probe.terms:
+        kl = getattr(term, "kl", None)
+        if not isinstance(kl, KL) or kl.estimator == "exact":
             continue
-        free = KL(1.0, estimator=term.kl.estimator, input_clamp=None, output_clamp=None)
-        unclamped = KLTerm(free, against=term.against, weighted=term.weighted)._divergence(step)
-        binds = (term._divergence(step) != unclamped) & probe.mask
+        clamped, clamps = term(probe.step).loss, (kl.input_clamp, kl.output_clamp)
+        try:
+            kl.input_clamp = kl.output_clamp = None
+            binds = (clamped != term(probe.step).loss) & probe.mask
+        finally:
+            kl.input_clamp, kl.output_clamp = clamps
         if binds.sum() > _BINDING_SHARE * probe.mask.sum():
             yield Finding(
                 "kl_clamp",

@@ -16,9 +16,7 @@ from objectives.functional.scan import changes_next, shift_left
 def time_order(probe: Probe) -> Iterator[Finding]:
     """A shuffled or flattened batch is sound, unless its advantages took it for whole trajectories."""
     layout = probe.layout
-    if not isinstance(layout, Steps):
-        return
-    time = probe.view._time_dim()
+    time = probe.view.time_dim()
     jumps = _jumps(probe, layout, time)
     if jumps is None:
         return
@@ -71,7 +69,7 @@ def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
             and now is not later
         ):
             differs = (later != now.roll(-1, time)).reshape(*batch.shape, -1).any(-1)
-            return view._fit(key, differs) & ~view.flag(layout.done) & probe.mask
+            return view.fit(key, differs) & ~view.flag(layout.done) & probe.mask
     return None
 
 

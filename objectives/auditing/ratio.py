@@ -6,21 +6,30 @@ from objectives.auditing import causes, token_causes
 from objectives.auditing.gap import Gap
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
-from objectives.filters import LogProbError
 
 # Experiments that can close the gap exactly come before those that only recognise its pattern.
-_SUSPECTS = (
+_OF_STEPS = (
     causes.random_layers,
     causes.shuffled_steps,
     causes.saturated_tanh,
     causes.action_mask,
-    token_causes.shifted_tokens,
-    token_causes.padding_positions,
     causes.temperature,
     causes.half_precision,
     causes.truncation,
     causes.sampled_in_training_mode,
 )
+_SUSPECTS = {
+    "token": (
+        causes.random_layers,
+        causes.shuffled_steps,
+        token_causes.shifted_tokens,
+        token_causes.padding_positions,
+        token_causes.temperature,
+        causes.half_precision,
+        token_causes.truncation,
+        causes.sampled_in_training_mode,
+    )
+}
 
 
 def first_ratio(probe: Probe) -> Iterator[Finding]:
@@ -34,8 +43,7 @@ def first_ratio(probe: Probe) -> Iterator[Finding]:
     if probe.stored(key) is None:
         return
     gap = Gap(probe, key, probe.valid.blank(probe.view.log_prob(key)), None)
-    guarded = any(getattr(term, "correction", None) for term in probe.loss._terms)
-    guarded |= any(isinstance(part, LogProbError) for part in probe.loss.filters)
+    guarded = probe.is_guarded()
     for finding in _explain([gap], every_head=True) if gap.off.any() else ():
         expected = finding.check == "half_precision" or (
             guarded and finding.check in ("stale_weights", "ratio")
@@ -44,8 +52,10 @@ def first_ratio(probe: Probe) -> Iterator[Finding]:
 
 
 def _old_gaps(probe: Probe) -> list[Gap]:
-    scorer, scores = probe.loss._scorer, probe.scores
-    if probe.loss._is_on_policy() or all(probe.stored(key) is None for key in scorer.old_keys):
+    scorer, scores = probe.scorer, probe.scores
+    if any(getattr(term, "on_policy", False) for term in probe.terms) or all(
+        probe.stored(key) is None for key in scorer.old_keys
+    ):
         return []
     keys = [getattr(scorer, "head_keys", {}).get(head.key) for head in scores.heads]
     if not keys or keys != [key for key in keys if key in scorer.old_keys]:
@@ -56,6 +66,7 @@ def _old_gaps(probe: Probe) -> list[Gap]:
 
 def _explain(gaps: list[Gap], every_head: bool) -> Iterator[Finding]:
     for gap in gaps:
-        cause = next(filter(None, (suspect(gap) for suspect in _SUSPECTS)), None)
+        suspects = _SUSPECTS.get(gap.probe.layout.decision, _OF_STEPS)
+        cause = next(filter(None, (suspect(gap) for suspect in suspects)), None)
         cause = cause or (causes.stale_weights(gap) if every_head else None) or causes.unknown(gap)
         yield Finding(cause.check, f"{gap} {cause.message}")

@@ -7,11 +7,14 @@ import torch
 from tensordict import TensorDictBase
 
 from objectives._utils.preserve import preserved
-from objectives.auditing import data, model, order
+from objectives.auditing import data, memory, model, order
 from objectives.auditing.probe import Probe
 from objectives.auditing.ratio import first_ratio
 from objectives.auditing.report import AuditReport, Finding, Note
 from objectives.loss.objective import unwrap
+
+_OF_STEPS = (data.episode_ends, order.time_order)
+_OF_LAYOUT = {"token": (data.token_entries,)}
 
 
 def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
@@ -25,7 +28,7 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
         loss: An `Objective`, which may be compiled or wrapped in DDP, or a loss of `objectives.compat`.
         batch: What the loss is about to be called on.
     """
-    loss = loss._objective(batch) if hasattr(loss, "_objective") else unwrap(loss)
+    loss = loss.as_objective(batch) if hasattr(loss, "as_objective") else unwrap(loss)
     found: list[Finding] = []
     with preserved(loss), torch.no_grad():
         try:
@@ -38,7 +41,12 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
 
 
 def _checks(probe: Probe) -> Iterator[Finding]:
-    for check in (data.masks, data.episode_ends, data.groups, data.token_entries, order.time_order):
+    for check in (
+        data.masks,
+        data.groups,
+        *_OF_LAYOUT.get(probe.layout.decision, _OF_STEPS),
+        memory.critic_state,
+    ):
         yield from check(probe)
     # After any of these, the later checks would only report its echo.
     for check in (data.nothing_valid, data.non_finite, model.non_finite_weights, model.impossible_actions):

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from objectives.auditing.causes import fit_temperature, truncating_side
 from objectives.auditing.gap import Gap
 from objectives.auditing.report import Finding
-from objectives.batch.layout import Tokens
 
 _SHIFT_FIX = "Position t of a log-prob belongs to tokens[:, t], and comes from the logits at t - 1."
 
 
 def shifted_tokens(gap: Gap) -> Finding | None:
-    if not isinstance(gap.probe.layout, Tokens):
-        return None
     for shift in (1, -1):
         both = gap.mask & gap.mask.roll(shift, 1)
         if both.any() and gap.is_closed_by(gap.live.roll(shift, 1), both):
@@ -36,7 +34,7 @@ def shifted_tokens(gap: Gap) -> Finding | None:
 
 def padding_positions(gap: Gap) -> Finding | None:
     probe, layout = gap.probe, gap.probe.layout
-    if not isinstance(layout, Tokens) or probe.stored(layout.attention_mask) is None:
+    if probe.stored(layout.attention_mask) is None:
         return None
     padding = probe.view.flag(layout.attention_mask).byte().argmax(1)
     wrong, trained = gap.off.any(1), gap.mask.any(1)
@@ -55,10 +53,39 @@ def padding_positions(gap: Gap) -> Finding | None:
     )
 
 
+def temperature(gap: Gap) -> Finding | None:
+    actor = gap.probe.actor
+    modules: list[Any] = [] if actor is None else list(actor.modules())
+    owners = [module for module in modules if isinstance(getattr(module, "temperature", None), int | float)]
+    if not owners:
+        return fit_temperature(gap, lambda factor: with_logits(gap, lambda logits: logits * factor))
+    owner, original = owners[0], owners[0].temperature
+
+    def through_attribute(factor: float) -> Tensor:
+        try:
+            owner.temperature = original / factor
+            return gap.of(gap.probe.score())
+        finally:
+            owner.temperature = original
+
+    return fit_temperature(gap, through_attribute)
+
+
+def truncation(gap: Gap) -> Finding | None:
+    side = truncating_side(gap)
+    if side is None:
+        return None
+    return Finding(
+        "top_p",
+        f"It errs to one side only, as when {side} alone uses top-p or top-k. "
+        "Use it on both sides or on neither.",
+    )
+
+
 def with_logits(gap: Gap, change: Callable[[Tensor], Tensor]) -> Tensor | None:
     """The log-probs with the output of the actor's vocabulary layer changed; `None` if it has none."""
     probe = gap.probe
-    tokens = probe.stored(probe.layout.tokens) if isinstance(probe.layout, Tokens) else None
+    tokens = probe.stored(probe.layout.tokens)
     if probe.actor is None or tokens is None:
         return None
     layers = [m for m in probe.actor.modules() if isinstance(m, nn.Linear) and m.out_features > tokens.max()]

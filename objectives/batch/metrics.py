@@ -1,12 +1,15 @@
 """Metrics that merge exactly: each is a few statistics, a rule to combine them, and a formula."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from objectives.batch.selection import Selection, at_least_one
+
+KINDS: "dict[str, type[Metric]]" = {}
+"""Every kind of metric, by the name under which an output carries its statistics."""
 
 
 @dataclass
@@ -18,27 +21,32 @@ class Metric:
         over: What to summarise them over, if not the valid decisions.
     """
 
+    kind: ClassVar[str]
     values: Tensor
     over: Selection | None = None
 
-    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+    def __init_subclass__(cls) -> None:
+        cls.kind = f"{cls.__module__}.{cls.__qualname__}"
+        KINDS[cls.kind] = cls
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
         """The one statistic of a metric that is not a `Mean`."""
         return values
 
     @staticmethod
-    def _combine(parts: Tensor) -> Tensor:
+    def combine(parts: Tensor) -> Tensor:
         """The statistics of a whole batch from those of its parts, which are the rows of `parts`."""
         return parts.sum(0)
 
     @staticmethod
-    def _value(stats: list) -> Tensor:
+    def result(stats: list) -> Tensor:
         return stats[0]
 
 
 class Sum(Metric):
     """The sum. Of booleans, a count."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return valid.sum(values)
 
 
@@ -48,44 +56,44 @@ class Nothing(Sum):
 
     values: Any = 0
 
-    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return values
 
 
 class Max(Metric):
     """The largest value, and 0 of nothing."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return torch.where(valid.dense(values.device), values, -torch.inf).max()
 
     @staticmethod
-    def _combine(parts: Tensor) -> Tensor:
+    def combine(parts: Tensor) -> Tensor:
         return parts.amax(0)
 
     @staticmethod
-    def _value(stats: list) -> Tensor:
+    def result(stats: list) -> Tensor:
         return stats[0].masked_fill(stats[0] == -torch.inf, 0)
 
 
 class Min(Max):
     """The smallest value, and 0 of nothing."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
-        return super()._measure(-values, valid)
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return super().measure(-values, valid)
 
     @staticmethod
-    def _value(stats: list) -> Tensor:
-        return 0 - Max._value(stats)
+    def result(stats: list) -> Tensor:
+        return 0 - Max.result(stats)
 
 
 class Setting(Metric):
     """One number that does not depend on the batch, such as a coefficient."""
 
-    def _measure(self, values: Tensor, valid: Selection) -> Tensor:
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return values.clone()
 
     @staticmethod
-    def _combine(parts: Tensor) -> Tensor:
+    def combine(parts: Tensor) -> Tensor:
         return parts[0]
 
 
@@ -97,7 +105,7 @@ class Mean(Metric):
         return [self.values]
 
     @staticmethod
-    def _combine(parts: Tensor) -> Tensor:
+    def combine(parts: Tensor) -> Tensor:
         (means, variances), counts = parts[:, :-1].chunk(2, 1), parts[:, -1:]
         shares = counts / counts.sum().clamp_min(1)
         mean = (shares * means).sum(0)
@@ -110,7 +118,7 @@ class EffectiveSampleSize(Mean):
     """mean(w)² / mean(w²) of importance weights: 1 when all are equal, near 0 when one dominates."""
 
     @staticmethod
-    def _value(stats: list) -> Tensor:
+    def result(stats: list) -> Tensor:
         mean, variance, _ = stats
         square = mean * mean
         return square / (square + variance).clamp_min(torch.finfo(mean.dtype).tiny)
@@ -126,7 +134,7 @@ class ExplainedVariance(Mean):
         return [self.values, self.target]
 
     @staticmethod
-    def _value(stats: list) -> Tensor:
+    def result(stats: list) -> Tensor:
         _, mean, unexplained, variance, _ = stats
         # Equal targets leave a variance of rounding errors, which must not be divided by.
         noise = mean * (8 * torch.finfo(mean.dtype).eps)

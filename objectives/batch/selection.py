@@ -37,14 +37,14 @@ class Selection:
             return x if x.shape == self.shape or x.ndim > len(self.shape) else x.expand(self.shape)
         return torch.where(align(self.mask, x), x, x.new_zeros(()))
 
-    def _per_decision(self, x: Tensor) -> Tensor:
+    def per_decision(self, x: Tensor) -> Tensor:
         """`x` summed over its features, and blanked."""
         dims = len(self.shape)
         if x.ndim > dims:
             x = x.sum(tuple(range(dims, x.ndim)))
         return x if self.mask is None else self.blank(x)
 
-    def _guard(self, parameter: Tensor) -> Tensor:
+    def guard(self, parameter: Tensor) -> Tensor:
         """A distribution's parameter, widened, and without gradient outside the selection.
 
         The distribution may well make NaN there, and 0 · NaN is NaN.

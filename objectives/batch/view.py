@@ -4,25 +4,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._utils.checks import check_type, describe
-from objectives._utils.keys import Key, lookup, missing, show
+from objectives._utils.checks import check_count, check_type, describe
+from objectives._utils.keys import Key, missing, show
 from objectives._utils.numerics import constant, same_but_for_ones
-from objectives.batch.layout import Agents, Layout, Tokens
+from objectives.batch.advice import advice_for
+from objectives.batch.layout import Layout
 from objectives.batch.selection import Selection
-
-NO_OLD_LOG_PROB = (
-    "It is the log-prob from the time of acting. Build the actor with return_log_prob=True, "
-    "or run Rescore(actor) on the batch before the first update."
-)
-_ADVICE = {
-    "advantage": "Run an advantage module such as GAE or GroupAdvantage on the batch first.",
-    "value_target": "Run GAE or TokenGAE on the batch first.",
-    "state_value": "Store the critic's values from before the update, as GAE(critic) does.",
-    "ref_log_prob": 'Score the batch with the reference policy first: Rescore(ref, into="ref_log_prob").',
-    "generation_log_prob": "Store the log-probs that the sampler saw.",
-    "group_id": "Give the answers to one prompt the same id.",
-    "terminated": "It tells an episode's true end from a time limit, which done alone cannot.",
-}
 
 
 class BatchView:
@@ -43,21 +30,18 @@ class BatchView:
             raise ValueError("The batch has the batch size []. Build it with batch_size=[number of samples].")
         self.batch = batch
         self.layout = layout
-        self.shape = layout._shape(batch)
+        self.shape = layout.shape_of(batch)
         self.has_sequences = len(self.shape) > dims
         self._device: torch.device | None = None
 
     def find(self, key: Key) -> Key | None:
         """Where the entry is, or `None`."""
-        for place in self.layout._places(key):
-            if lookup(self.batch, place) is not None:
-                return place
-        return None
+        return self.layout.find(self.batch, key)
 
     def tensor(self, key: Key, advice: str = "") -> Tensor:
         """The entry as it is stored, of any shape."""
-        for place in self.layout._places(key):
-            entry = lookup(self.batch, place)
+        for place in self.layout.places(key):
+            entry = self.batch.get(place, None)
             if isinstance(entry, Tensor):
                 if entry.device != self._device:
                     self._meet_device(place, entry.device)
@@ -67,11 +51,11 @@ class BatchView:
                 raise ValueError(
                     f"{show(place)} is {found}, but must be a tensor. Convert or stack it first."
                 )
-        raise missing(self.layout._places(key), self.batch, advice or self._advice(key))
+        raise missing(self.layout.places(key), self.batch, advice or advice_for(key, self.batch, self.layout))
 
     def read(self, key: Key) -> Tensor:
         """An entry with one value per decision or per sample."""
-        return self._fit(key, self.tensor(key))
+        return self.fit(key, self.tensor(key))
 
     def number(self, key: Key) -> Tensor:
         """An entry as a constant, in float32 or wider."""
@@ -83,19 +67,10 @@ class BatchView:
 
     def log_prob(self, key: Key, advice: str = "") -> Tensor:
         """A stored log-prob, as a constant."""
-        return constant(self._fit_log_prob(key, self.tensor(key, advice)))
+        return constant(self.fit_log_prob(key, self.tensor(key, advice)))
 
-    def _head_log_prob(self, key: Key, head: Key, shape: torch.Size, active: Selection) -> Tensor:
-        """A head's old log-prob. It is stored in the `shape` of the live one, or already summed."""
-        try:
-            stored = self.tensor(key)
-        except KeyError:
-            raise missing([key], self.batch, f"The head {show(head)} needs it. {NO_OLD_LOG_PROB}") from None
-        if stored.is_floating_point() and same_but_for_ones(stored.shape, shape):
-            return active._per_decision(constant(stored))
-        return active.blank(constant(self._fit_log_prob(key, stored)))
-
-    def _fit(self, key: Key, entry: Tensor) -> Tensor:
+    def fit(self, key: Key, entry: Tensor) -> Tensor:
+        """`entry`, which has one value per decision or per sample, shaped to broadcast."""
         if entry.shape == self.shape:
             return entry
         if same_but_for_ones(entry.shape, self.shape):
@@ -104,66 +79,69 @@ class BatchView:
             return entry.reshape(*self.batch.batch_size, 1)
         raise self._wrong_shape(key, entry)
 
-    def _fit_log_prob(self, key: Key, entry: Tensor) -> Tensor:
+    def fit_log_prob(self, key: Key, entry: Tensor) -> Tensor:
         """Unlike other entries, a log-prob is never shared by the decisions of a sample."""
         if not entry.is_floating_point():
             raise ValueError(f"{show(key)} has dtype {entry.dtype}, but log-probs must be floating point.")
         if not same_but_for_ones(entry.shape, self.shape):
             raise self._wrong_shape(key, entry)
-        return self._fit(key, entry)
+        return self.fit(key, entry)
+
+    def fit_vector(self, place: Key, entry: Tensor) -> Tensor:
+        """`entry` as `[*decisions, ...]`. One that a team shares is repeated for each agent."""
+        if self.layout.is_per_decision(place, entry.shape, self.shape):
+            return entry
+        if not self.layout.per_agent or len(self.layout.places(place)) == 1:
+            raise self._wrong_shape(place, entry)
+        return entry.unsqueeze(self.batch.ndim).expand(*self.shape, *entry.shape[self.batch.ndim :])
 
     def _wrong_shape(self, key: Key, entry: Tensor) -> ValueError:
-        if isinstance(self.layout, Tokens):
-            advice = "Position t of every entry belongs to tokens[:, t]; do not shift or cut it."
-            if entry.shape[:2] == self.shape:
-                advice = "Give one number per token: of logits, the log-softmax gathered at the token."
-        elif isinstance(self.layout, Agents):
-            advice = "Give each agent one value; only rewards, flags, values and advantages may be shared."
-        else:
-            advice = (
-                "If the last dimension is agents, pass layout=Agents(); if tokens, layout=Tokens(). "
-                "Otherwise make whatever writes it give one number per step."
-            )
         return ValueError(
             f"{show(key)} has shape {list(entry.shape)}, but there is one decision per "
-            f"{self.layout._decision}, {list(self.shape)}. {advice}"
+            f"{self.layout.decision}, {list(self.shape)}. {self.layout.shape_advice(entry.shape, self.shape)}"
         )
 
-    def _has(self, key: Key) -> bool:
+    def has(self, key: Key) -> bool:
         """Whether an optional entry is to be read: it is there, or the user named it."""
-        return key not in self.layout._if_present or self.find(key) is not None
+        return not self.layout.is_optional(key) or self.find(key) is not None
 
     def real(self) -> Selection:
         """The positions that the mask does not call padding."""
-        real = Selection(None, self.shape, self.has_sequences)
-        named = self.layout.mask not in self.layout._if_present
-        for key in self.layout._mask_keys():
-            if named or self.find(key) is not None:
-                real = real.only(self.flag(key))
-        return real
+        return self._where(self.layout.masks_in(self.batch))
 
     def decisions(self) -> Selection:
         """The real positions at which the policy chose."""
-        chosen = self.real()
-        if isinstance(self.layout, Tokens):
-            chosen = chosen.only(self.flag(self.layout.token_mask))
-            if self.find(self.layout.attention_mask) is not None:
-                chosen = chosen.only(self.flag(self.layout.attention_mask))
-        return chosen
+        return self._where([*self.layout.masks_in(self.batch), *self.layout.choices_in(self.batch)])
 
-    def _sample_reward(self, key: Key, decisions: Selection) -> Tensor:
+    def cut(self, rows: int | None, tokens: int | None) -> list[TensorDictBase]:
+        """The batch in parts of at most so many rows and tokens, without columns that are all padding."""
+        for name, limit in (("micro_batch_size", rows), ("max_tokens", tokens)):
+            if limit is not None:
+                check_count(name, limit)
+        padding = self.layout.padding_in(self.batch)
+        used = self._where([*self.layout.masks_in(self.batch), *padding]).mask if padding else None
+        return self.layout.cut(self.batch, used, rows, tokens)
+
+    def _where(self, flags: list[Key]) -> Selection:
+        found = Selection(None, self.shape, self.has_sequences)
+        for key in flags:
+            found = found.only(self.flag(key))
+        return found
+
+    def sample_reward(self, key: Key, decisions: Selection) -> Tensor:
         """One reward per sequence: the stored one, or the sum over the sequence's decisions."""
         reward = self.number(key)
         per_decision = reward.shape == self.shape and self.has_sequences and self.shape[-1] > 1
         return decisions.sequence_sum(reward) if per_decision else reward
 
-    def _time_dim(self) -> int:
+    def time_dim(self) -> int:
         """The batch dimension named `"time"`, or else the last."""
         names = self.batch.names
         return names.index("time") if "time" in names else self.batch.ndim - 1
 
     def write(self, key: Key, value: Tensor) -> None:
-        self.batch.set(self.layout._places(key)[0], value)
+        """Store an entry where the layout looks for it first."""
+        self.batch.set(self.layout.places(key)[0], value)
 
     def _meet_device(self, key: Key, device: torch.device) -> None:
         """The first entry that is read says which device the others must be on."""
@@ -175,16 +153,6 @@ class BatchView:
         self._first: Key = key
         self._device = device
 
-    def _advice(self, key: Key) -> str:
-        for name, group in self.batch.items():
-            if isinstance(group, TensorDictBase) and group.ndim > len(self.shape) and key in group:
-                return f'It is under "{name}". If those are agents, pass layout=Agents("{name}").'
-        for name, named in vars(self.layout).items():
-            if named == key:
-                rename = f"If it has another key, pass layout={type(self.layout).__name__}({name}=...)."
-                return f"{_ADVICE.get(name, '')} {rename}".strip()
-        return "Store it, or correct the key."
-
 
 def device_of(batch: TensorDictBase) -> torch.device:
     return batch.device or next(leaf.device for leaf in batch.values(True, True) if isinstance(leaf, Tensor))
@@ -192,11 +160,8 @@ def device_of(batch: TensorDictBase) -> torch.device:
 
 def stand_in(batch: TensorDictBase, layout: Layout) -> TensorDictBase:
     """One row of zeros like those of an empty batch, since many networks cannot run on no rows."""
-    size = torch.Size(max(length, 1) for length in batch.shape)
-    row = batch.new_zeros(size)
+    row = layout.blank_row(batch)
     for key, entry in batch.items(True, True):
         if isinstance(entry, Tensor) and entry.requires_grad:  # so that backward still has a graph to run
             row.set(key, row.get(key) + entry.sum())
-    if isinstance(layout, Tokens) and row.get(layout.attention_mask, None) is not None:
-        row.get(layout.attention_mask).fill_(1)  # attention over nothing is NaN
     return row

@@ -58,7 +58,7 @@ class _Wrapped(rl.PPOLoss):
                 params=self._cached_critic_network_params_detached,
                 target_params=self.target_critic_network_params,
             )
-        objective = self._objective(batch)
+        objective = self.as_objective(batch)
         self._normalise(BatchView(batch, objective.layout), computed)
         with self._weights_of("actor_network"), self._weights_of("critic_network"):
             return self._outputs(objective(batch))
@@ -73,20 +73,16 @@ class _Wrapped(rl.PPOLoss):
     def _policy_terms(self) -> list[Term]:
         raise NotImplementedError
 
-    def _objective(self, batch: TensorDictBase) -> Objective:
-        """Built anew only when the keys change, or a move or cast replaces the buffers that it follows."""
+    def as_objective(self, batch: TensorDictBase) -> Objective:
+        """The loss with its settings as they are now."""
         keys, group = self.tensor_keys, _agent_group(batch, self.tensor_keys.action)
         masks = [key for key in self._loss_mask_keys() if batch.get(key, None) is not None]
         named = {"advantage": keys.advantage, "value_target": keys.value_target, "state_value": keys.value}
         named |= {"old_log_prob": keys.sample_log_prob, "mask": masks or None, "weight": None}
-        layout = (Steps(**named) if group is None else Agents(group, **named))._with_keys(action=keys.action)
-        cached = self.__dict__.get("_cache_objective")
-        if cached is None or cached.layout != layout:
-            cached = Objective(
-                self.actor_network, terms=[*self._policy_terms(), *self._other_terms()], layout=layout
-            )
-            self.__dict__["_cache_objective"] = cached  # not a submodule: the state_dict stays TorchRL's
-        return cached
+        layout = (Steps(**named) if group is None else Agents(group, **named)).with_keys(action=keys.action)
+        return Objective(
+            self.actor_network, terms=[*self._policy_terms(), *self._other_terms()], layout=layout
+        )
 
     def _other_terms(self) -> list[Term]:
         found: list[Term] = []

@@ -1,6 +1,7 @@
 """Our terms, with the extra metrics and the random estimates that TorchRL's losses have."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from tensordict.nn import CompositeDistribution
@@ -14,7 +15,7 @@ from objectives._utils.numerics import add_up
 from objectives.batch.metrics import Max, Mean
 from objectives.functional.kl import KL
 from objectives.scoring.decisions import Decisions
-from objectives.scoring.heads import _TanhNormal
+from objectives.scoring.heads import TanhNormalHead
 from objectives.scoring.scores import ScoredHead
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, TermOutput, ValueTerm
 
@@ -42,18 +43,18 @@ class Entropy(EntropyTerm):
 
     def __init__(self, coef: Scalar | Mapping[Key, Scalar], samples: int) -> None:
         super().__init__(coef)
-        self.samples, self._tells_heads_apart = samples, True
+        self.samples = samples
 
     def forward(self, step: Decisions) -> TermOutput:
-        heads = {scored.key: scored.per_decision(self._of(scored)) for scored in step._scores().heads}
-        out = self._of_heads(heads)
+        heads = {scored.key: scored.per_decision(self._of(scored)) for scored in step.scores.heads}
+        out = super().forward(SimpleNamespace(entropies=lambda: heads))  # type: ignore[arg-type]
         for key, entropy in heads.items():
             out.metrics[HEAD_ENTROPY + "/".join(path(with_suffix(key, "_entropy")))] = Mean(entropy)
         return out
 
     def _of(self, scored: ScoredHead) -> Tensor:
         head = scored.head
-        if isinstance(head, _TanhNormal):
+        if isinstance(head, TanhNormalHead):
             bounds = {"low": head.centre - head.radius, "high": head.centre + head.radius}
             distribution = TanhNormal(head.loc, head.scale, **bounds)
         elif (exact := head.entropy()) is not None:
@@ -78,7 +79,7 @@ class Penalty(KLTerm):
         self.samples = 0 if getattr(actor, "return_composite", False) else samples
 
     def _divergence(self, step: Decisions) -> Tensor:
-        exact, scores = super()._divergence(step), step._scores()
+        exact, scores = super()._divergence(step), step.scores
         if scores.space.valid.mask is not None or not self.samples:
             return exact
         old, live = self.distribution(scores.space.view.batch), self.distribution(scores.space.tensordict())

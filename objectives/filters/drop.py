@@ -1,6 +1,7 @@
 """Dropping flagged samples."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from objectives._utils.keys import Key, as_key, missing, path
 from objectives.batch.layout import Layout
@@ -23,9 +24,11 @@ class Drop:
     _: KW_ONLY
     required: bool = True
 
-    def __post_init__(self) -> None:
-        self.key = as_key("The flag", self.key)
-        self.reports = (f"num_{path(self.key)[-1]}_filtered",)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "key":
+            value = as_key("The flag", value)
+            self.reports = (f"num_{path(value)[-1]}_filtered",)
+        super().__setattr__(name, value)
 
     def reads(self, layout: Layout) -> list[Key]:
         return [("next", self.key), self.key] if isinstance(self.key, str) else [self.key]

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
+
 from objectives._utils.checks import Scalar, check_number
 from objectives._utils.keys import Key
-from objectives._utils.numerics import clamp_log_ratio, outside
+from objectives._utils.numerics import clamp_log_ratio
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Max, Mean, Min, Sum
 from objectives.batch.selection import Selection
@@ -22,7 +24,7 @@ class LogProbError:
     `masked_correct_pct`: the share, from 0 to 1, of the dropped sequences whose reward is 1.
 
     Attributes:
-        threshold: The largest error that is kept. `None` only measures.
+        threshold: The largest error that is kept. A NaN is never kept. `None` only measures.
     """
 
     threshold: Scalar | None
@@ -43,18 +45,23 @@ class LogProbError:
 
     def reads(self, layout: Layout) -> list[Key]:
         rewards = [] if self.threshold is None else [layout.reward]
-        return [layout.generation_log_prob, *layout._old_keys(), *rewards]
+        return [layout.generation_log_prob, *layout.old_keys(), *rewards]
 
     def __call__(self, view: BatchView, valid: Selection) -> FilterOutput:
         advice = "LogProbError compares joint log-probs: Rescore(actor, into=...) writes one."
         gap = view.log_prob(view.layout.generation_log_prob)
-        for key in view.layout._old_keys():
+        for key in view.layout.old_keys():
             gap = gap - view.log_prob(key, advice)
         error = valid.sequence_mean(clamp_log_ratio(gap).abs().exp())
-        too_far = outside(error, None, self.threshold)
+        # A NaN is no error under the threshold.
+        too_far = (
+            torch.zeros_like(error, dtype=torch.bool)
+            if self.threshold is None
+            else ~(error <= self.threshold)
+        )
         before = valid.of_sequences()
         kept, dropped = before.only(~too_far), before.only(too_far)
-        correct = too_far if self.threshold is None else view._sample_reward(view.layout.reward, valid) == 1
+        correct = too_far if self.threshold is None else view.sample_reward(view.layout.reward, valid) == 1
         summaries = [kind(error, over) for over in (before, kept) for kind in (Max, Mean, Min)]
         metrics = [*summaries, Sum(too_far, before), Mean(correct, dropped)]
         return FilterOutput(~too_far, dict(zip(self.reports, metrics, strict=True)))

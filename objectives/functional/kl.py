@@ -4,12 +4,12 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from objectives._utils.checks import Scalar, check_bound, check_choice, check_number, check_part
+from objectives._utils.checks import Choices, Scalar, check_bound, check_number, check_part
 from objectives._utils.distributed import Group, sum_over, world_size
 from objectives._utils.numerics import MAX_LOG_RATIO, clamp_log_ratio, widen, within
 
@@ -60,7 +60,7 @@ class Proportional:
         return 1 + error * min(steps / self.horizon, 1)
 
 
-class KL(nn.Module):
+class KL(Choices, nn.Module):
     """A KL penalty. Give the same object to a loss and to an advantage module, and they agree.
 
     Args:
@@ -82,6 +82,7 @@ class KL(nn.Module):
     """
 
     coef: Tensor
+    _choices: ClassVar = {"estimator": (*_ESTIMATORS, "exact")}
 
     def __init__(
         self,
@@ -94,7 +95,6 @@ class KL(nn.Module):
     ) -> None:
         super().__init__()
         check_number("coef", coef)
-        check_choice("estimator", estimator, (*_ESTIMATORS, "exact"))
         check_bound("input_clamp", input_clamp, above=0)
         check_bound("output_clamp", output_clamp, above=0)
         if adapt is not None:
@@ -140,6 +140,13 @@ class KL(nn.Module):
             self.coef.mul_(self.adapt(value, steps))
         else:
             warnings.warn(f"The measured KL is {value}; the coefficient stays as it is.", stacklevel=2)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "coef" and not isinstance(value, Tensor):  # in place, so that a compiled loss follows
+            check_number("coef", value)
+            self.coef.fill_(value)
+        else:
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"estimator={self.estimator!r}, adapt={self.adapt}"

@@ -1,29 +1,29 @@
 """The one loss class."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 from torchrl.objectives import LossModule
 
 from objectives._utils.checks import check_type
 from objectives._utils.distributed import Group, sum_over, world_size
+from objectives._utils.internals import clear_pre_hooks, uncompiled
 from objectives._utils.keys import Key
-from objectives.batch.layout import Keys, Layout, Steps, Tokens, as_list
+from objectives.batch.layout import Keys, Layout, Steps, as_list
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView, device_of, stand_in
 from objectives.filters import Filter
-from objectives.loss.parts import checked_filters, checked_terms, per_decision
-from objectives.loss.reduction import Reducer, Totals, check_reduction
-from objectives.loss.report import Report, merge
+from objectives.loss.merging import merge
+from objectives.loss.parts import check_together
+from objectives.loss.reduction import Reducer, Totals
+from objectives.loss.report import Report
+from objectives.loss.settings import assign, upgraded
 from objectives.scoring.decisions import Decisions
-from objectives.scoring.joint import joint_scorer
-from objectives.scoring.modules import unchain
 from objectives.scoring.scorers import scorer_for
-from objectives.terms import PolicyTerm, Term
+from objectives.terms import Term
 
 
 class Objective(LossModule):
@@ -38,6 +38,9 @@ class Objective(LossModule):
         reduction: `"mean"` over decisions; `"sequence_mean"`, the mean over sequences of each one's mean;
             or `"sequence_sum"`, the mean over sequences of each one's sum.
         length: A constant that `"sequence_sum"` is divided by.
+
+    Each argument is an attribute that may be replaced, the actor as `actor_network`, and the next call uses
+    it. `terms` is then a dictionary by name: `loss.terms["entropy"] = EntropyTerm(0.5)`.
 
     Examples:
         >>> import torch
@@ -54,6 +57,8 @@ class Objective(LossModule):
         tensor(-1.1500)
     """
 
+    terms: Any
+
     def __init__(
         self,
         actor: nn.Module | None,
@@ -65,16 +70,9 @@ class Objective(LossModule):
         length: float | None = None,
     ) -> None:
         super().__init__()
-        self._forward_pre_hooks.clear()  # LossModule's only warns about target networks, and slows each call
-        check_reduction(reduction, length)
-        self._terms = checked_terms(terms)
-        self.filters = checked_filters(filters)
-        self.reduction = reduction
-        self.length = length
-        self.actor_network = actor
-        # By name, so that a state_dict does not depend on which other terms there are.
-        self.terms = nn.ModuleDict({term.name: term for term in self._terms if isinstance(term, nn.Module)})
-        self.layout = layout
+        clear_pre_hooks(self)  # LossModule's only warns about target networks, and slows each call
+        self.reduction, self.length = reduction, length
+        self.actor_network, self.terms, self.filters, self.layout = actor, terms, filters, layout
 
     def forward(self, batch: TensorDictBase, totals: Totals | None = None) -> TensorDictBase:
         """The named scalars of a batch. Call `backward` on `"total"`.
@@ -89,23 +87,29 @@ class Objective(LossModule):
         report = Report()
         view, valid = self._select(batch, report)
         key = self.layout.weight
-        weight = view.number(key) if key is not None and view._has(key) else None
+        weight = view.number(key) if key is not None and view.has(key) else None
         reduce = Reducer(self.reduction, self.length, valid, weight, totals)
         decisions = self._decisions(view, valid)
-        for term in self._terms:
+        for term in self.terms.values():
             out = term(decisions)
-            report.losses[f"loss_{term.name}"] = reduce(per_decision(term, out, view.shape), out.coef)
+            report.losses[f"loss_{term.name}"] = reduce(term.name, out)
             report.add_metrics(out.metrics)
         return report.output(valid, totals)
 
     def count(self, batch: TensorDictBase, process_group: Group = None) -> Totals:
         """The denominators of `batch`, or of all ranks' batches together. Runs no network."""
-        counts = sum_over(self._counts(batch), process_group)
+        _, valid = self._select(batch)
+        counts = torch.stack([part.dense(device_of(batch)).sum() for part in (valid, valid.of_sequences())])
+        counts = sum_over(counts, process_group)
         return Totals(counts[0], counts[1], world_size(process_group))
 
     def merge(self, outs: Iterable[TensorDictBase], process_group: Group = None) -> TensorDictBase:
         """The output of the whole batch, from those of its parts on this rank or on all."""
         return merge(list(outs), process_group)
+
+    def decisions(self, batch: TensorDictBase) -> Decisions:
+        """What the terms would see of `batch`, to try one by hand. Nothing runs until it is asked for."""
+        return self._decisions(*self._select(batch))
 
     def set_keys(self, **keys: Keys | None) -> None:
         """Replace keys of this loss's layout, by the layout's names or by TorchRL's.
@@ -113,12 +117,12 @@ class Objective(LossModule):
         As in TorchRL, `reward`, `done` and `terminated` are read under `"next"`, and `None` restores a
         default (but turns `mask` and `weight` off). `action="action"` leaves the actor's keys in force.
         """
-        self.layout = self.layout._with_keys(**keys)
+        self.layout = self.layout.with_keys(**keys)
 
     @property
     def critic_network(self) -> nn.Module | None:
         """The critic of the first term that has one."""
-        critics = [term.critic for term in self._terms if hasattr(term, "critic")]
+        critics = [term.critic for term in self.terms.values() if hasattr(term, "critic")]
         return critics[0] if critics else None
 
     @property
@@ -129,38 +133,26 @@ class Objective(LossModule):
     @property
     def in_keys(self) -> list[Key]:
         """Every key that a call may read. Some are optional: `batch.select(*loss.in_keys, strict=False)`."""
-        layout = self.layout
-        keys = [*self._scorer.in_keys, *self._scorer.old_keys, *layout._mask_keys(), *as_list(layout.weight)]
-        if isinstance(layout, Tokens):
-            keys += [layout.tokens, layout.attention_mask, layout.token_mask]
-        for part in (*self._terms, *self.filters):
+        layout, scorer = self.layout, scorer_for(self.actor_network, self.layout)
+        keys = [*scorer.in_keys, *scorer.old_keys, *layout.structure_keys(), *as_list(layout.weight)]
+        for part in (*self.terms.values(), *self.filters):
             keys += part.reads(layout) if hasattr(part, "reads") else []
-            keys += self._scorer.parameter_keys if getattr(part, "_reads_parameters", False) else []
-        return list(dict.fromkeys(place for key in keys for place in layout._places(key)))
+            keys += scorer.parameter_keys if getattr(part, "reads_distributions", False) else []
+        return list(dict.fromkeys(place for key in keys for place in layout.places(key)))
 
     @property
     def out_keys(self) -> list[str]:
         """The keys of the output."""
-        reported = [name for part in (*self._terms, *self.filters) for name in getattr(part, "reports", ())]
-        return ["total", *(f"loss_{term.name}" for term in self._terms), "num_valid", *reported]
+        reported = [
+            name for part in (*self.terms.values(), *self.filters) for name in getattr(part, "reports", ())
+        ]
+        return ["total", *(f"loss_{term.name}" for term in self.terms.values()), "num_valid", *reported]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "layout":
-            self._plan(self.actor_network, value)
-        elif name == "actor_network" and hasattr(self, "layout"):
-            self._plan(value, self.layout)
-        super().__setattr__(name, value)
+        assign(self, name, value, super().__setattr__)
 
-    def _plan(self, actor_network: Any, layout: Any) -> None:
-        """Work out once what depends only on the actor and the layout."""
-        check_type("layout", layout, Layout, "Steps(), Agents() or Tokens()")
-        self._scorer = scorer_for(actor_network, layout)
-        # The fast path gives only sums over the heads, so such a term would have them scored twice.
-        apart = any(getattr(term, "_tells_heads_apart", False) for term in self._terms)
-        self._fastest_scorer = (None if apart else joint_scorer(self._scorer)) or self._scorer
-        critic = [] if self.critic_network is None else unchain(self.critic_network)
-        pairs = zip(critic, self._scorer.stages, strict=False)
-        self._trunk = tuple(module for module, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded(state))
 
     def _select(self, batch: TensorDictBase, report: Report | None = None) -> tuple[BatchView, Selection]:
         """The decisions to train on: chosen, not masked, and kept by every filter."""
@@ -178,19 +170,17 @@ class Objective(LossModule):
         return view, valid
 
     def _decisions(self, view: BatchView, valid: Selection) -> Decisions:
-        return Decisions(view, valid, self._fastest_scorer, self._trunk, self._is_on_policy())
-
-    def _is_on_policy(self) -> bool:
-        return any(isinstance(term, PolicyTerm) and term.on_policy for term in self._terms)
-
-    def _counts(self, batch: TensorDictBase) -> Tensor:
-        _, valid = self._select(batch)
-        return torch.stack([part.dense(device_of(batch)).sum() for part in (valid, valid.of_sequences())])
+        terms, scorer = self.terms.values(), scorer_for(self.actor_network, self.layout)
+        check_together(terms)  # a term's name or ratio may have changed
+        return Decisions(
+            view, valid, scorer, scorer.trunk, any(getattr(term, "on_policy", False) for term in terms)
+        )
 
 
 def unwrap(loss: Any) -> Objective:
     """The `Objective` inside `torch.compile` and DDP, in either order."""
-    while hasattr(loss, "_orig_mod") or isinstance(loss, nn.parallel.DistributedDataParallel):
-        loss = loss._orig_mod if hasattr(loss, "_orig_mod") else loss.module
+    loss = uncompiled(loss)
+    if isinstance(loss, nn.parallel.DistributedDataParallel):
+        return unwrap(loss.module)
     check_type("loss", loss, Objective, "an Objective, such as ppo(actor, critic)")
     return loss

@@ -1,18 +1,16 @@
-"""Holding a user's terms and filters to their protocols, when a loss is built and when it is called."""
+"""Holding a user's terms and filters to their protocols."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
 from objectives._utils.checks import check_part
-from objectives._utils.numerics import widen
-from objectives.filters import Filter
+from objectives._utils.internals import children
 from objectives.terms import Term
 
 
-def _checked_parts(name: str, parts: Any, example: str) -> tuple[Any, ...]:
+def checked_parts(name: str, parts: Any, example: str) -> tuple[Any, ...]:
     if not isinstance(parts, Iterable) or isinstance(parts, str):
         raise ValueError(f"{name} must be a list, such as [{example}], got a {type(parts).__name__}.")
     parts = tuple(parts)
@@ -21,30 +19,56 @@ def _checked_parts(name: str, parts: Any, example: str) -> tuple[Any, ...]:
     return parts
 
 
-def checked_filters(filters: Sequence[Filter]) -> tuple[Filter, ...]:
-    return _checked_parts("filters", filters, 'Drop("mask_sample")')
+def checked_filters(filters: Any) -> tuple[Any, ...]:
+    return checked_parts("filters", filters, 'Drop("mask_sample")')
 
 
-def checked_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
-    checked = _checked_parts("terms", terms, "PolicyTerm(Clip(0.2))")
-    if not checked:
+def check_together(terms: list[Term]) -> None:
+    if not terms:
         raise ValueError("terms is empty. Give at least one, such as PolicyTerm(Clip(0.2)).")
-    names = [getattr(term, "name", None) for term in checked]
-    for term, name in zip(checked, names, strict=True):
+    names = [getattr(term, "name", None) for term in terms]
+    for term, name in zip(terms, names, strict=True):
         if not isinstance(name, str):
             kind = type(term).__name__
             raise ValueError(f"{kind} is not a term: it has no name. A surrogate goes into PolicyTerm(...).")
         if names.count(name) > 1:
-            raise ValueError(f'Two terms would both write "loss_{name}". Give one another name.')
-    return checked
-
-
-def per_decision(term: Term, out: Any, shape: torch.Size) -> Tensor:
-    loss = getattr(out, "loss", None)
-    if not isinstance(loss, Tensor) or loss.shape != shape:
-        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(out).__name__}"
+            raise ValueError(f'Two terms would both write "loss_{name}". Give one another name, with name=.')
+    if len({term.on_policy for term in terms if hasattr(term, "on_policy")}) > 1:
         raise ValueError(
-            f'The term "{term.name}" gave {found}, but must give TermOutput(loss) with one number per '
-            f"decision, {list(shape)}. Terms never reduce."
+            'ratio="on_policy" holds for the whole loss. Give it to every PolicyTerm, or to none.'
         )
-    return widen(loss)
+
+
+class _Holder(nn.Module):
+    """Stands in for a term that is no module."""
+
+    def __init__(self, term: Term) -> None:
+        super().__init__()
+        self.term = term
+
+
+class Terms(nn.ModuleDict):
+    """A loss's terms in order, by name, so that a `state_dict` does not depend on which others there are."""
+
+    def __init__(self, terms: Any) -> None:
+        super().__init__()
+        if not isinstance(terms, Mapping | nn.ModuleDict):
+            listed = checked_parts("terms", terms, "PolicyTerm(Clip(0.2))")
+            check_together(list(listed))
+            terms = {term.name: term for term in listed}
+        self.update(terms)
+
+    def __setitem__(self, key: str, term: Any) -> None:
+        check_part("A term", term, "a part such as EntropyTerm(0.01)")
+        check_together([*(other for name, other in self.items() if name != key), term])
+        children(self)[key] = term if isinstance(term, nn.Module) else _Holder(term)
+
+    def __getitem__(self, key: str) -> Any:
+        held = children(self)[key]
+        return held.term if isinstance(held, _Holder) else held
+
+    def values(self) -> Any:
+        return [self[key] for key in children(self)]
+
+    def items(self) -> Any:
+        return [(key, self[key]) for key in children(self)]

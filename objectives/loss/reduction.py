@@ -1,10 +1,12 @@
 """The one reduction from numbers per decision to a scalar."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from objectives._utils.checks import Scalar, check_bound, check_choice
+from objectives._utils.checks import check_bound, check_choice
+from objectives._utils.numerics import widen
 from objectives.batch.selection import Selection, at_least_one
 
 
@@ -51,7 +53,15 @@ class Reducer:
         self.valid = valid
         self.weight = None if weight is None else valid.blank(weight)
 
-    def __call__(self, values: Tensor, coef: Scalar) -> Tensor:
+    def __call__(self, name: str, out: Any) -> Tensor:
+        values = getattr(out, "loss", None)
+        if not isinstance(values, Tensor) or values.shape != self.valid.shape:
+            found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(out).__name__}"
+            raise ValueError(
+                f'The term "{name}" gave {found}, but must give TermOutput(loss) with one number per '
+                f"decision, {list(self.valid.shape)}. Terms never reduce."
+            )
+        values, coef = widen(values), out.coef
         if isinstance(coef, Tensor) or isinstance(self.count, Tensor):
             shares = values.new_full(values.shape, self.scale) * coef / self.count
         else:

@@ -1,1 +1,1 @@
-"""Running the actor and the critic on a stored batch. Private: nothing here is promised to users."""
+"""Running the actor and the critic on stored actions. Only `Decisions` is promised to users."""

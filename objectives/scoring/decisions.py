@@ -1,16 +1,18 @@
 """What a term sees: the decisions of one batch, with everything excluded already blanked."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
 
-from objectives._utils.keys import Key
-from objectives._utils.numerics import clamp_log_ratio
+from objectives._utils.keys import Key, overlap
+from objectives._utils.numerics import add_up, clamp_log_ratio, widen
+from objectives.batch.advice import NO_ACTOR
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.scoring.joint import JointScorer
-from objectives.scoring.modules import unchain
+from objectives.scoring.modules import keys_out, output_key, read_by, unchain
+from objectives.scoring.opaque import OpaqueDraw
 from objectives.scoring.scorers import Scorer
 from objectives.scoring.scores import Scores
 from objectives.scoring.workspace import Workspace
@@ -23,37 +25,42 @@ class Decisions:
 
     Attributes:
         layout: The loss's layout, whose keys `read` takes.
+        view: The batch, and `valid` the decisions that count, as a filter sees them.
     """
 
     def __init__(
-        self,
-        view: BatchView,
-        valid: Selection,
-        scorer: Scorer | JointScorer,
-        trunk: Sequence[nn.Module],
-        on_policy: bool,
+        self, view: BatchView, valid: Selection, scorer: Scorer, trunk: Sequence[nn.Module], on_policy: bool
     ) -> None:
         self.layout = view.layout
-        self._view = view
-        self._valid = valid
-        self._scorer = scorer
-        self._trunk = trunk
+        self.view, self.valid, self._scorer, self._trunk = view, valid, scorer, trunk
         self._on_policy = on_policy
-        self._after_trunk: Workspace | None = None
+        self._spaces = [Workspace(view, valid)]  # before the trunk, and after each of its modules
         self._scored: Scores | None = None
         self._known: dict[str, Tensor] = {}
-        self._values: list[tuple[nn.Module, Tensor]] = []
+        self._runs: list[tuple[nn.Module, Workspace]] = []
+
+    @property
+    def scores(self) -> Scores:
+        """The actor's scores head by head, for tools. Its attributes may change between releases."""
+        if self._scored is None:
+            self._scored = self._scorer.score(self._after(len(self._trunk)), len(self._trunk))
+        return self._scored
+
+    @property
+    def has_old_log_prob(self) -> bool:
+        """Whether there is an old log-prob to compare with."""
+        return self._on_policy or any(self.view.find(key) is not None for key in self._scorer.old_keys)
 
     @property
     def log_prob(self) -> Tensor:
         """The live log-prob of the stored action, summed over heads and features."""
-        return self._scores().log_prob
+        return self.scores.log_prob
 
     @property
     def old_log_prob(self) -> Tensor:
         """The same before the update: a constant."""
         if "old" not in self._known:
-            scores = self._scores()
+            scores = self.scores
             self._known["old"] = scores.log_prob.detach() if self._on_policy else scores.old_log_prob()
         return self._known["old"]
 
@@ -73,63 +80,80 @@ class Decisions:
 
     def read(self, key: Key) -> Tensor:
         """A stored entry, per decision or per sample, as a constant."""
-        return self._valid.blank(self._view.number(key))
+        return self.valid.blank(self.view.number(key))
 
     def read_log_prob(self, key: Key) -> Tensor:
         """A stored log-prob, which must be per decision, as a constant."""
-        return self._valid.blank(self._view.log_prob(key))
+        return self.valid.blank(self.view.log_prob(key))
+
+    def read_vector(self, key: Key) -> Tensor:
+        """A stored entry with trailing dimensions, `[*decisions, ...]`, as a constant. Integers stay so."""
+        return self._vector(self.view.find(key) or key, self.view.tensor(key).detach())
+
+    def live(self, key: Key, through: nn.Module | None = None) -> Tensor:
+        """The same for an entry that the actor writes in this call, with its gradient.
+
+        Args:
+            key: The entry, such as a trunk's features. Without an actor, the batch holds it.
+            through: A TensorDict module that is run on top of what the actor wrote, and writes `key`.
+        """
+        if through is None and not self._scorer.stages:
+            return self._vector(self.view.find(key) or key, self.view.tensor(key, NO_ACTOR))
+        space, role = (self.scores.space, "actor") if through is None else (self._run(through), "module")
+        return self._vector(output_key(space.outputs, self.view, key, role), space.output(key, role))
 
     def entropy(self) -> Tensor:
         """The live entropy, summed over heads."""
-        return self._scores().entropy(lambda: self.ratio)
+        return add_up(list(self.entropies().values()))
 
     def entropies(self) -> dict[Key, Tensor]:
         """The live entropy of each head, by action key."""
-        return self._scores().entropies(lambda: self.ratio)
+        return self.scores.entropies(lambda: self.ratio)
 
     def exact_kl(self) -> Tensor:
         """KL(old ‖ live) from the stored distribution parameters, summed over heads."""
-        return torch.zeros_like(self.log_prob) if self._on_policy else self._scores().exact_kl()
+        return torch.zeros_like(self.log_prob) if self._on_policy else self.scores.exact_kl()
 
-    def value(self, critic: nn.Module) -> Tensor:
-        """The live output of `critic`. A trunk that it shares with the actor runs once."""
-        for known, value in self._values:
-            if known is critic:
-                return value
-        self._values.append((critic, self._run_critic(critic)))
-        return self._values[-1][1]
+    def value(self, critic: nn.Module, key: Key | None = None) -> Tensor:
+        """What `critic` now writes under `key`, by default `state_value`. It sees what the actor wrote."""
+        return self.valid.blank(self._run(critic).value(key))
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         """The mean of `x` over the valid decisions of each sequence, repeated along it."""
-        return self._valid.sequence_mean(x).expand(self._valid.shape)
+        return self.valid.sequence_mean(x).expand(self.valid.shape)
 
     def sequence_sum(self, x: Tensor) -> Tensor:
         """The same for the sum."""
-        return self._valid.sequence_sum(x).expand(self._valid.shape)
+        return self.valid.sequence_sum(x).expand(self.valid.shape)
 
-    def _run_critic(self, critic: nn.Module) -> Tensor:
-        modules = unchain(critic) if self._trunk else [critic]
-        shares = len(modules) >= len(self._trunk) and all(
-            a is b for a, b in zip(modules, self._trunk, strict=False)
+    def _vector(self, place: Key, entry: Tensor) -> Tensor:
+        entry = self.view.fit_vector(place, entry)
+        return self.valid.blank(widen(entry) if entry.is_floating_point() else entry)
+
+    def _after(self, count: int) -> Workspace:
+        """A copy of the batch after the trunk's first modules."""
+        for module in self._trunk[len(self._spaces) - 1 : count]:
+            self._spaces.append(self._spaces[-1].fork())
+            self._spaces[-1].run(module)
+        return self._spaces[count].fork()
+
+    def _run(self, network: nn.Module) -> Workspace:
+        """Run a network on top of the actor, once, and without the modules that both begin with."""
+        for known, space in self._runs:
+            if known is network:
+                return space
+        modules = unchain(network)
+        shared = len(
+            list(takewhile(lambda pair: pair[0] is pair[1], zip(modules, self._trunk, strict=False)))
         )
-        space = self._workspace() if shares else Workspace(self._view, self._valid)
-        for module in modules[len(self._trunk) if shares else 0 :]:
+        space, later = self._after(shared), self._scorer.stages[shared:]
+        written = [key for stage in later for key in keys_out(stage)]
+        unknown = any(isinstance(stage, OpaqueDraw) for stage in later)
+        for key in read_by(modules[shared:], space.outputs):
+            if unknown or any(overlap(key, name) for name in written):
+                for name, entry in self.scores.space.leaves(key).items():
+                    space.set(name, entry)
+        for module in modules[shared:]:
             space.run(module)
-        return self._valid.blank(space.value())
-
-    def _has_old_log_prob(self) -> bool:
-        return self._on_policy or any(self._view.find(key) is not None for key in self._scorer.old_keys)
-
-    def _scores(self) -> Scores:
-        if self._scored is None:
-            self._scored = self._scorer.score(self._workspace(), len(self._trunk))
-        return self._scored
-
-    def _workspace(self) -> Workspace:
-        if not self._trunk:
-            return Workspace(self._view, self._valid)
-        if self._after_trunk is None:
-            self._after_trunk = Workspace(self._view, self._valid)
-            for module in self._trunk:
-                self._after_trunk.run(module)
-        return self._after_trunk.fork()
+        self._runs.append((network, space))
+        return space

@@ -1,27 +1,46 @@
 """What can be told about a TensorDict module without running it."""
 
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
-from torch import Tensor, nn
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+)
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules import SafeModule, ValueOperator
 
-from objectives._utils.keys import Key, join, missing, show, show_all
+from objectives._utils.internals import children, is_hooked, takes_keywords
+from objectives._utils.keys import Key, join, show, show_all
 from objectives.batch.view import BatchView
 
 _PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
 
-def keys_in(module: nn.Module) -> list[Key]:
+def keys_in(module: Any) -> list[Key]:
+    """What the module reads. A sequence's own list is from the time when it was built."""
+    if _is_chain(module):
+        return read_by(chained(module))
     return list(getattr(_unwrapped(module), "in_keys", ()))
 
 
-def keys_out(module: nn.Module) -> list[Key]:
+def keys_out(module: Any) -> list[Key]:
+    if isinstance(module, ProbabilisticTensorDictModule):
+        return module.dist_sample_keys  # its out_keys only answers under the setting that it was built with
     return list(getattr(_unwrapped(module), "out_keys", ()))
+
+
+def read_by(modules: Iterable[Any], written: Iterable[Key] = ()) -> list[Key]:
+    """What modules that run in turn read, and none before them has written."""
+    read, known = [], list(written)
+    for module in modules:
+        read += [key for key in keys_in(module) if key not in known]
+        known += read + keys_out(module)
+    return read
 
 
 def state_keys(module: nn.Module) -> list[Key]:
@@ -31,12 +50,12 @@ def state_keys(module: nn.Module) -> list[Key]:
 
 def output_key(written: list[Key], view: BatchView, key: Key, role: str) -> Key:
     """The place of `key` among the keys that a module writes."""
-    for place in view.layout._places(key):
+    for place in view.layout.places(key):
         if place in written:
             return place
     raise KeyError(
         f"The {role} does not write {show(key)}; its out_keys are {show_all(written)}. "
-        "Make it write that key, or name its key in the layout."
+        "Make it write that key, or name the key that it does write."
     )
 
 
@@ -50,51 +69,25 @@ def check_module(name: str, module: nn.Module) -> None:
 
 def unchain(module: nn.Module) -> list[nn.Module]:
     """The modules that a plain sequence runs, in order."""
-    plain = type(module).forward in _PLAIN_FORWARDS and not module.partial_tolerant
-    if not plain or _is_hooked(module):
+    if not _is_chain(module) or is_hooked(module):
         return [module]
     return [leaf for child in chained(module) for leaf in unchain(child)]
 
 
 def chained(sequence: TensorDictSequential) -> list[nn.Module]:
-    children = sequence.module
-    return list(children.values() if isinstance(children, nn.ModuleDict) else children)
+    return list(children(children(sequence)["module"]).values())
 
 
 def is_plain(module: Any) -> bool:
     """Whether calling the module does no more than to call its network on its `in_keys`."""
-    if type(module) not in _PLAIN_MODULES or _is_hooked(module):
+    if type(module) not in _PLAIN_MODULES or is_hooked(module):
         return False
-    options = module.method or module.method_kwargs or module._kwargs or module._get_kwargs
-    return not options and module.inplace is True
+    return not (module.method or module.method_kwargs or takes_keywords(module)) and module.inplace is True
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def _is_chain(module: Any) -> bool:
+    return getattr(type(module), "forward", None) in _PLAIN_FORWARDS and not module.partial_tolerant
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, DistributedDataParallel) else module
-
-
-def likely_cause(module: nn.Module, entries: TensorDictBase) -> Exception | None:
-    """Name the input that made a network fail, where that is plain to see."""
-    weights = [weight for weight in module.parameters() if weight.is_floating_point()]
-    for key in keys_in(module):
-        entry = entries.get(key, None)
-        if entry is None and key not in state_keys(module):  # a missing state means zeros
-            return missing([key], entries, "A network reads it: keep it in the batch, or correct in_keys.")
-        if not isinstance(entry, Tensor) or not weights:
-            continue
-        if all(entry.device != weight.device for weight in weights):
-            return ValueError(
-                f"{show(key)} is on {entry.device}, but the network that reads it is on {weights[0].device}. "
-                "Move the batch with batch.to(device)."
-            )
-        autocast = torch.is_autocast_enabled(entry.device.type) and entry.dtype is not torch.float64
-        if entry.is_floating_point() and not autocast and all(entry.dtype != w.dtype for w in weights):
-            return ValueError(
-                f"{show(key)} has dtype {entry.dtype}, but the network that reads it has {weights[0].dtype}. "
-                "Cast one of them; TorchRL's DoubleToFloat transform does so for an environment."
-            )
-    return None

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from objectives._utils.keys import Key, show
-from objectives._utils.numerics import add_up, same_but_for_ones
+from objectives._utils.numerics import constant, same_but_for_ones
+from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.functional.kl import k3
+from objectives.scoring.draws import Draw
 from objectives.scoring.heads import Head
-from objectives.scoring.plan import Draw
 from objectives.scoring.workspace import Workspace
 
 Ratio = Callable[[], Tensor]
 """Gives the importance ratio, which only an estimated entropy needs."""
-
-Outline = tuple[Key, torch.Size, Selection]
-"""A head's action key, the shape of its log-prob, and where it is active."""
 
 THE_ACTION = "It is the action that the actor drew."
 
@@ -41,10 +39,14 @@ class ScoredHead:
     log_prob: Tensor
 
     def per_decision(self, x: Tensor) -> Tensor:
-        return self.active._per_decision(x)
+        return self.active.per_decision(x)
 
     def stored_log_prob(self, view: BatchView, key: Key) -> Tensor:
-        return view._head_log_prob(key, self.key, self.log_prob.shape, self.active)
+        """The old log-prob, which is stored in the shape of the live one or already summed."""
+        stored = view.tensor(key, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}")
+        if not (stored.is_floating_point() and same_but_for_ones(stored.shape, self.log_prob.shape)):
+            stored = view.fit_log_prob(key, stored)
+        return self.per_decision(constant(stored))
 
     def entropy(self, ratio: Ratio) -> Tensor:
         """The closed form, or else -E[log p] from the stored action, which `ratio` makes a live sample."""
@@ -85,9 +87,6 @@ class Scores:
         """The live entropy of each head."""
         raise NotImplementedError
 
-    def entropy(self, ratio: Ratio) -> Tensor:
-        return add_up(list(self.entropies(ratio).values()))
-
     def exact_kl(self) -> Tensor:
         """KL(old ‖ live), from the stored distribution parameters."""
         raise NotImplementedError
@@ -109,10 +108,6 @@ def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:
     )
 
 
-def is_out_of_range(error: Exception) -> bool:
-    return "out of bounds" in str(error)
-
-
 def score_action(key: Key, head: Head, action: Tensor) -> Tensor:
     if not action.is_floating_point() and head.is_continuous():
         raise ValueError(
@@ -122,7 +117,7 @@ def score_action(key: Key, head: Head, action: Tensor) -> Tensor:
     try:
         return head.log_prob(action)
     except (IndexError, RuntimeError) as error:
-        if not is_out_of_range(error):
+        if "out of bounds" not in str(error):
             raise
         raise ValueError(
             f"{show(key)} holds an action that its head does not have ({error}). "

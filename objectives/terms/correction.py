@@ -1,16 +1,19 @@
 """Importance weights for the gap between the policy that sampled and the one that is trained."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
-from objectives._utils.checks import Scalar, check_bound, check_choice
+from objectives._utils.checks import Choices, Scalar, check_bound
+from objectives._utils.keys import Key
 from objectives._utils.numerics import bound, clamp_log_ratio, outside
+from objectives.batch.layout import Layout
 from objectives.scoring.decisions import Decisions
 
 
 @dataclass(kw_only=True)
-class Correction:
+class Correction(Choices):
     """Multiplies the policy term by the constant w = exp(old_log_prob - generation_log_prob).
 
     Attributes:
@@ -26,14 +29,17 @@ class Correction:
     min_weight: Scalar | None = None
     max_weight: Scalar | None = None
 
+    _choices: ClassVar = {"level": ("action", "sequence", "geometric"), "mode": ("truncate", "mask")}
+
     def __post_init__(self) -> None:
-        check_choice("level", self.level, ("action", "sequence", "geometric"))
-        check_choice("mode", self.mode, ("truncate", "mask"))
         low, high = self.min_weight, self.max_weight
         check_bound("min_weight", low)
         check_bound("max_weight", high, above=0)
         if isinstance(low, int | float) and isinstance(high, int | float) and low > high:
             raise ValueError(f"min_weight={low} is over max_weight={high}. Swap them.")
+
+    def reads(self, layout: Layout) -> list[Key]:
+        return [layout.generation_log_prob]
 
     def __call__(self, step: Decisions) -> Tensor:
         gap = clamp_log_ratio(step.old_log_prob - step.read_log_prob(step.layout.generation_log_prob))

@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor, nn
-
 from objectives._utils.checks import Scalar, check_number
 from objectives._utils.keys import Key, as_key, show, show_all
 from objectives._utils.numerics import add_up
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Mean
 from objectives.scoring.decisions import Decisions
+from objectives.terms.named import NamedTerm
 from objectives.terms.protocol import TermOutput
 
 
-class EntropyTerm(nn.Module):
+class EntropyTerm(NamedTerm):
     """Minus the entropy, summed over heads. Reports `entropy`.
 
     A head without a closed form is estimated, with a correct gradient and without random draws: a
@@ -21,13 +20,14 @@ class EntropyTerm(nn.Module):
 
     Args:
         coef: One coefficient, or one for each head by its action key.
+        name: In place of `"entropy"`. The metric is then `<name>_entropy`.
     """
 
     name = "entropy"
-    reports = ("entropy",)
+    _metrics = ("entropy",)
 
-    def __init__(self, coef: Scalar | Mapping[Key, Scalar]) -> None:
-        super().__init__()
+    def __init__(self, coef: Scalar | Mapping[Key, Scalar], *, name: str | None = None) -> None:
+        super().__init__(name)
         if isinstance(coef, Mapping):
             coef = {as_key("A head of the entropy coefficient", head): value for head, value in coef.items()}
             for head, value in coef.items():
@@ -35,28 +35,19 @@ class EntropyTerm(nn.Module):
         else:
             check_number("The entropy coefficient", coef)
         self.coef = coef
-        self._tells_heads_apart = isinstance(coef, Mapping)
 
     def reads(self, layout: Layout) -> list[Key]:
         return [layout.entropy]
 
     def forward(self, step: Decisions) -> TermOutput:
-        if isinstance(self.coef, Mapping):
-            return self._of_heads(step.entropies())
-        return _bonus(step.entropy(), self.coef)  # the sum costs less than each head's own
-
-    def _of_heads(self, heads: dict[Key, Tensor]) -> TermOutput:
+        heads = step.entropies()
         entropy = add_up(list(heads.values()))
+        metrics = self._labelled({"entropy": Mean(entropy)})
         if not isinstance(self.coef, Mapping):
-            return _bonus(entropy, self.coef)
+            return TermOutput(entropy, metrics, -self.coef)
         if set(self.coef) != set(heads):
             raise ValueError(
                 f"The entropy coefficients are for {show_all(self.coef)}, but the heads are "
                 f"{show_all(heads)}. Give one for each action key; 0 turns a head off."
             )
-        weighted = add_up([self.coef[key] * heads[key] for key in heads])
-        return TermOutput(weighted, {"entropy": Mean(entropy)}, -1.0)
-
-
-def _bonus(entropy: Tensor, coef: Scalar) -> TermOutput:
-    return TermOutput(entropy, {"entropy": Mean(entropy)}, -coef)
+        return TermOutput(add_up([self.coef[key] * heads[key] for key in heads]), metrics, -1.0)

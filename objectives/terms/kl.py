@@ -1,17 +1,20 @@
 """The KL penalty as a term of the loss."""
 
-from torch import Tensor, nn
+from typing import ClassVar
 
-from objectives._utils.checks import check_choice, check_type
+from torch import Tensor
+
+from objectives._utils.checks import check_type
 from objectives._utils.keys import Key
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Mean, Setting
 from objectives.functional.kl import KL
 from objectives.scoring.decisions import Decisions
+from objectives.terms.named import NamedTerm
 from objectives.terms.protocol import TermOutput
 
 
-class KLTerm(nn.Module):
+class KLTerm(NamedTerm):
     """`kl.coef` times a KL. Reports `kl`, unscaled, and `kl_coef`.
 
     Args:
@@ -22,33 +25,44 @@ class KLTerm(nn.Module):
         name: Stands for `kl` in the output keys, so that a loss can hold two penalties.
     """
 
+    name = "kl"
+    _metrics = ("kl", "kl_coef")
+    _choices: ClassVar = {"against": ("reference", "old")}
+
     def __init__(
         self, kl: KL, *, against: str = "reference", weighted: bool = False, name: str = "kl"
     ) -> None:
-        super().__init__()
+        super().__init__(name)
         check_type("kl", kl, KL, "a KL(coef)")
-        check_choice("against", against, ("reference", "old"))
-        if kl.estimator == "exact" and (against != "old" or weighted):
-            raise ValueError(
-                f'estimator="exact" needs against="old" and weighted=False, got against="{against}" and '
-                f'weighted={weighted}. Only the old distributions are stored; otherwise use "k3".'
-            )
         self.kl = kl
         self.against = against
         self.weighted = weighted
-        self.name = name
-        self.reports = (name, f"{name}_coef")
-        self._reads_parameters = self._tells_heads_apart = kl.estimator == "exact"
+        self._check_exact()
+
+    @property
+    def reads_distributions(self) -> bool:
+        return self.kl.estimator == "exact"
 
     def reads(self, layout: Layout) -> list[Key]:
         return [layout.ref_log_prob] if self.against == "reference" else []
 
     def forward(self, step: Decisions) -> TermOutput:
         divergence = self._divergence(step)
-        metrics = {self.reports[0]: Mean(divergence), self.reports[1]: Setting(self.kl.coef)}
+        metrics = self._labelled({"kl": Mean(divergence), "kl_coef": Setting(self.kl.coef)})
         return TermOutput(divergence, metrics, self.kl.coef)
 
+    def _label(self, metric: str) -> str:
+        return self.name + metric.removeprefix("kl")
+
+    def _check_exact(self) -> None:
+        if self.kl.estimator == "exact" and (self.against != "old" or self.weighted):
+            raise ValueError(
+                f'estimator="exact" needs against="old" and weighted=False, got against="{self.against}" and '
+                f'weighted={self.weighted}. Only the old distributions are stored; otherwise use "k3".'
+            )
+
     def _divergence(self, step: Decisions) -> Tensor:
+        self._check_exact()
         if self.kl.estimator == "exact":
             return step.exact_kl()
         if self.against == "old" and not self.weighted:

@@ -28,10 +28,13 @@ class TermOutput:
 class Term(Protocol):
     """A part of the loss. One that is an `nn.Module` becomes a submodule, with its parameters and state.
 
-    A term may also have `reads(layout)` and `reports`, which feed the loss's `in_keys` and `out_keys`.
-
     Attributes:
-        name: The term is reported as `loss_<name>`.
+        name: The term is reported as `loss_<name>`. The other attributes are optional.
+        reads: A method from the layout to the stored keys that the term reads, for the loss's `in_keys`.
+        reads_distributions: True if it calls `exact_kl`, so that `in_keys` has the stored distributions.
+        reports: The names of its metrics, for the loss's `out_keys`.
+        on_policy: True if the detached live log-prob is to stand for the old one, in every term.
+        critic: Its value network. The first one is the loss's `critic_network`.
     """
 
     name: str

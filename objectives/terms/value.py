@@ -1,18 +1,20 @@
 """The critic's term."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from objectives._utils.checks import Scalar, check_bound, check_choice, check_number
-from objectives._utils.keys import Key
+from objectives._utils.checks import Scalar, check_bound, check_number
+from objectives._utils.keys import Key, as_key
 from objectives._utils.numerics import within
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import ExplainedVariance
 from objectives.scoring.decisions import Decisions
 from objectives.scoring.modules import check_module, keys_in
+from objectives.terms.named import NamedTerm
 from objectives.terms.protocol import TermOutput
 
 _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -22,7 +24,7 @@ _DISTANCES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ValueTerm(nn.Module):
+class ValueTerm(NamedTerm):
     """The distance from the critic's value to `value_target`. Reports `explained_variance`.
 
     Args:
@@ -31,38 +33,51 @@ class ValueTerm(nn.Module):
         loss: `"l2"` is the plain squared error, without a half; `"l1"`; `"smooth_l1"`.
         clip: Takes the larger of two distances: the value's, and that of the value held within `clip` of
             the stored `state_value`.
+        value: The key in place of the layout's `state_value`, for a second critic.
+        target: The key in place of its `value_target`.
+        name: In place of `"critic"`. The metric is then `<name>_explained_variance`.
     """
 
     name = "critic"
-    reports = ("explained_variance",)
+    _metrics = ("explained_variance",)
+    _choices: ClassVar = {"loss": _DISTANCES}
+    value: Key | None = None
+    target: Key | None = None
 
     def __init__(
-        self, critic: nn.Module, *, coef: Scalar = 0.5, loss: str = "l2", clip: Scalar | None = None
+        self,
+        critic: nn.Module,
+        *,
+        coef: Scalar = 0.5,
+        loss: str = "l2",
+        clip: Scalar | None = None,
+        value: Key | None = None,
+        target: Key | None = None,
+        name: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(name)
         check_module("critic", critic)
         check_number("The value coefficient", coef)
-        check_choice("loss", loss, _DISTANCES)
         check_bound("The value clip", clip)
         self.critic = critic
         self.coef = coef
         self.loss = loss
         self.clip = clip
+        self.value = None if value is None else as_key("value", value)
+        self.target = None if target is None else as_key("target", target)
 
     def reads(self, layout: Layout) -> list[Key]:
-        return [
-            *keys_in(self.critic),
-            layout.value_target,
-            *([] if self.clip is None else [layout.state_value]),
-        ]
+        stored = [] if self.clip is None else [self.value or layout.state_value]
+        return [*keys_in(self.critic), self.target or layout.value_target, *stored]
 
     def forward(self, step: Decisions) -> TermOutput:
-        distance = _DISTANCES[self.loss]
-        target = step.read(step.layout.value_target)
-        value = step.value(self.critic)
+        distance, key = _DISTANCES[self.loss], self.value or step.layout.state_value
+        target = step.read(self.target or step.layout.value_target)
+        value = step.value(self.critic, key)
         error = value - target
         loss = distance(error)
         if self.clip is not None:
-            old = step.read(step.layout.state_value)
+            old = step.read(key)
             loss = torch.maximum(loss, distance(old + within(value - old, self.clip) - target))
-        return TermOutput(loss, {"explained_variance": ExplainedVariance(error, target=target)}, self.coef)
+        metrics = self._labelled({"explained_variance": ExplainedVariance(error, target=target)})
+        return TermOutput(loss, metrics, self.coef)

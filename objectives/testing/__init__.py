@@ -1,4 +1,4 @@
-"""The twelve laws as a tool: check a surrogate, a term or a whole loss, ours or TorchRL's."""
+"""The laws as a tool: check a surrogate, a term or a whole loss, ours or TorchRL's."""
 
 from objectives.testing.check import LawReport, LawResult, check_laws, law_table
 

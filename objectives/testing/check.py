@@ -17,13 +17,15 @@ from objectives.testing.examples import examples
 from objectives.testing.laws import LAWS
 from objectives.testing.subject import Broken, NotApplicable, Subject
 
+_ALL = range(1, 13)  # stands for every law, however many there are; its value is part of the public signature
+
 
 @dataclass(frozen=True)
 class LawResult:
     """What one law found.
 
     Attributes:
-        law: Its number, from 1 to 12.
+        law: Its number.
         name: Its name.
         status: `"holds"`, `"broken"`, or `"n/a"` where the subject has nothing that the law speaks of.
         message: On which input it broke and what changed, or why it does not apply.
@@ -63,7 +65,7 @@ def check_laws(
     *,
     layout: Layout | None = None,
     advantage: nn.Module | None = None,
-    laws: int | Iterable[int] = range(1, 13),
+    laws: int | Iterable[int] = _ALL,
     seed: int = 0,
 ) -> LawReport:
     """Check the laws by experiment. Weights, gradients, modes and random state stay as they are.
@@ -74,7 +76,7 @@ def check_laws(
             one is tried on built-in steps, agents and tokens. Float64 makes the checks sharpest.
         layout: Where things are in `batch`, unless the subject is an `Objective`, which knows.
         advantage: The advantage module used with the loss, for laws 4, 8 and 10.
-        laws: The numbers of the laws to check.
+        laws: The numbers of the laws to check. Left out, all are, those after 12 too.
         seed: Chooses the masks and splits.
 
     Examples:
@@ -85,7 +87,7 @@ def check_laws(
         ['Padding is free', 'Any split gives the whole']
     """
     check_part("subject", subject, "a surrogate, a term or a loss")
-    laws = [laws] if isinstance(laws, int) else list(laws)
+    laws = [laws] if isinstance(laws, int) else list(LAWS if laws is _ALL else laws)
     for law in laws:
         check_choice("law", law, LAWS)
     if isinstance(subject, LossModule):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from objectives._utils.keys import Key, leaf_keys
 from objectives._utils.numerics import align
-from objectives.batch.layout import Tokens
+from objectives.batch.layout import Layout
 from objectives.batch.view import device_of
 from objectives.testing.subject import NotApplicable, Subject
 
@@ -20,12 +20,12 @@ def some(shape: torch.Size, generator: torch.Generator) -> Tensor:
 
 def mask_key(subject: Subject) -> Key:
     """The entry to mask with. A TorchRL language-model loss has only its token mask."""
-    layout = subject.layout
-    if isinstance(layout, Tokens) and (layout.mask is None or not subject.ours):
-        return layout.token_mask
+    layout, choices = subject.layout, subject.layout.choices_in(subject.batch)
+    if choices and (layout.mask is None or not subject.ours):
+        return choices[0]
     if layout.mask is None:
         raise NotApplicable("the layout has mask=None")
-    return layout._mask_keys()[0]
+    return layout.mask_keys()[0]
 
 
 def masked(subject: Subject, batch: TensorDictBase, where: Tensor) -> TensorDictBase:
@@ -39,9 +39,7 @@ def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float 
     """`batch` with `value` in every float at an excluded decision; network inputs get `inputs` or stay."""
     view, out = subject.view(batch), batch.copy()
     valid = view.decisions().dense(device_of(batch))
-    flags = [mask_key(subject)]
-    if isinstance(subject.layout, Tokens):
-        flags += [subject.layout.token_mask, subject.layout.attention_mask]
+    flags = [mask_key(subject), *subject.layout.structure_keys()]
     for key in leaf_keys(batch):
         entry, fill = batch.get(key), inputs if subject.is_input(key) else value
         if isinstance(entry, Tensor) and entry.is_floating_point() and fill is not None and key not in flags:
@@ -60,12 +58,12 @@ def with_rows(subject: Subject, batch: TensorDictBase, dim: int) -> TensorDictBa
     return torch.cat([masked(subject, batch, nothing), masked(subject, extra, everything)], dim)
 
 
-def with_columns(layout: Tokens, batch: TensorDictBase, width: int) -> TensorDictBase:
+def with_columns(layout: Layout, batch: TensorDictBase, width: int) -> TensorDictBase:
     """A token batch with up to three more columns of padding on the right."""
     out = batch.copy()
     for key in leaf_keys(batch):
         entry = batch.get(key)
         if isinstance(entry, Tensor) and entry.shape[1:2] == (width,):
-            extra = entry[:, :3] * 0 if key in (layout.token_mask, layout.attention_mask) else entry[:, :3]
+            extra = entry[:, :3] * 0 if key in layout.choices_in(batch) else entry[:, :3]
             out.set(key, torch.cat([entry, extra.to(entry.dtype)], 1))
     return out

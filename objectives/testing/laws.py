@@ -1,5 +1,6 @@
 """One experiment for each law. Each raises `Broken` or `NotApplicable`, or returns."""
 
+import inspect
 import math
 from collections.abc import Callable
 
@@ -9,11 +10,9 @@ from torch import Generator, Tensor
 
 from objectives._utils.keys import Key, leaf_keys, path, show
 from objectives._utils.numerics import align
-from objectives.batch.layout import Steps, Tokens
 from objectives.batch.view import device_of
-from objectives.filters import Drop
-from objectives.terms import KLTerm
 from objectives.testing import edits, syncs
+from objectives.testing.staleness import nothing_is_stale
 from objectives.testing.subject import POSITION, Broken, NotApplicable, Result, Subject, brief
 
 
@@ -24,7 +23,7 @@ def joint_first(subject: Subject, generator: Generator) -> None:
     if len(parts) < 2:
         raise NotApplicable("the action has one stored log-prob")
     shift = torch.full_like(parts[0], 0.5)
-    for flag in (subject.layout.head_masks or {}).values() if isinstance(subject.layout, Steps) else ():
+    for flag in subject.layout.head_flags().values():
         shift = shift * subject.view(batch).flag(flag)
     parts[0] += shift
     parts[-1] -= shift
@@ -53,13 +52,17 @@ def padding_is_free(subject: Subject, generator: Generator) -> None:
             batch,
             f"padding dimension {dim} with masked samples",
         )
-    if isinstance(subject.layout, Tokens):
+    if subject.layout.choices_in(batch):
         wider = edits.with_columns(subject.layout, batch, subject.view(batch).shape[1])
         _same(subject, wider, batch, "padding with more tokens")
 
 
 def dropped_is_deleted(subject: Subject, generator: Generator) -> None:
-    drops = [part for part in getattr(subject.loss, "filters", ()) if isinstance(part, Drop)]
+    drops = [
+        part
+        for part in getattr(subject.loss, "filters", ())
+        if hasattr(part, "key") and hasattr(part, "required")
+    ]
     if not drops:
         raise NotApplicable("the loss has no Drop filter")
     batch = subject.batch
@@ -143,9 +146,7 @@ def extremes_stay_finite(subject: Subject, generator: Generator) -> None:
 
 def one_kl(subject: Subject, generator: Generator) -> None:
     reward_side = getattr(subject.advantage, "kl", None)
-    terms = [
-        term for term in subject.loss.modules() if isinstance(term, KLTerm) and term.against == "reference"
-    ]
+    terms = [term for term in subject.loss.modules() if getattr(term, "against", None) == "reference"]
     if reward_side is None or not terms:
         raise NotApplicable("there is no KL on both the loss side and the reward side")
     if all(term.kl is not reward_side for term in terms):
@@ -155,22 +156,31 @@ def one_kl(subject: Subject, generator: Generator) -> None:
 def off_is_absent(subject: Subject, generator: Generator) -> None:
     if not subject.ours:
         raise NotApplicable("the loss is not made of terms")
-    parts = (*subject.loss._terms, *subject.loss.filters)
-    if not all(hasattr(part, "reads") and hasattr(part, "reports") for part in parts):
+    terms = subject.loss.terms.values()
+    if not all(
+        hasattr(part, "reads") and hasattr(part, "reports") for part in (*terms, *subject.loss.filters)
+    ):
         raise NotApplicable("a part does not declare what it reads and reports")
-    needed = [*subject.loss.in_keys, POSITION]
-    _same(subject, subject.batch.select(*needed, strict=False), subject.batch, "keeping only in_keys")
-    extra = subject.run(subject.batch, "the batch").outputs.keys() - {"total", *subject.loss.out_keys}
-    if extra:
-        raise Broken(f"the output has {sorted(extra)}, which out_keys does not list")
+    try:
+        needed = [*subject.loss.in_keys, POSITION]
+        _same(subject, subject.batch.select(*needed, strict=False), subject.batch, "keeping only in_keys")
+        extra = subject.run(subject.batch, "the batch").outputs.keys() - {"total", *subject.loss.out_keys}
+        if extra:
+            raise Broken(f"the output has {sorted(extra)}, which out_keys does not list")
+    except Broken as fault:
+        if any(inspect.isfunction(part) and not vars(part) for part in subject.parts()):
+            raise NotApplicable(f"a function does not declare what it reads and reports: {fault}") from None
+        raise
 
 
 def no_signal(subject: Subject, generator: Generator) -> None:
     layout, batch = subject.layout, subject.batch.copy()
-    if getattr(subject.advantage, "baseline", "given") == "given":
+    if getattr(subject.advantage, "baseline", None) in (None, "given"):
         raise NotApplicable("there is no group baseline")
     rows = torch.arange(batch.numel(), device=device_of(batch)).view(batch.shape)
     batch.update({layout.group_id: rows.clamp_max(1), layout.reward: torch.where(rows == 0, 0.3, 0.7)})
+    if getattr(subject.advantage, "kl", None) is not None:  # a penalty in the reward is a signal
+        batch[layout.ref_log_prob] = batch[layout.old_keys()[0]]
     largest = _advantages(subject, batch).abs().max().item()
     if largest != 0:
         raise Broken(f"a group of one and a group of equal rewards get advantages of up to {largest:.3g}")
@@ -232,6 +242,7 @@ LAWS: dict[int, tuple[str, Callable[[Subject, Generator], None]]] = {
     10: ("No signal, no push", no_signal),
     11: ("The device never waits", device_never_waits),
     12: ("No silent guess", no_silent_guess),
+    13: ("Nothing is stale", nothing_is_stale),
 }
 
 

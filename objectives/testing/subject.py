@@ -47,13 +47,16 @@ class Subject:
         if len(batch) < 4:
             raise ValueError(f"The laws need a batch of 4 rows or more to mask and split, got {len(batch)}.")
         self.batch = batch.detach().clone()
-        actor = loss.actor_network
-        networks = [
-            network for network in (actor, getattr(loss, "critic_network", None)) if network is not None
+        actor, terms = loss.actor_network, loss.terms.values() if self.ours else []
+        critics = [getattr(loss, "critic_network", None), *(getattr(term, "critic", None) for term in terms)]
+        self.networks: list[nn.Module] = [
+            each for each in dict.fromkeys([actor, *critics]) if each is not None
         ]
-        self.networks: list[nn.Module] = networks
-        self.inputs = [key for network in networks for key in keys_in(network)]
-        self.scorer = scorer_for(actor if self.ours or isinstance(self.layout, Steps) else None, self.layout)
+        heads = [head for term in terms if isinstance(term, nn.Module) for head in term.modules()]
+        self.inputs = [key for network in (*self.networks, *heads) for key in keys_in(network)]
+        self.scorer = scorer_for(
+            actor if self.ours or self.layout.action_keys() is not None else None, self.layout
+        )
         self.weights = [weight for weight in loss.parameters() if weight.requires_grad]
         self.probes: dict[Key, Tensor] = {}
         if actor is None:  # the live entries are then what has a gradient, wherever a row moves to
@@ -69,6 +72,13 @@ class Subject:
     def stored(self, *keys: Key) -> list[Key]:
         """Those of `keys` that are in the batch, by their places."""
         return list(filter(None, map(self.view(self.batch).find, keys)))
+
+    def parts(self) -> list[Any]:
+        """The terms and filters, and the surrogates and corrections inside them."""
+        terms = self.loss.terms.values()
+        inner = [getattr(term, "surrogate", None) for term in terms]
+        inner += [weights for term in terms for weights in getattr(term, "corrections", ())]
+        return [*terms, *self.loss.filters, *(part for part in inner if part is not None)]
 
     def is_input(self, key: Key) -> bool:
         return any(path(key)[: len(path(read))] == path(read) for read in self.inputs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from objectives.scoring.plan import Draw, plan
+from objectives.scoring.stages import stages_of
 
 _READS = {
     "_local_scalar_dense",
@@ -71,7 +71,7 @@ def watch(networks: Sequence[nn.Module]) -> Iterator[Syncs]:
     syncs = Syncs()
     with contextlib.ExitStack() as stack:
         for module in {
-            stage for network in networks for stage in plan(network) if not isinstance(stage, Draw)
+            stage for network in networks for stage in stages_of(network) if isinstance(stage, nn.Module)
         }:
             stack.enter_context(module.register_forward_pre_hook(syncs.enter))
             stack.enter_context(module.register_forward_hook(syncs.leave, always_call=True))

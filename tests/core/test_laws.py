@@ -1,4 +1,4 @@
-"""The twelve laws, over every preset, reduction and kind of actor."""
+"""The laws, over every preset, reduction and kind of actor."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from objectives.testing import check_laws
 from tests.actors import KINDS, build, build_tokens
 
 # Law 11 compiles, which is slow, so it has a test of its own on the losses that have every part.
-QUICK = [law for law in range(1, 13) if law != 11]
+QUICK = [law for law in range(1, 14) if law != 11]
 
 STEP_LOSSES = {
     "plain": lambda preset, s: preset(s.actor, s.critic, layout=s.layout),

@@ -4,22 +4,25 @@ from torch import Tensor, nn
 
 from objectives._utils.keys import Key, show_all
 from objectives._utils.numerics import add_up, widen
-from objectives.batch.layout import Layout, Steps
-from objectives.batch.view import NO_OLD_LOG_PROB
-from objectives.scoring.modules import keys_in, unchain
+from objectives.batch.advice import NO_ACTOR, NO_OLD_LOG_PROB
+from objectives.batch.layout import Layout
+from objectives.scoring.modules import read_by
 from objectives.scoring.scores import Ratio, Scores
 from objectives.scoring.workspace import Workspace
 
 
 class WrittenScorer:
-    def __init__(self, actor: nn.Module | None, layout: Layout) -> None:
-        if isinstance(layout, Steps) and layout.head_masks:
+    def __init__(self, networks: list[nn.Module], layout: Layout) -> None:
+        if layout.head_flags():
             raise ValueError("head_masks needs a probabilistic actor, whose heads can be told apart.")
-        self.actor = actor
-        self.stages = [] if actor is None else unchain(actor)
-        self.old_keys = layout._old_keys()
-        self.in_keys = [layout.log_prob] if actor is None else keys_in(actor)
+        self.stages = self.trunk = networks
+        self.layout = layout
+        self.old_keys = layout.old_keys()
         self.parameter_keys: list[Key] = []
+
+    @property
+    def in_keys(self) -> list[Key]:
+        return read_by(self.stages) if self.stages else [self.layout.log_prob]
 
     def score(self, space: Workspace, start: int = 0) -> Scores:
         for module in self.stages[start:]:
@@ -47,12 +50,9 @@ class _WrittenScores(Scores):
         keys = self.scorer.old_keys
         if len(keys) != 1:
             raise ValueError(f"One log-prob cannot be written to {show_all(keys)}. Name one key.")
-        return {self.space.view.layout._places(keys[0])[0]: self.log_prob}
+        return {self.space.view.layout.places(keys[0])[0]: self.log_prob}
 
     def _live(self, key: Key) -> Tensor:
         space = self.space
-        if self.scorer.actor is None:
-            entry = space.view.tensor(key, "With actor=None the batch must hold it, with its graph.")
-        else:
-            entry = space.output(key, "actor")
-        return space.valid.blank(widen(space.view._fit_log_prob(key, entry)))
+        entry = space.output(key, "actor") if self.scorer.stages else space.view.tensor(key, NO_ACTOR)
+        return space.valid.blank(widen(space.view.fit_log_prob(key, entry)))

@@ -1,18 +1,18 @@
 """The base of the modules that prepare a batch for the loss."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from objectives._utils.checks import check_type
+from objectives._utils.checks import Choices, check_type
 from objectives._utils.keys import Key
 from objectives.batch.layout import Layout
 from objectives.batch.view import BatchView
 
 
-class BatchModule(TensorDictModuleBase):
+class BatchModule(Choices, TensorDictModuleBase):
     """Reads a batch through a layout, writes into it and returns it, all without gradient."""
 
     def __init__(self, layout: Layout) -> None:
@@ -25,9 +25,27 @@ class BatchModule(TensorDictModuleBase):
             self._write(BatchView(batch, self.layout))
         return batch
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        replaces = (
+            not name.startswith("_")
+            and name not in ("in_keys", "out_keys", "training")
+            and hasattr(self, name)
+        )
+        super().__setattr__(name, value)
+        if replaces and hasattr(self, "out_keys"):
+            self._declare()
+
     def _write(self, view: BatchView) -> None:
         raise NotImplementedError
 
-    def _declare(self, reads: Iterable[Key], writes: Iterable[Key]) -> None:
+    def _keys(self) -> tuple[list[Key], list[Key]]:
+        """What it reads and what it writes, with its settings as they are now."""
+        return self.in_keys, self.out_keys
+
+    def _declare(self) -> None:
+        reads, writes = self._keys()
         self.in_keys = list(dict.fromkeys(reads))
-        self.out_keys = [self.layout._places(key)[0] for key in writes]
+        self.out_keys = [self._place(key) for key in writes]
+
+    def _place(self, key: Key) -> Key:
+        return self.layout.places(key)[0]

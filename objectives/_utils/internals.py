@@ -1,0 +1,45 @@
+"""The private attributes of torch and tensordict that we need. `tests/test_internals.py` watches each."""
+
+from typing import Any
+
+from tensordict.nn import ProbabilisticTensorDictModule, composite_lp_aggregate
+from torch import nn
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The submodules by name, to read and write. Unlike `children()`, it keeps a module that stands twice."""
+    return module._modules
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return bool(hooks or module._backward_pre_hooks) or "forward" in module.__dict__
+
+
+def clear_pre_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+
+
+def takes_keywords(module: Any) -> bool:
+    """Whether a `TensorDictModule` passes its inputs by name, or reads them with options."""
+    return bool(module._kwargs or module._get_kwargs)
+
+
+def log_prob_keys(module: Any) -> tuple[list[Any], bool]:
+    """Where an actor writes its log-probs, and whether it sums them over its heads.
+
+    The public property raises under any `composite_lp_aggregate` but the one that the module was built with.
+    """
+    if not isinstance(module, ProbabilisticTensorDictModule):
+        own = [part for part in module.modules() if isinstance(part, ProbabilisticTensorDictModule)]
+        if own and log_prob_keys(own[-1])[1] != composite_lp_aggregate():
+            return log_prob_keys(own[-1])
+        return getattr(module, "log_prob_keys", []), composite_lp_aggregate()
+    aggregated = module._composite_lp_aggreate_at_init
+    return [module._log_prob_key] if aggregated else module._log_prob_keys, aggregated
+
+
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile` wrapped, or else `module`."""
+    return children(module).get("_orig_mod", module) if isinstance(module, nn.Module) else module

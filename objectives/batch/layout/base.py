@@ -1,0 +1,175 @@
+"""What all layouts share."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from objectives._utils.keys import Key, as_key, under_next
+
+Keys = Key | list[Key]
+
+DEFAULT: Any = "<default>"
+_IF_PRESENT: dict[str, Key] = {
+    "mask": ("collector", "mask"),
+    "weight": "priority_weight",
+    "traj_ids": ("collector", "traj_ids"),
+}
+_MAY_BE_OFF = ("attention_mask", "position_ids")
+_LISTS = ("mask", "action", "old_log_prob")
+_TORCHRL_NAMES = {"value": "state_value", "sample_log_prob": "old_log_prob", "priority_weight": "weight"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What all layouts share. Each field is the key of an entry; nested keys are tuples.
+
+    `mask` and `weight` are read if they are there, required once you name them, and off when `None`.
+
+    Attributes:
+        mask: False on padding and invalid samples, which are absent from everything. A list of keys is
+            combined with AND. Default: `("collector", "mask")`.
+        weight: Multiplies the terms, not the denominators. Default: `"priority_weight"`.
+        log_prob: The live log-prob, when the actor writes one or there is no actor.
+        entropy: The live entropy, likewise.
+        old_log_prob: The log-prob under the policy that the update starts from.
+        ref_log_prob: The log-prob under a fixed reference policy.
+        generation_log_prob: The log-prob that the sampler saw.
+    """
+
+    mask: Keys | None = DEFAULT
+    weight: Key | None = DEFAULT
+    log_prob: Key = "log_prob"
+    entropy: Key = "entropy"
+    old_log_prob: Keys | None = None
+    ref_log_prob: Key = "ref_log_prob"
+    generation_log_prob: Key = "generation_log_prob"
+    advantage: Key = "advantage"
+    state_value: Key = "state_value"
+    value_target: Key = "value_target"
+    reward: Key = ("next", "reward")
+    group_id: Key = "group_id"
+    reward_baseline: Key = "reward_baseline"
+    # The default keys that nobody named, and that a batch may therefore lack.
+    _if_present: tuple[Key, ...] = field(default=(), repr=False)
+
+    decision: ClassVar[str]  # what one decision is: a "step", an "agent and step" or a "token"
+    per_agent: ClassVar[bool] = False  # whether the decisions of a sample stand side by side, not in a row
+
+    def __post_init__(self) -> None:
+        for entry in dataclasses.fields(self):
+            name, value = entry.name, getattr(self, entry.name)
+            if name in ("_if_present", "head_masks"):
+                continue
+            if value == DEFAULT:
+                value = _IF_PRESENT[name]
+                object.__setattr__(self, "_if_present", (*self._if_present, value))
+            elif isinstance(value, list) and name in _LISTS:
+                value = [as_key(name, key) for key in value]
+            elif value is not None or not (entry.default is None or name in (*_IF_PRESENT, *_MAY_BE_OFF)):
+                value = as_key(name, value)
+            object.__setattr__(self, name, value)
+
+    def shape_of(self, batch: TensorDictBase) -> torch.Size:
+        """The shape of the batch's decisions."""
+        raise NotImplementedError
+
+    def places(self, key: Key) -> tuple[Key, ...]:
+        """Where an entry may be, best first. Modules write to the first."""
+        return (key,)
+
+    def is_optional(self, key: Keys | None) -> bool:
+        """Whether `key` is a default that nobody named, so that a batch may lack it."""
+        return key in self._if_present
+
+    def mask_keys(self) -> list[Key]:
+        """The masks that may be read."""
+        if self.is_optional(self.mask):
+            return [_IF_PRESENT["mask"], "shifted_valid"]  # TorchRL's GAE(shifted=True) writes the second
+        return as_list(self.mask)
+
+    def masks_in(self, batch: TensorDictBase) -> list[Key]:
+        """The masks that are read in this batch."""
+        keys = self.mask_keys()
+        return [key for key in keys if self.find(batch, key)] if self.is_optional(self.mask) else keys
+
+    def choices_in(self, batch: TensorDictBase) -> list[Key]:
+        """The flags that are false at real positions where the policy chose nothing."""
+        return []
+
+    def padding_in(self, batch: TensorDictBase) -> list[Key]:
+        """Those of them that are false where a network sees nothing."""
+        return []
+
+    def structure_keys(self) -> list[Key]:
+        """All entries that say which decisions there are."""
+        return self.mask_keys()
+
+    def find(self, batch: TensorDictBase, key: Key) -> Key | None:
+        """Where the entry is in `batch`, or `None`."""
+        for place in self.places(key):
+            if batch.get(place, None) is not None:
+                return place
+        return None
+
+    def is_per_decision(self, place: Key, found: torch.Size, shape: torch.Size) -> bool:
+        """Whether an entry of shape `found` has a row for each decision, and not one for each sample."""
+        return found[: len(shape)] == shape
+
+    def shape_advice(self, found: torch.Size, shape: torch.Size) -> str:
+        """What to do about an entry whose shape does not fit the decisions'."""
+        raise NotImplementedError
+
+    def cut(
+        self, batch: TensorDictBase, used: Tensor | None, rows: int | None, tokens: int | None
+    ) -> list[TensorDictBase]:
+        """The batch in parts of at most so many rows and tokens, without the columns that are not `used`."""
+        if tokens is not None:
+            kind = type(self).__name__
+            raise ValueError(f"max_tokens needs layout=Tokens(), not {kind}(). Use micro_batch_size.")
+        return list(batch.split(rows)) if rows and len(batch) else [batch]
+
+    def blank_row(self, batch: TensorDictBase) -> TensorDictBase:
+        """One row like those of an empty batch, on which a network can run."""
+        return batch.new_zeros(torch.Size(max(length, 1) for length in batch.shape))
+
+    def action_keys(self) -> list[Key] | None:
+        """The actions that the user named, or `None` where no actor's distribution can be scored."""
+        return None
+
+    def head_flags(self) -> Mapping[Key, Key]:
+        """For each head that sometimes has no effect, the flag that says when it has."""
+        return {}
+
+    def old_keys(self) -> list[Key]:
+        """Where the old log-probs are, when no distribution names keys of its own."""
+        return as_list(self.old_log_prob) or ["old_log_prob"]
+
+    def with_keys(self, **keys: Keys | None) -> Self:
+        """A copy with other keys, named and understood as by TorchRL's `set_keys`."""
+        defaults: dict[str, Any] = {
+            entry.name: entry.default for entry in dataclasses.fields(self) if entry.repr
+        }
+        changes: dict[str, Any] = {}
+        for given, key in keys.items():
+            name = _TORCHRL_NAMES.get(given, given)
+            if name not in defaults and name in ("action", "done", "terminated"):
+                continue  # PPOTrainer sets these on any loss
+            if name not in defaults:
+                raise ValueError(f"set_keys got {given}=, which is not a key. Use {', '.join(defaults)}.")
+            if (key is None and name not in _IF_PRESENT) or (name, key) == ("action", "action"):
+                key = defaults[name]
+            elif name in ("reward", "done", "terminated"):
+                key = under_next(as_key(name, key))
+            changes[name] = key
+        named = [_IF_PRESENT[name] for name in changes if name in _IF_PRESENT]
+        unnamed = tuple(key for key in self._if_present if key not in named)
+        return dataclasses.replace(self, _if_present=unnamed, **changes)
+
+
+def as_list(keys: Keys | None) -> list[Key]:
+    return [] if keys is None else keys if isinstance(keys, list) else [keys]

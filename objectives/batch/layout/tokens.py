@@ -1,0 +1,78 @@
+"""The layout of rows of tokens."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from objectives._utils.keys import Key, missing, show
+from objectives._utils.numerics import same_but_for_ones
+from objectives.batch.layout.base import Layout, as_list
+from objectives.batch.layout.cutting import cut_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens(Layout):
+    """One decision per token: a batch of size `[B]` holds `[B, T]` decisions.
+
+    Position `t` of every entry belongs to `tokens[:, t]`; only the model wrapper shifts.
+
+    Attributes:
+        attention_mask: False on padding. Read if it is there, and off when `None`.
+        token_mask: True on the tokens that the policy chose.
+    """
+
+    tokens: Key = "tokens"
+    attention_mask: Key | None = "attention_mask"
+    token_mask: Key = "token_mask"
+    old_log_prob: Key = "old_log_prob"
+
+    decision: ClassVar[str] = "token"
+
+    def shape_of(self, batch: TensorDictBase) -> torch.Size:
+        if batch.ndim != 1:
+            raise ValueError(
+                f"The batch has size {list(batch.shape)}, but Tokens() needs [B], one row per sequence. "
+                "Flatten rows with batch.reshape(-1), or set batch.batch_size = [B] if the last is tokens."
+            )
+        chosen = batch.get(self.token_mask, None)
+        if not isinstance(chosen, Tensor):
+            advice = "Store a [B, T] tensor that is true on the tokens that the policy chose."
+            raise missing([self.token_mask], batch, advice)
+        tokens = batch.get(self.tokens, None)
+        shape = (tokens if isinstance(tokens, Tensor) else chosen).shape[:2]
+        if len(shape) != 2 or not same_but_for_ones(chosen.shape, shape):
+            wanted = f"{list(shape)} like {show(self.tokens)}" if len(shape) == 2 else "[B, T]"
+            raise ValueError(
+                f"{show(self.token_mask)} has shape {list(chosen.shape)}, but must be {wanted}. "
+                "Position t of every entry belongs to tokens[:, t]; do not shift it."
+            )
+        return shape
+
+    def choices_in(self, batch: TensorDictBase) -> list[Key]:
+        return [self.token_mask, *self.padding_in(batch)]
+
+    def structure_keys(self) -> list[Key]:
+        return [*self.mask_keys(), self.tokens, *as_list(self.attention_mask), self.token_mask]
+
+    def shape_advice(self, found: torch.Size, shape: torch.Size) -> str:
+        if found[:2] == shape:
+            return "Give one number per token: of logits, the log-softmax gathered at the token."
+        return "Position t of every entry belongs to tokens[:, t]; do not shift or cut it."
+
+    def padding_in(self, batch: TensorDictBase) -> list[Key]:
+        return [key for key in as_list(self.attention_mask) if self.find(batch, key)]
+
+    def cut(
+        self, batch: TensorDictBase, used: Tensor | None, rows: int | None, tokens: int | None
+    ) -> list[TensorDictBase]:
+        used = torch.ones(self.shape_of(batch), dtype=torch.bool) if used is None else used
+        return cut_rows(batch, used, rows, tokens) if len(batch) else [batch]
+
+    def blank_row(self, batch: TensorDictBase) -> TensorDictBase:
+        row = super().blank_row(batch)
+        for key in self.padding_in(row):
+            row.get(key).fill_(1)  # attention over nothing is NaN
+        return row

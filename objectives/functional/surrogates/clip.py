@@ -1,0 +1,59 @@
+"""PPO's clipped surrogate."""
+
+import warnings
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from objectives._utils.checks import Range, Scalar, check_bound, check_range, sides
+from objectives._utils.numerics import bound
+from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
+
+
+@dataclass
+class Clip:
+    """PPO's min(r·A, clip(r)·A) (Schulman et al., 2017).
+
+    Attributes:
+        eps: How far the ratio may go from 1, or a pair `(below, above)`. `None` is the plain r·A.
+        dual: Where A < 0, the gain is at least `dual`·A (Ye et al., 2020).
+        max_ratio: Caps r first, which bounds the loss where A < 0.
+    """
+
+    eps: Range = 0.2
+    _: KW_ONLY
+    dual: Scalar | None = None
+    max_ratio: Scalar | None = None
+
+    def __post_init__(self) -> None:
+        check_eps(self.eps)
+        check_bound("dual", self.dual, above=1)
+        check_bound("max_ratio", self.max_ratio, above=1)
+
+    def __call__(self, step: PolicyInputs) -> Surrogate:
+        ratio, advantage = bound(step.ratio, None, self.max_ratio), step.advantage
+        # The clipped branch only wins where the clip binds, so it needs no gradient.
+        clipped = clip_ratio(ratio.detach(), self.eps)
+        free, held = ratio * advantage, clipped * advantage
+        gain = torch.where(held < free, held, free)
+        if self.dual is not None:
+            floor = self.dual * advantage
+            gain = torch.where((advantage < 0) & (gain < floor), floor, gain)
+        return Surrogate(gain, clipped != step.ratio)
+
+
+def check_eps(eps: Range) -> None:
+    check_range("The clip range eps", eps)
+    below, above = sides(eps)
+    if isinstance(below, float) and isinstance(above, float) and 0.5 <= below < 1 < above < 2:
+        warnings.warn(
+            f"The clip range {eps} holds distances from 1, so the ratio may go up to {1 + above:g}. "
+            f"If those are the bounds themselves, write ({1 - below:.3g}, {above - 1:.3g}).",
+            stacklevel=4,
+        )
+
+
+def clip_ratio(ratio: Tensor, eps: Range) -> Tensor:
+    below, above = sides(eps)
+    return bound(ratio, None if below is None else 1 - below, None if above is None else 1 + above)

@@ -1,0 +1,68 @@
+"""What an assignment to an `Objective` does: it takes effect in the next call, or is refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+from objectives._utils.checks import check_type
+from objectives.batch.layout import Layout
+from objectives.batch.layout.base import DEFAULT
+from objectives.loss.parts import Terms, checked_filters
+from objectives.loss.reduction import check_reduction
+from objectives.scoring.modules import check_module
+from objectives.scoring.scorers import scorer_for
+
+# The names that TorchRL's losses and our presets have for what is a term's setting here.
+_OF_A_TERM = {
+    **dict.fromkeys(("clip_epsilon", "clip"), '["objective"].surrogate.eps'),
+    **dict.fromkeys(("entropy_coeff", "entropy_coef", "entropy_bonus"), '["entropy"].coef'),
+    **dict.fromkeys(("critic_coeff", "value_coef"), '["critic"].coef'),
+    **dict.fromkeys(("clip_value", "value_clip"), '["critic"].clip'),
+    "loss_critic_type": '["critic"].loss',
+    "beta": '["kl"].kl.coef',
+}
+
+
+def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) -> None:
+    if name == "terms":
+        value = value if isinstance(value, Terms) else Terms(value)
+    elif name == "filters":
+        value = checked_filters(value)
+    elif name == "reduction":
+        check_reduction(value, getattr(loss, "length", None))
+    elif name == "length":
+        check_reduction(loss.reduction, value)
+    elif name == "layout":
+        check_type("layout", value, Layout, "Steps(), Agents() or Tokens()")
+        scorer_for(loss.actor_network, value)
+    elif name == "actor_network" and hasattr(loss, "layout"):
+        scorer_for(value, loss.layout)
+    elif name == "loss_mask_key":
+        loss.set_keys(mask=DEFAULT if value == "auto" else value)
+    elif name == "critic_network":
+        return _set_critic(loss, value)
+    elif name in _OF_A_TERM and type(loss).__module__.startswith("objectives."):  # a subclass may read it
+        raise AttributeError(f"Nothing reads {name} on an Objective. Set loss.terms{_OF_A_TERM[name]}.")
+    return store(name, value)
+
+
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled loss of format 1 holds what it had worked out about its actor, and its terms twice."""
+    if "_terms" not in state:
+        return state
+    modules = state["_modules"]
+    modules["terms"] = Terms({term.name: term for term in state["_terms"]} | dict(modules["terms"].items()))
+    return {
+        key: value
+        for key, value in state.items()
+        if key not in ("_terms", "_scorer", "_fastest_scorer", "_trunk")
+    }
+
+
+def _set_critic(loss: Any, critic: Any) -> None:
+    owners = [term for term in loss.terms.values() if hasattr(term, "critic")]
+    if not owners:
+        raise AttributeError(
+            'No term has a critic to replace. Add one: loss.terms["critic"] = ValueTerm(critic).'
+        )
+    check_module("critic_network", critic)
+    owners[0].critic = critic

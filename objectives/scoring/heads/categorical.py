@@ -1,0 +1,50 @@
+"""Closed forms for a choice among classes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from objectives.scoring.heads.base import Head
+
+
+class CategoricalHead(Head):
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
+        if mask is not None:
+            logits = torch.where(mask, logits, -torch.inf)
+        self.log_probs = logits.log_softmax(-1)
+        self.action_shape = logits.shape[:-1]
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        index = action if action.dtype is torch.long else action.long()
+        return self.log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * _finite(self.log_probs)).sum(-1)
+
+    def kl_from(self, old: Any) -> Tensor:
+        gap = _finite(old.log_probs) - _finite(self.log_probs)
+        return (old.log_probs.exp() * gap).sum(-1)
+
+    def in_range(self, action: Tensor) -> Tensor:
+        return action.clamp(0, self.log_probs.shape[-1] - 1)
+
+    def is_continuous(self) -> bool:
+        return False
+
+
+class OneHotHead(CategoricalHead):
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
+        super().__init__(logits, mask)
+        self.action_shape = logits.shape
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return super().log_prob((action.byte() if action.dtype is torch.bool else action).argmax(-1))
+
+    def in_range(self, action: Tensor) -> Tensor:
+        return action
+
+
+def _finite(log_probs: Tensor) -> Tensor:
+    """A forbidden action's log 0 is multiplied by 0, so any finite number may stand for it."""
+    return torch.threshold(log_probs, -1e20, -1e20)
