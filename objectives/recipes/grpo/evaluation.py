@@ -56,8 +56,7 @@ class Exam:
         env, sampler, answers = self._env, self._model.sampler(greedy=True), {}
         env.set_seed(None)
         for _ in range(self._batches):
-            with self._model.autocast():
-                batch = env.step(sampler(env.reset()))
+            batch = env.step(self._model.answer(sampler, env.reset()))
             for row, completion in zip(batch, env.completions(batch), strict=True):
                 example = self._examples[int(row["example_id"])]
                 answers[int(row["group_id"])] = {

@@ -1,16 +1,20 @@
 """Loading and saving the language model, and the parts that depend on it."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 
 from objectives._utils.extras import require
 from objectives.lm import TokenSampler, TokenScorer
 from objectives.recipes.grpo.config import GRPOConfig
 from objectives.recipes.run import RunError
-from objectives.recipes.run.errors import first_line
+from objectives.recipes.run.compiler import can_compile
+from objectives.recipes.run.errors import first_line, note
 from objectives.recipes.run.files import reporting_write_errors
 from objectives_envs.text import Example, Reward, TextEnv
 
@@ -36,6 +40,8 @@ class LanguageModel:
             raise RunError(f"cannot load --model {config.model}: {first_line(error)}") from error
         self.config, self.device = config, device
         self.scorer = TokenScorer(self.network.to(device), temperature=config.temperature)
+        self._sampling_scorer = self.scorer
+        self._sampling_stance: Callable[[], Any] = contextlib.nullcontext
         ends = self.network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self._end_tokens = [token for token in dict.fromkeys(ends) if token is not None]
@@ -47,7 +53,29 @@ class LanguageModel:
     def sampler(self, **options: Any) -> TokenSampler:
         """A policy for a collector. `options` are `TokenSampler`'s."""
         length = self.config.answer_tokens
-        return TokenSampler(self.scorer, max_new_tokens=length, end_tokens=self._end_tokens, **options)
+        return TokenSampler(
+            self._sampling_scorer, max_new_tokens=length, end_tokens=self._end_tokens, **options
+        )
+
+    def answer(self, sampler: TokenSampler, prompts: TensorDictBase) -> TensorDictBase:
+        """Run one of this model's samplers."""
+        with self.autocast(), self._sampling_stance():
+            return sampler(prompts)
+
+    def compile(self) -> None:
+        """Compile the model's repeated blocks, which share their graphs, for all passes but sampling."""
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        blocks = [m for m in self.network.modules() if isinstance(m, GradientCheckpointingLayer)]
+        if not blocks:
+            note("--compile finds no repeated blocks in the model, so the update runs in eager mode.")
+        elif can_compile(self.device):
+            # A block that reads a cache needs graphs of its own, so only eager passes use one.
+            self._sampling_scorer = TokenScorer(self.network, temperature=self.config.temperature)
+            self._sampling_stance = functools.partial(torch.compiler.set_stance, "force_eager")
+            self.scorer.share_prompts = False
+            for block in blocks:  # not block.compile(), which gives up under activation checkpointing
+                block.forward = torch.compile(block.forward, dynamic=True)
 
     def env(self, examples: Sequence[Example], reward: Reward, **options: Any) -> TextEnv:
         """An environment whose prompts leave this model room to answer. `options` are `TextEnv`'s."""

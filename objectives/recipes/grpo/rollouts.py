@@ -1,17 +1,15 @@
 """Two ways to collect answers, behind one interface: in turn with training, or a step behind it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.collectors import Collector
 
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.run import Run, choose_device
-from objectives.recipes.run.collectors import LEAN
 from objectives_envs.text import Example, Reward
 
 
@@ -20,7 +18,7 @@ class Rollouts:
 
     def __init__(self, model: LanguageModel, examples: Sequence[Example], reward: Reward, run: Run) -> None:
         config = model.config
-        self._model, self._run, self._generator = model, run, torch.Generator(model.device)
+        self._model, self._run = model, run
         self.env = model.env(
             examples,
             reward,
@@ -31,36 +29,37 @@ class Rollouts:
             rank=run.rank,
             world_size=run.world_size,
         )
-        self._batches = self._start_collector()
 
     def collect(self, step: int) -> TensorDictBase:
         """The batch for `step`. Its `policy_version` is the number of steps that its sampler had trained."""
-        return self._sample(step, version=step)
+        return self._judge(self._sample(step, version=step))
 
     def state_dict(self) -> dict[str, Any]:
         return {"env": self.env.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.env.load_state_dict(state["env"])
-        self._batches = self._start_collector()  # a collector holds the last prompts that it saw
 
     def close(self) -> None:
         """Wait for any sampling that is under way."""
 
-    def _start_collector(self) -> Iterator[TensorDictBase]:
-        sampler = self._model.sampler(generator=self._generator)
-        return iter(Collector(self.env, sampler, frames_per_batch=self.env.batch_size[0], **LEAN))
-
     def _sample(self, step: int, version: int) -> TensorDictBase:
         # With a seed for each step, a resumed run draws what the unbroken one would have drawn.
-        self._generator.manual_seed(int(np.random.SeedSequence([self._run.seed, step]).generate_state(1)[0]))
-        with self._model.autocast():
-            batch = next(self._batches).reshape(-1).to(self._run.device)
+        seed = int(np.random.SeedSequence([self._run.seed, step]).generate_state(1)[0])
+        sampler = self._model.sampler(generator=torch.Generator(self._model.device).manual_seed(seed))
+        batch = self._model.answer(sampler, self.env.reset())
         return batch.set("policy_version", torch.full_like(batch["group_id"], version))
+
+    def _judge(self, batch: TensorDictBase) -> TensorDictBase:
+        # A batch from an older checkpoint has its rewards.
+        return (batch if "next" in batch else self.env.step(batch)).to(self._run.device)
 
 
 class LaggingRollouts(Rollouts):
-    """Samples the next batch in a thread, with a copy of the model, while the caller trains on this one."""
+    """Samples the next batch in a thread, with a copy of the model, while the caller trains on this one.
+
+    Rewards run in the caller's thread, where Ctrl-C and a reward's own alarms reach them.
+    """
 
     def __init__(self, model: LanguageModel, examples: Sequence[Example], reward: Reward, run: Run) -> None:
         device = choose_device(model.config.sampler_device or str(model.device))
@@ -71,7 +70,7 @@ class LaggingRollouts(Rollouts):
     def collect(self, step: int) -> TensorDictBase:
         ready = None if self._next is None else self._next.result()
         self._model.network.load_state_dict(self._trained.network.state_dict())  # while the thread is idle
-        batch = self._sample(step, version=step) if ready is None else ready
+        batch = self._judge(self._sample(step, version=step) if ready is None else ready)
         is_last = step + 1 == self._model.config.steps
         self._next = None if is_last else self._thread.submit(self._sample, step + 1, version=step)
         return batch
@@ -85,7 +84,7 @@ class LaggingRollouts(Rollouts):
         super().load_state_dict(state)
         if state["next"] is not None:
             self._next = Future()
-            self._next.set_result(TensorDict(state["next"], self.env.batch_size, device=self._run.device))
+            self._next.set_result(TensorDict(state["next"], self.env.batch_size, device=self.env.device))
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -1,12 +1,13 @@
 """The optimiser steps on one batch. Every collector, and any number of ranks, goes through this one class."""
 
+import time
+
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
 from objectives import Objective, accumulate
-from objectives.recipes.grpo.compiling import compile_layers
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.run import GuardedStep, Run
 from objectives.recipes.run.epoch import summarize
@@ -21,7 +22,7 @@ class Update:
     ) -> None:
         self._model, self._config, self._loss = model, model.config, loss
         self._step = GuardedStep(optimizer, max_grad_norm=model.config.max_grad_norm)
-        self.compile_seconds = round(compile_layers(model), 3) if model.config.compile else 0.0
+        self.compile_seconds = _compile(model) if model.config.compile else 0.0
         self._replicated = replicate(loss, run.process_group)
 
     def __call__(self, buffer: TensorDictReplayBuffer) -> dict[str, Tensor]:
@@ -36,3 +37,15 @@ class Update:
         with self._model.autocast():
             out = accumulate(self._replicated, minibatch, max_tokens=self._config.micro_batch_tokens)
         return {**out, "grad_norm": self._step(out["total"])}
+
+
+def _compile(model: LanguageModel) -> float:
+    """Compile by a pass over a few tokens, and return the seconds taken."""
+    start = time.perf_counter()
+    model.compile()
+    tokens = torch.arange(7, device=model.device).repeat(3, 1)
+    batch = TensorDict(tokens=tokens, attention_mask=tokens >= 0, token_mask=tokens >= 4, batch_size=[3])
+    with model.autocast():
+        model.scorer(batch)["log_prob"].sum().backward()
+    model.network.zero_grad()
+    return round(time.perf_counter() - start, 3)

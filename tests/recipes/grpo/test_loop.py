@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from objectives.cli import main
 from objectives.lm import TokenSampler, TokenScorer
-from objectives.recipes.grpo import GRPOConfig, compiling, parts
+from objectives.recipes.grpo import GRPOConfig, model, parts
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.grpo.prepare import Prepare
 from tests.recipes.grpo.conftest import REWARDS, Folder
@@ -165,7 +165,6 @@ def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
         (["--kl-coef", 0.1, "--kl-estimator", "k1"], "k1 has a mean gradient of 0"),
         (["--max-log-prob-error", 0.5], "--max-log-prob-error must be 1 or more"),
         (["--minibatches", 5], "must divide"),
-        (["--objective", "ppo"], "--objective"),
         (["--sampler-device", "cpu"], "needs --collector async"),
         (["--data", "absent.csv"], "cannot read absent.csv"),
         (["--data", __file__], 'line 1: no column is named "prompt"'),
@@ -231,20 +230,21 @@ def test_a_non_finite_step_never_reaches_the_weights(train, monkeypatch, capsys)
     assert not (run.path / "summary.json").exists()
 
 
-def test_compiled_layers_give_the_same_update_from_graphs_that_serve_every_batch(train, monkeypatch):
-    graphs = []
+@pytest.mark.parametrize("more", [[], ["--activation-checkpointing"]], ids=" ".join)
+def test_compiled_blocks_give_the_same_update_from_graphs_that_serve_every_batch(train, monkeypatch, more):
+    graphs, calls = [], []
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return graph
+        return lambda *args: calls.append(1) or graph(*args)
 
     torch.compiler.reset()
-    monkeypatch.setattr(compiling, "can_compile", lambda device: True)
+    monkeypatch.setattr(model, "can_compile", lambda device: True)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    options = ["--micro-batch-tokens", 20, "--prompts-per-step", 2]
+    options = ["--micro-batch-tokens", 30, "--prompts-per-step", 2, "--steps", 5, *more]
     compiled = train("--compile", *options)
 
-    assert len(graphs) == 2
+    assert 0 < len(graphs) <= 4 and len(calls) > 40  # with and without gradients; one row and several
     assert compiled.summary["compile_seconds"] > 0
     assert_close(compiled.metrics, train(*options).metrics, atol=1e-4, rtol=1e-3)
 
