@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 from objectives._utils.extras import require
 from objectives.recipes.run import Interrupted, RunConfig, RunError
+from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import note
-from objectives.recipes.run.files import read_json
+from objectives.recipes.run.files import read_json, without_nan
 
 # A recipe is a module with `train(config, *, resume)` and `evaluate(config)`, and the class of its options.
 # Each is imported only when it is asked for, since each needs extras of its own.
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"error: {error}")
         return 1
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(result))
+        print(json.dumps(without_nan(result)))
     return 0
 
 
@@ -54,9 +55,13 @@ def _train(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _resume(arguments: argparse.Namespace) -> dict[str, Any]:
     config = _saved_config(arguments)
-    if (summary := arguments.folder / "summary.json").exists():
-        note(f"{arguments.folder} has already finished.")
-        return {**read_json(summary), "out": str(arguments.folder)}
+    if (path := arguments.folder / "summary.json").exists():
+        summary, length = read_json(path), getattr(config, "frames", 0)
+        done = summary.get("frames", length)
+        if done == length or (done > length and arguments.frames is arguments.steps is None):
+            note(f"{arguments.folder} has already finished. {_length_flag(config)} N makes it longer.")
+            return {**summary, "out": str(arguments.folder)}
+        require_checkpoint(arguments.folder)  # or the run would start over, on top of its results
     return _module(config.recipe).train(config, resume=True)
 
 
@@ -80,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     train.set_defaults(command=_train)
 
     resume = commands.add_parser("resume", help="continue a run from its last checkpoint")
+    resume.add_argument("--frames", type=int, metavar="N", help="a new total for ppo or mappo")
+    resume.add_argument("--steps", type=int, metavar="N", help="a new total for grpo")
     resume.set_defaults(command=_resume)
     evaluate = commands.add_parser("evaluate", help="measure the policy in a run's last checkpoint")
     evaluate.set_defaults(command=_evaluate)
@@ -113,6 +120,13 @@ def _saved_config(arguments: argparse.Namespace) -> RunConfig:
     saved = read_json(path)
     if str(saved.get("recipe")) not in _RECIPES:
         raise RunError(f"{path} names the recipe {saved.get('recipe')!r}, not one of {', '.join(_RECIPES)}.")
-    changes = {name: v for name in ("device", "seed") if (v := getattr(arguments, name, None)) is not None}
     config = _config_class(saved["recipe"]).from_json(saved)
+    names = ("device", "seed", "frames", "steps")
+    changes = {name: v for name in names if (v := getattr(arguments, name, None)) is not None}
+    for name in changes.keys() - {field.name for field in dataclasses.fields(config)}:
+        raise RunError(f"a {config.recipe} run has no --{name}. Its length is set by {_length_flag(config)}.")
     return dataclasses.replace(config, out=arguments.folder, **changes)
+
+
+def _length_flag(config: RunConfig) -> str:
+    return "--steps" if hasattr(config, "steps") else "--frames"

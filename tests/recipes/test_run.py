@@ -133,7 +133,7 @@ def test_rows_newer_than_the_checkpoint_and_half_a_row_are_not_doubled(unbroken,
 
 def test_a_run_that_never_saved_starts_over(unbroken, config, capsys):
     with pytest.raises(Crash):
-        train(dataclasses.replace(config, checkpoint_seconds=1e6), during={3: crash})
+        train(config, during={0: crash})
     assert_resumes_to(unbroken, config)
     assert "no checkpoint yet" in capsys.readouterr().err
 

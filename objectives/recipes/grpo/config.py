@@ -12,6 +12,7 @@ class GRPOConfig(RunConfig):
     """Train a language model with GRPO or one of its kin. Under torchrun, the processes share the prompts."""
 
     recipe: ClassVar[str] = "grpo"
+    fixed: ClassVar[tuple[str, ...]] = ("seed", "prompts_per_step", "group_size", "eval_prompts", "collector")
 
     checkpoint_seconds: float = 600.0
     """The time between checkpoints. 0 saves after every step."""
@@ -82,7 +83,7 @@ class GRPOConfig(RunConfig):
     bf16: bool = False
     """Run the model under bfloat16 autocast. Weights and log-probs stay float32."""
     compile: bool = False
-    """Compile the model's feed-forward layers and norms for the training pass."""
+    """Compile the model's repeated blocks for the training pass."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,6 +117,11 @@ class GRPOConfig(RunConfig):
         return self.prompts_per_step * self.group_size
 
     @property
+    def frames(self) -> int:
+        """The answers in the whole run."""
+        return self.steps * self.answers_per_step
+
+    @property
     def answer_tokens(self) -> int:
         """``--max-new-tokens``, or its default for the task."""
         return self.max_new_tokens or (12 if self.data is None else 128)
@@ -140,7 +146,4 @@ class GRPOConfig(RunConfig):
         saved = super().to_json()
         if Path(self.model).is_dir():
             saved["model"] = str(Path(self.model).resolve())
-        file, _, function = (self.reward or "").rpartition(":")
-        if file.endswith(".py"):
-            saved["reward"] = f"{Path(file).resolve()}:{function}"
         return saved

@@ -1,15 +1,12 @@
 """The prompts and the reward that the options name."""
 
 import contextlib
-import importlib
 import inspect
-import sys
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 from objectives.recipes.grpo.config import GRPOConfig
-from objectives.recipes.run import RunError
+from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.errors import first_line, note
 from objectives_envs.text import (
     DataError,
@@ -49,23 +46,10 @@ def load_task(config: GRPOConfig) -> Task:
 
 
 def load_reward(name: str | None) -> Reward:
-    """Import ``--reward``. This is the only place where a user's code is imported."""
+    """Import ``--reward``."""
     if name is None:
         return exact_answer
-    where, _, function = name.rpartition(":")
-    if not where or not function:
-        raise RunError(f"--reward must be module:function or file.py:function, but is {name!r}.")
-    if where.endswith(".py") and not Path(where).is_file():
-        raise RunError(f"cannot import --reward {name}: there is no file {where}.")
-    folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
-    # As for a script: an installed command does not look in the current folder by itself.
-    sys.path.insert(0, str(folder.resolve()))
-    try:
-        reward = getattr(importlib.import_module(module), function)
-    except Exception as error:  # whatever the user's module raises
-        raise RunError(
-            f"cannot import --reward {name}: {type(error).__name__}: {first_line(error)}"
-        ) from error
+    reward = import_function(name, "--reward")
     try:
         inspect.signature(reward).bind("prompt", "completion", "answer")
     except (TypeError, ValueError):

@@ -11,6 +11,7 @@ class PPOConfig(RunConfig):
     """Train a policy with PPO. Under torchrun, the sizes are totals that the processes share."""
 
     recipe: ClassVar[str] = "ppo"
+    fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
 
     env: str = "golf"
     """golf (built in, with a composite action), a Gymnasium id, or vmas:SCENARIO."""

@@ -3,8 +3,18 @@
 from objectives.recipes.run.checkpoint import load_checkpoint
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import Interrupted, RunError
+from objectives.recipes.run.functions import import_function
 from objectives.recipes.run.guard import GuardedStep
 from objectives.recipes.run.ranks import choose_device
 from objectives.recipes.run.session import Run
 
-__all__ = ["GuardedStep", "Interrupted", "Run", "RunConfig", "RunError", "choose_device", "load_checkpoint"]
+__all__ = [
+    "GuardedStep",
+    "Interrupted",
+    "Run",
+    "RunConfig",
+    "RunError",
+    "choose_device",
+    "import_function",
+    "load_checkpoint",
+]

@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from objectives.recipes.run.errors import RunError, first_line, note
@@ -13,6 +14,9 @@ from objectives.recipes.run.files import atomic_write
 FORMAT = 1
 LATEST = "checkpoint.pt"
 PREVIOUS = "checkpoint.previous.pt"
+# What numpy's arrays and scalars of numbers are pickled with. Its generators keep their state in them.
+_NUMPY = [np.ndarray, np.dtype, np.empty(1).__reduce__()[0], np.int64(0).__reduce__()[0]]
+_NUMPY += [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
 
 
 class _Damaged(Exception):
@@ -65,7 +69,8 @@ def _read(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile("a checksum is wrong")
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_NUMPY):
+            state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise _Damaged("it holds more than tensors and plain values") from error
     except Exception as error:  # a broken archive fails in many ways

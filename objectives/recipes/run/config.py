@@ -3,12 +3,18 @@
 import dataclasses
 import json
 import math
+import os
 import types
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from objectives.recipes.run.errors import RunError
+from objectives.recipes.run.functions import name_of, with_full_path
+
+_LARGEST = 3.4e38  # of float32, in which most options end up
+_UNSAVED = "<from Python: "
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,6 +22,10 @@ class RunConfig:
     """The base of a recipe's options. Each field becomes a flag, and its docstring the flag's help."""
 
     recipe: ClassVar[str]
+    # The options that a resumed run must keep. An edit of any other takes effect.
+    fixed: ClassVar[tuple[str, ...]] = ("seed",)
+    # For a config.json that lacks an option: the value, as JSON, that does what its run did.
+    former_defaults: ClassVar[Mapping[str, Any]] = {}
 
     out: Path | None = None
     """The run folder. By default, a new one under runs/."""
@@ -31,6 +41,12 @@ class RunConfig:
     """Show a progress bar."""
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, str | os.PathLike) and _is_path(field.type):
+                object.__setattr__(self, field.name, Path(value).expanduser())
+            if isinstance(value, float) and _LARGEST < abs(value) < math.inf:
+                raise RunError(f"{_flag(field.name)} must be at most {_LARGEST}, but is {value}.")
         self.require_between("seed", low=0, high=2**31 - 1)
         self.require_between("checkpoint_seconds", low=0)
 
@@ -50,17 +66,18 @@ class RunConfig:
                 raise RunError(f"{_flag(name)} must be {allowed}, but is {value}.")
 
     def to_json(self) -> dict[str, Any]:
-        """The recipe's name and options. Paths are absolute, so that a run resumes from any folder."""
-        options = {
-            name: str(value.resolve()) if isinstance(value, Path) else value
-            for name, value in dataclasses.asdict(self).items()
-        }
+        """The recipe's name and options. Paths are absolute, so that a run resumes from any folder.
+
+        A function is saved by the name that imports it. Of one without such a name only a note is saved,
+        which `from_json` refuses.
+        """
+        options = {field.name: _saved(getattr(self, field.name)) for field in dataclasses.fields(self)}
         return {"recipe": self.recipe, **options}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """The inverse of `to_json`."""
-        hints = typing.get_type_hints(cls)
+        hints, saved = typing.get_type_hints(cls), {**cls.former_defaults, **saved}
         options = {name: _revive(name, saved[name], hints.get(name)) for name in saved if name != "recipe"}
         try:
             return cls(**options)
@@ -72,16 +89,59 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _kinds(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def _is_path(hint: Any) -> bool:
+    return Path in _kinds(hint) and str not in _kinds(hint)
+
+
+def _saved(value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(value.resolve())
+    if isinstance(value, str):
+        return with_full_path(value)
+    if isinstance(value, tuple | list):
+        return [_saved(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if isinstance(value, Mapping):
+        return {str(name): _saved(item) for name, item in value.items()}
+    if isinstance(value, int | float | None):
+        return float(value) if isinstance(value, float) else value  # numpy's float is one too
+    return name_of(value) or f"{_UNSAVED}{getattr(value, '__name__', type(value).__name__)}>"
+
+
 def _revive(name: str, value: Any, hint: Any) -> Any:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    kinds = typing.get_args(hint) if is_union else (hint,)
-    if isinstance(value, str) and Path in kinds:
-        return Path(value)
+    if _UNSAVED in str(value):
+        raise RunError(
+            f'"{name}" in config.json is {json.dumps(value)}, which cannot be imported. Write '
+            "file.py:function there, or pass the config from Python, as in train(config, resume=True)."
+        )
+    kinds = _kinds(hint)
+    if isinstance(value, list):
+        tuples = [kind for kind in kinds if typing.get_origin(kind) is tuple]
+        if tuples or _wanted(value, kinds) is None:
+            each = typing.get_args(tuples[0])[0] if tuples else None
+            return tuple(_revive(name, item, each) for item in value)
     if isinstance(value, float) and value.is_integer() and int in kinds:  # other programs may write 3.0
         return int(value)
-    if isinstance(value, str | None) and type(value) not in kinds and (int in kinds or float in kinds):
-        raise RunError(f'"{name}" in config.json must be a number, but is {json.dumps(value)}.')
-    if isinstance(value, list):
-        each = next(iter(typing.get_args(hint)), None)
-        return tuple(_revive(name, item, each) for item in value)
-    return value
+    if wanted := _wanted(value, kinds):
+        raise RunError(f'"{name}" in config.json must be {wanted}, but is {json.dumps(value)}.')
+    return Path(value) if isinstance(value, str) and Path in kinds else value
+
+
+def _wanted(value: Any, kinds: tuple[Any, ...]) -> str | None:
+    """What an option of one plain kind must be, if `value` is not that."""
+    plain = [kind for kind in kinds if kind is not type(None)]
+    if len(plain) != 1 or (value is None and type(None) in kinds):
+        return None
+    if typing.get_origin(kind := plain[0]) is Literal:
+        choices = typing.get_args(kind)
+        return None if value in choices else f"one of {', '.join(map(json.dumps, choices))}"
+    if kind in (int, float) and type(value) not in (int, kind):
+        return "a whole number" if isinstance(value, float) else "a number"
+    if kind is bool and value not in (True, False):
+        return "true or false"
+    return "text" if kind in (str, Path) and not isinstance(value, str) else None

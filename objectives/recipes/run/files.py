@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -47,11 +46,14 @@ def json_bytes(record: Mapping[str, Any], indent: int | None = None) -> bytes:
     return json.dumps(record, indent=indent, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
+def without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become None."""
+    return json.loads(json.dumps(record), parse_constant=lambda _: None)
+
+
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    """Write a flat record. JSON has no NaN or infinity, so they become null."""
-    record = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     with atomic_write(path) as file:
-        file.write(json_bytes(record, indent=2))
+        file.write(json_bytes(without_nan(record), indent=2))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -73,6 +73,6 @@ class GuardedStep:
         causes = [finding.message for finding in findings if finding.check in _CAUSES]
         advice = causes[0] if causes else "The batch itself is finite."
         raise RunError(
-            "the loss or its gradient is not finite, so the step was skipped and nothing was saved. "
+            "the loss or its gradient is not finite, so the step was skipped. "
             f"{advice} If training has diverged, lower --lr."
         )

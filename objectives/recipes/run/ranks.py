@@ -24,7 +24,8 @@ def choose_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = first_line(error).partition(". ")[0]
         raise RunError(f"--device {name} cannot be used: {reason}. Try --device cpu.") from error
-    return torch.device(name)
+    device = torch.device(name)
+    return torch.device("cpu") if device.type == "cpu" else device  # a collector would copy for "cpu:0"
 
 
 def replicate(loss: nn.Module, group: Group) -> nn.Module:

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +22,15 @@ class MetricsTable:
     def __init__(self, path: Path, *, keep_rows: int) -> None:
         """Keep the first `keep_rows` rows. Later ones are newer than the checkpoint, and will come again."""
         self.path = path
-        lines = path.read_bytes().splitlines(keepends=True)[: keep_rows + 1] if path.exists() else []
-        kept = b"".join(lines) if keep_rows else b""
-        with atomic_write(path) as file:
-            file.write(kept)
-        self._columns = next(csv.reader(io.StringIO(kept.decode("utf-8-sig"))), [])
+        self._rewrite(self.read()[:keep_rows] if keep_rows and path.exists() else [])
 
     def append(self, row: Mapping[str, float]) -> None:
-        """Add a row. The first one fixes the columns."""
+        """Add a row. A column that it brings is empty in the rows before."""
+        cells = {name: "" if math.isnan(value) else value for name, value in row.items()}
+        if not cells.keys() <= set(self._columns):
+            return self._rewrite([*self.read(), cells])
         with reporting_write_errors(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self._columns or list(row), lineterminator="\n")
-            if not self._columns:
-                writer.writeheader()
-                self._columns = list(row)
-            writer.writerow({name: "" if math.isnan(value) else value for name, value in row.items()})
+            csv.DictWriter(file, self._columns, lineterminator="\n").writerow(cells)
 
     def sync(self) -> None:
         """Put the rows on the disk, so that no checkpoint is ever ahead of them."""
@@ -44,8 +39,21 @@ class MetricsTable:
 
     def read(self) -> list[dict[str, str]]:
         """All the rows."""
-        with self.path.open(newline="", encoding="utf-8-sig") as file:
-            return list(csv.DictReader(file))
+        with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            rows = csv.DictReader(file)
+            if rows.fieldnames and "iteration" not in rows.fieldnames:
+                raise RunError(f'{self.path} has no column "iteration". Save it with commas, in UTF-8.')
+            return list(rows)
+
+    def _rewrite(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._columns = list(dict.fromkeys(name for row in rows for name in row if name))
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns, extrasaction="ignore", lineterminator="\n")
+        if rows:
+            writer.writeheader()
+            writer.writerows(rows)
+        with atomic_write(self.path) as file:
+            file.write(text.getvalue().encode())
 
 
 class Report:

@@ -1,37 +1,33 @@
 """One run of a recipe, from its folder's creation to its summary."""
 
 import contextlib
+import os
 import random
 import signal
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.checkpoint import GlobalRNGState, StopOnSignal
+from torchrl.checkpoint import StopOnSignal
 
 from objectives import audit
 from objectives.recipes.run.checkpoint import load_checkpoint, save_checkpoint
 from objectives.recipes.run.config import RunConfig
-from objectives.recipes.run.errors import Interrupted, RunError, first_line, note
-from objectives.recipes.run.files import atomic_write, write_json
+from objectives.recipes.run.errors import Interrupted, RunError, note
+from objectives.recipes.run.files import atomic_write, read_json, write_json
 from objectives.recipes.run.folder import locked, new_folder_name, refuse_taken, resume_command
+from objectives.recipes.run.functions import refuse_training_on_import
 from objectives.recipes.run.ranks import Ranks, choose_device
 from objectives.recipes.run.report import Report
+from objectives.recipes.run.restoring import RandomState, Stateful, edited_options, restore
+from objectives.recipes.run.snapshot import Snapshot
 
 _Closable = TypeVar("_Closable", bound=Any)
-
-
-class Stateful(Protocol):
-    """Whatever a checkpoint holds: a module, an optimiser, or an object of one's own."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 class Run:
@@ -46,7 +42,8 @@ class Run:
                 run.log({"frames": ..., "return": ...})
             return run.finish(eval_return=...)
 
-    Under ``torchrun`` every rank makes the same calls, and only the first one writes.
+    Under ``torchrun`` every rank makes the same calls, and only the first one writes. An exception
+    that ends the run before the optimiser has stepped again saves the last whole iteration.
 
     Attributes:
         iteration: The number of finished iterations, also after a resume.
@@ -55,12 +52,14 @@ class Run:
     """
 
     def __init__(self, config: RunConfig, *, resume: bool = False) -> None:
+        refuse_training_on_import()
         Report.require_packages(config)
         self.config, self._resume = config, resume
         self.device = choose_device(config.device)
         self.iteration = 0
         self.summary: dict[str, Any] = {}
         self._report: Report | None = None
+        self._unsaved: Snapshot | None = None
         self._cleanup = contextlib.ExitStack()
         self._started_at = self._saved_at = time.monotonic()
 
@@ -75,7 +74,9 @@ class Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._cleanup.close()
+        with self._cleanup:
+            if error is not None:
+                self._save_last_whole_iteration()
         if error is not None and self._ranks.lost_contact(error):
             raise RunError(f"another process of the run has ended. {self.how_to_resume}") from error
 
@@ -116,17 +117,19 @@ class Run:
             x: The metric that measures progress, for the curve and the logger's steps.
             y: The metric that the curve and the progress bar show.
         """
-        self._iterations, self._shared = iterations, shared
-        self._per_rank = {**(per_rank or {}), "random": GlobalRNGState()}
+        self._iterations, self._shared, self._options = iterations, shared, self.config.to_json()
+        self._per_rank = {**(per_rank or {}), "random": RandomState()}
         _seed_everything(self.seed)
         if self.is_main:
             self._claim_folder()
         if self._resume:
             self._restore()
         if self.is_main:
+            if self._resume:
+                self._reopen_folder()
             self._report = Report(self.config, self.path, done=self.iteration, total=iterations, x=x, y=y)
             self._cleanup.callback(self._report.close)
-        self._stop = self._cleanup.enter_context(StopOnSignal())
+        self._stop = self._cleanup.enter_context(StopOnSignal(on_request=_announce_stop))
 
     def audit(self, loss: torch.nn.Module, batch: TensorDictBase) -> None:
         """Call before each update. It audits the run's first batch, and warns of what it finds."""
@@ -140,15 +143,18 @@ class Run:
         Raises:
             Interrupted: After saving, if Ctrl-C or SIGTERM came during the iteration.
         """
-        self.iteration += 1
+        self.iteration, self._unsaved = self.iteration + 1, None
         if self._report is not None:
             row = {name: v.item() if isinstance(v, torch.Tensor) else v for name, v in metrics.items()}
             self._report.add({"iteration": self.iteration, **row, "seconds": self._seconds()})
         is_due = time.monotonic() - self._saved_at >= self.config.checkpoint_seconds
         received = signal.Signals[self._stop.signal_name] if self._stop.requested else 0
         due, stop = self._ranks.largest(int(is_due), int(received))
+        state = self._state()
         if due or stop or self.iteration == self._iterations:
-            self._checkpoint()
+            self._checkpoint(state)
+        elif self.is_main:
+            self._unsaved = Snapshot(state, self._shared.values())
         if stop:
             message = f"stopped by {signal.Signals(stop).name}, and saved iteration {self.iteration}."
             raise Interrupted(f"{message} {self.how_to_resume}", stop)
@@ -174,16 +180,46 @@ class Run:
         self._cleanup.enter_context(locked(self.path))
         if not self._resume:
             refuse_taken(self.path)  # again: it may have been taken while the recipe was being built
-            write_json(self.path / "config.json", {**self.config.to_json(), "out": str(self.path.resolve())})
+            write_json(self.path / "config.json", {**self._options, "out": str(self.path.resolve())})
 
-    def _checkpoint(self) -> None:
-        per_rank = self._ranks.gather({name: part.state_dict() for name, part in self._per_rank.items()})
+    def _reopen_folder(self) -> None:
+        """Record the options that the run goes on with. Another device holds for this time only."""
+        path = self.path / "config.json"
+        device = read_json(path).get("device", "auto") if path.exists() else self.config.device
+        if self.iteration < self._iterations:
+            (self.path / "summary.json").unlink(missing_ok=True)
+        write_json(path, {**self._options, "out": str(self.path.resolve()), "device": device})
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "iteration": self.iteration,
+            "seconds": self._seconds(),
+            "summary": self.summary,
+            "options": self._options,
+            "shared": {name: part.state_dict() for name, part in self._shared.items()},
+            "per_rank": self._ranks.gather(
+                {name: part.state_dict() for name, part in self._per_rank.items()}
+            ),
+        }
+
+    def _checkpoint(self, state: dict[str, Any]) -> None:
         if self._report is not None:
             self._report.table.sync()
-            shared = {name: part.state_dict() for name, part in self._shared.items()}
-            progress = {"iteration": self.iteration, "seconds": self._seconds(), "summary": self.summary}
-            save_checkpoint(self.path, {**progress, "shared": shared, "per_rank": per_rank})
+            save_checkpoint(self.path, state)
         self._saved_at = time.monotonic()
+
+    def _save_last_whole_iteration(self) -> None:
+        if self._unsaved is None:
+            return
+        try:
+            if self._unsaved.is_whole():
+                self._checkpoint(self._unsaved.state)
+                note(f"saved iteration {self.iteration}, the last whole one. {self.how_to_resume}")
+        except (
+            RunError,
+            RuntimeError,
+        ) as error:  # a full disk or a lost device must not hide the first error
+            note(f"iteration {self.iteration} was not saved: {error}")
 
     def _restore(self) -> None:
         # The first rank goes first, since it may set a damaged file aside.
@@ -199,15 +235,25 @@ class Run:
             raise RunError(
                 f"the run had {size} processes, and now has {self.world_size}. Resume it with {size}."
             )
-        saved = {**state["shared"], **state["per_rank"][self.rank]}
-        for name, part in {**self._shared, **self._per_rank}.items():
-            try:
-                part.load_state_dict(saved[name])
-            except (KeyError, RuntimeError, ValueError) as error:
-                problem = f"the checkpoint's {name} does not fit {self.path / 'config.json'}"
-                raise RunError(f"{problem} ({first_line(error)}). Undo any edit of that file.") from error
+        edited = edited_options(self.config, state["options"]) if "options" in state else None
+        if state["iteration"] > self._iterations:
+            raise RunError(
+                f"the run has done {state['iteration']} iterations, but is now to have {self._iterations}. "
+                "--frames and --steps are totals: give a larger one."
+            )
+        restore(
+            {**self._shared, **self._per_rank}, {**state["shared"], **state["per_rank"][self.rank]}, edited
+        )
         self.iteration, self.summary = state["iteration"], state["summary"]
         self._started_at -= state["seconds"]
+
+
+def _announce_stop(signal_name: str) -> None:
+    # A signal may come in the middle of a print, which cannot be entered twice.
+    with contextlib.suppress(OSError):
+        os.write(
+            2, f"\nobjectives: stopping after this iteration. Another {signal_name} stops now.\n".encode()
+        )
 
 
 def _seed_everything(seed: int) -> None:

@@ -1,0 +1,72 @@
+"""Putting a checkpoint back into a run's parts, under options that may have been edited since."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torchrl.checkpoint import GlobalRNGState
+
+from objectives import KL
+from objectives.recipes.run.config import RunConfig
+from objectives.recipes.run.errors import RunError, first_line
+
+
+class Stateful(Protocol):
+    """Whatever a checkpoint holds: a module, an optimiser, or an object of one's own."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class RandomState(GlobalRNGState):
+    """The global generators. Those of devices that this process does not use are passed over."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict({name: state_dict.get(name, own) for name, own in self.state_dict().items()})
+
+
+def edited_options(config: RunConfig, trained_with: Mapping[str, Any]) -> list[str]:
+    """The options that differ from a checkpoint's. One that cannot change in a run is refused."""
+    before, now = {**config.former_defaults, **trained_with}, config.to_json()
+    edited = [name for name in now if name in before and now[name] != before[name] and name != "out"]
+    for name in edited:
+        if name in config.fixed:
+            raise RunError(
+                f'"{name}" cannot change during a run: it was {json.dumps(before[name])}, and is now '
+                f"{json.dumps(now[name])}. Undo that edit of config.json, or start a new run."
+            )
+    return edited
+
+
+def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: list[str] | None) -> None:
+    """Load each part. `edited` is None for a checkpoint that does not record its options.
+
+    A learning rate and a KL coefficient are both options and state. Where the option was edited, it wins.
+    """
+    for name, part in parts.items():
+        rates = [group["lr"] for group in _rate_groups(part, edited)]
+        coefs = [(kl, kl.coef.clone()) for kl in _penalties(part, edited)]
+        try:
+            part.load_state_dict(saved[name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            what = "the edit of " + ", ".join(f'"{option}"' for option in edited) if edited else "any edit"
+            raise RunError(
+                f"the checkpoint's {name} does not fit config.json ({first_line(error)}). Undo {what} there."
+            ) from error
+        for group, rate in zip(_rate_groups(part, edited), rates, strict=False):
+            group["lr"] = rate
+        for kl, coef in coefs:
+            kl.coef.copy_(coef)
+
+
+def _rate_groups(part: Stateful, edited: list[str] | None) -> list[dict[str, Any]]:
+    groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
+    # A scheduler leaves "initial_lr". Without one, a rate that differs from the option was edited.
+    return [group for group in groups if ("initial_lr" not in group if edited is None else "lr" in edited)]
+
+
+def _penalties(part: Stateful, edited: list[str] | None) -> list[KL]:
+    found = [m for m in part.modules() if isinstance(m, KL)] if isinstance(part, torch.nn.Module) else []
+    return [kl for kl in found if (kl.adapt is None if edited is None else "kl_coef" in edited)]
