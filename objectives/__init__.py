@@ -18,6 +18,7 @@ from objectives.advantages.rescore import Rescore
 from objectives.auditing import AuditReport, Finding, audit
 from objectives.batch.layout import Agents, Layout, Steps, Tokens
 from objectives.batch.metrics import Max, Mean, Min, Sum
+from objectives.batch.packing import pack, pad
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.filters import Drop, Filter, FilterOutput, LogProbError
@@ -86,6 +87,8 @@ __all__ = [
     "grpo",
     "gspo",
     "mappo",
+    "pack",
+    "pad",
     "ppo",
 ]
 

@@ -210,9 +210,13 @@ class TokenModel(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(9, WIDTH), nn.Linear(WIDTH, outputs)
 
-    def forward(self, tokens, attention_mask):
+    def forward(self, tokens, attention_mask, position_ids=None):
         seen = self.embedding(tokens) * attention_mask.unsqueeze(-1)
-        out = self.head((seen.cumsum(1) - seen).tanh())
+        earlier = torch.ones(tokens.shape[1], tokens.shape[1], device=tokens.device).tril(-1)
+        if position_ids is not None:
+            sequence = ((position_ids == 0) & attention_mask.bool()).cumsum(1)
+            earlier = earlier * (sequence[:, :, None] == sequence[:, None, :])
+        out = self.head((earlier.to(seen.dtype) @ seen).tanh())
         if out.shape[-1] == 1:
             return out.squeeze(-1)
         return D.Categorical(logits=out).log_prob(tokens), D.Categorical(logits=out).entropy()
@@ -220,7 +224,7 @@ class TokenModel(nn.Module):
 
 def build_tokens(drift=0.3, rows=9, width=8, dtype=torch.float64):
     """Ragged answers with left padding, holes and one empty row, in interleaved groups."""
-    reads = ["tokens", "attention_mask"]
+    reads = ["tokens", "attention_mask", "position_ids"]
     actor, critic = (
         Module(TokenModel(9), reads, ["log_prob", "entropy"]),
         Module(TokenModel(1), reads, ["state_value"]),

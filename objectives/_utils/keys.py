@@ -66,5 +66,13 @@ def missing(keys: Iterable[Key], batch: TensorDictBase, advice: str) -> KeyError
     )
 
 
+def ragged(key: Key) -> ValueError:
+    """The error for a jagged tensor, or a lazy stack of rows that differ in length."""
+    return ValueError(
+        f"{show(key)} has rows of different lengths. Pad them: objectives.pad(batch), which also writes the "
+        "attention mask. For the output of TorchRL's LLM wrappers, use objectives.lm.from_torchrl."
+    )
+
+
 def leaf_keys(batch: TensorDictBase) -> list[Key]:
     return sorted(batch.keys(True, True), key=path)

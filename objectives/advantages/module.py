@@ -9,11 +9,14 @@ from tensordict.nn import TensorDictModuleBase
 from objectives._utils.checks import Choices, check_type
 from objectives._utils.keys import Key
 from objectives.batch.layout import Layout
+from objectives.batch.packing import unpacked
 from objectives.batch.view import BatchView
 
 
 class BatchModule(Choices, TensorDictModuleBase):
     """Reads a batch through a layout, writes into it and returns it, all without gradient."""
+
+    _takes_packed_rows = False
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -22,7 +25,8 @@ class BatchModule(Choices, TensorDictModuleBase):
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         with torch.no_grad():
-            self._write(BatchView(batch, self.layout))
+            view = BatchView(batch, self.layout)
+            self._write(view if self._takes_packed_rows else unpacked(view, type(self).__name__))
         return batch
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -26,6 +26,8 @@ class Rescore(BatchModule):
             replaced, and with them any stored distribution parameters.
     """
 
+    _takes_packed_rows = True
+
     def __init__(self, actor: nn.Module, *, layout: Layout = Steps(), into: Key | None = None) -> None:
         super().__init__(layout)
         check_type("actor", actor, nn.Module, "a TensorDict module")

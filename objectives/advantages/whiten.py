@@ -22,6 +22,8 @@ class Whiten(BatchModule):
         process_group: The ranks whose batches share the mean and variance.
     """
 
+    _takes_packed_rows = True
+
     def __init__(self, *, layout: Layout = Steps(), process_group: Group = None) -> None:
         super().__init__(layout)
         self.process_group = process_group

@@ -9,6 +9,7 @@ from objectives._utils.keys import Key, join, path, show
 from objectives.advantages.grouping import Groups, sample_rewards
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
+from objectives.batch.packing import unpacked
 from objectives.scoring.by_head import HeadScorer
 from objectives.scoring.workspace import Workspace
 
@@ -128,8 +129,9 @@ def _groups(probe: Probe) -> Groups | None:
     if probe.view.find(probe.layout.group_id) is None or probe.stored(keys[0]) is None:
         return None
     try:
-        return Groups(probe.view, sample_rewards(probe.view, keys), keys, None)
-    except ValueError:  # several rewards, or a non-finite one, which has a check of its own
+        view = unpacked(probe.view, "Groups")
+        return Groups(view, sample_rewards(view, keys), keys, None)
+    except ValueError:  # packed rows, several rewards, or a non-finite one, which has a check of its own
         return None
 
 

@@ -24,7 +24,8 @@ class Probe:
         self.terms = loss.terms.values()
         self.scorer = scorer_for(self.actor, self.layout)
         self.step = loss.decisions(batch)
-        self.view, self.valid = self.step.view, self.step.valid
+        self.view = self.step.view
+        self.valid: Any = self.step.valid
         self.batch = self.view.batch
         self.mask = self.valid.dense(device_of(self.batch))
 

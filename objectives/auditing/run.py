@@ -7,14 +7,14 @@ import torch
 from tensordict import TensorDictBase
 
 from objectives._utils.preserve import preserved
-from objectives.auditing import data, memory, model, order
+from objectives.auditing import data, memory, model, order, packing
 from objectives.auditing.probe import Probe
 from objectives.auditing.ratio import first_ratio
 from objectives.auditing.report import AuditReport, Finding, Note
 from objectives.loss.objective import unwrap
 
 _OF_STEPS = (data.episode_ends, order.time_order)
-_OF_LAYOUT = {"token": (data.token_entries,)}
+_OF_LAYOUT = {"token": (data.token_entries, packing.undeclared, packing.entries_per_row)}
 
 
 def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
@@ -56,6 +56,7 @@ def _checks(probe: Probe) -> Iterator[Finding]:
             return
     for check in (
         model.non_finite_loss,
+        *((packing.leaking_actor,) if probe.layout.positions_in(probe.batch) else ()),
         first_ratio,
         model.summed_agents,
         model.kl_clamps,

@@ -82,6 +82,10 @@ class Selection:
     def sequence_sum(self, x: Tensor) -> Tensor:
         return self.blank(x).sum(-1, keepdim=True) if self.sequences else self.blank(x)
 
+    def is_repeated(self, x: Tensor) -> Tensor | None:
+        """Where `x` is an entry per sample that packing has repeated. `None` if no row is packed."""
+        return None
+
     def sequence_mean(self, x: Tensor) -> Tensor:
         """The mean of `x` over each sequence, shaped to broadcast against the decisions."""
         return self.sequence_sum(x) / at_least_one(self.lengths())

@@ -5,10 +5,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.checks import check_count, check_type, describe
-from objectives._utils.keys import Key, missing, show
+from objectives._utils.keys import Key, missing, ragged, show
 from objectives._utils.numerics import constant, same_but_for_ones
 from objectives.batch.advice import advice_for
 from objectives.batch.layout import Layout
+from objectives.batch.packed import PackedSelection
 from objectives.batch.selection import Selection
 
 
@@ -43,6 +44,8 @@ class BatchView:
         for place in self.layout.places(key):
             entry = self.batch.get(place, None)
             if isinstance(entry, Tensor):
+                if entry.is_nested:
+                    raise ragged(place)
                 if entry.device != self._device:
                     self._meet_device(place, entry.device)
                 return entry
@@ -113,6 +116,10 @@ class BatchView:
         """The real positions at which the policy chose."""
         return self._where([*self.layout.masks_in(self.batch), *self.layout.choices_in(self.batch)])
 
+    def attended(self) -> Selection:
+        """The positions that a network sees, whatever the masks say."""
+        return self._where(self.layout.padding_in(self.batch))
+
     def cut(self, rows: int | None, tokens: int | None) -> list[TensorDictBase]:
         """The batch in parts of at most so many rows and tokens, without columns that are all padding."""
         for name, limit in (("micro_batch_size", rows), ("max_tokens", tokens)):
@@ -123,7 +130,11 @@ class BatchView:
         return self.layout.cut(self.batch, used, rows, tokens)
 
     def _where(self, flags: list[Key]) -> Selection:
-        found = Selection(None, self.shape, self.has_sequences)
+        found, key = Selection(None, self.shape, self.has_sequences), self.layout.positions_in(self.batch)
+        if key is not None:
+            for padding in self.layout.padding_in(self.batch):
+                found = found.only(self.flag(padding))
+            found = PackedSelection.of(key, self.tensor(key, "It says where sequences begin."), found)
         for key in flags:
             found = found.only(self.flag(key))
         return found
@@ -131,8 +142,18 @@ class BatchView:
     def sample_reward(self, key: Key, decisions: Selection) -> Tensor:
         """One reward per sequence: the stored one, or the sum over the sequence's decisions."""
         reward = self.number(key)
-        per_decision = reward.shape == self.shape and self.has_sequences and self.shape[-1] > 1
-        return decisions.sequence_sum(reward) if per_decision else reward
+        if reward.shape != self.shape or not self.has_sequences or self.shape[-1] == 1:
+            return reward
+        repeated = self.attended().is_repeated(reward)
+        total = decisions.sequence_sum(reward)
+        return total if repeated is None else torch.where(repeated, reward, total)
+
+    def counted(self, flag: Tensor, valid: Selection) -> Selection:
+        """What to count a flag over: the valid sequences if it is per sample, or else the decisions."""
+        if flag.shape != self.shape:
+            return valid.of_sequences()
+        repeated = self.attended().is_repeated(flag)
+        return valid if repeated is None else valid.only(valid.of_sequences().dense(flag.device) | ~repeated)
 
     def time_dim(self) -> int:
         """The batch dimension named `"time"`, or else the last."""

@@ -37,8 +37,7 @@ class Drop:
         for key in self.reads(view.layout):
             if view.find(key) is not None:
                 flag = view.flag(key)
-                samples = valid if flag.shape == view.shape else valid.of_sequences()
-                return FilterOutput(~flag, {self.reports[0]: Sum(flag, samples)})
+                return FilterOutput(~flag, {self.reports[0]: Sum(flag, view.counted(flag, valid))})
         if self.required:
             raise missing(self.reads(view.layout), view.batch, "Store the flag, or pass required=False.")
         return FilterOutput(None, {self.reports[0]: Nothing()})

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from objectives._utils.distributed import Group, rank, sum_over, world_size
 from objectives.batch.view import BatchView
@@ -47,15 +48,28 @@ def accumulate(
         parts += [batch[:0]] * (int(message[2:].max()) - len(parts))
 
     outs = []
+    cuts: list[tuple[Tensor, Tensor]] = []
     for index, part in enumerate(parts, start=1):
         defer = index < len(parts) and hasattr(loss, "no_sync")
         with loss.no_sync() if defer else contextlib.nullcontext():
-            out = loss(part, totals=totals)
+            out = loss(_cut_off(part, cuts), totals=totals)
             if not out["total"].requires_grad:
                 raise ValueError(
                     '"total" has no gradient. Unfreeze the networks, or keep the graph of log_prob.'
                 )
-            # Without an actor, the parts share the graph that made the batch's log_prob.
-            out["total"].backward(retain_graph=objective.actor_network is None and index < len(parts))
+            out["total"].backward()
         outs.append(out.detach())
+    reached = [(entry, leaf.grad) for entry, leaf in cuts if leaf.grad is not None]
+    if reached:
+        torch.autograd.backward(*zip(*reached, strict=True))
     return objective.merge(outs, process_group)
+
+
+def _cut_off(part: TensorDictBase, cuts: list[tuple[Tensor, Tensor]]) -> TensorDictBase:
+    """Stop at the batch's live entries, so that the graph behind them runs once for all parts."""
+    part = part.copy()
+    for key, entry in list(part.items(True, True)):
+        if isinstance(entry, Tensor) and entry.requires_grad:
+            cuts.append((entry, entry.detach().requires_grad_()))
+            part.set(key, cuts[-1][1])
+    return part

@@ -8,7 +8,7 @@ from objectives.testing import check_laws
 from tests.actors import KINDS, build, build_tokens
 
 # Law 11 compiles, which is slow, so it has a test of its own on the losses that have every part.
-QUICK = [law for law in range(1, 14) if law != 11]
+QUICK = [law for law in range(1, 15) if law != 11]
 
 STEP_LOSSES = {
     "plain": lambda preset, s: preset(s.actor, s.critic, layout=s.layout),
@@ -79,7 +79,7 @@ def test_ppo_and_mappo_keep_the_laws(kind, variant):
         "agents_composite",
         "unsummed_normal",
     )
-    assert_laws(loss, setup.batch, QUICK, {8, 10} if many_heads else {1, 8, 10})
+    assert_laws(loss, setup.batch, QUICK, {8, 10, 14} if many_heads else {1, 8, 10, 14})
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sequence_mean", "sequence_sum"])
@@ -101,7 +101,7 @@ def test_sequence_reductions_over_agents_keep_the_laws(reduction):
     setup = build("agents_masked")
     terms = [o.PolicyTerm(o.Clip(), ratio="sequence"), o.ValueTerm(setup.critic, loss="smooth_l1")]
     loss = o.Objective(setup.actor, terms=terms, layout=setup.layout, reduction=reduction)
-    assert_laws(loss, setup.batch, QUICK, {4, 8, 10})
+    assert_laws(loss, setup.batch, QUICK, {4, 8, 10, 14})
 
 
 def test_token_ppo_and_its_reward_share_one_kl():

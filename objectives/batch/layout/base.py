@@ -105,6 +105,10 @@ class Layout:
         """Those of them that are false where a network sees nothing."""
         return []
 
+    def positions_in(self, batch: TensorDictBase) -> Key | None:
+        """The entry that says where sequences begin, if a row may hold several."""
+        return None
+
     def structure_keys(self) -> list[Key]:
         """All entries that say which decisions there are."""
         return self.mask_keys()
@@ -161,7 +165,10 @@ class Layout:
                 continue  # PPOTrainer sets these on any loss
             if name not in defaults:
                 raise ValueError(f"set_keys got {given}=, which is not a key. Use {', '.join(defaults)}.")
-            if (key is None and name not in _IF_PRESENT) or (name, key) == ("action", "action"):
+            if (key is None and name not in (*_IF_PRESENT, "position_ids")) or (name, key) == (
+                "action",
+                "action",
+            ):
                 key = defaults[name]
             elif name in ("reward", "done", "terminated"):
                 key = under_next(as_key(name, key))

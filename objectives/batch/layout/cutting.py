@@ -14,14 +14,16 @@ def cut_rows(
     size, width = size or len(batch), used.shape[1]
     columns = torch.arange(width, device=used.device)
     spans = [torch.where(used, columns, width).amin(1), torch.where(used, columns + 1, 0).amax(1)]
-    parts, start, left, right = [], 0, width, 0
+    runs, start, left, right = [], 0, width, 0
     for row, (first, end) in enumerate(torch.stack(spans, 1).tolist()):
         rows, wide = row - start + 1, max(right, end) - min(left, first)
         if row > start and (rows > size or (budget is not None and rows * wide > budget)):
-            parts.append(_trim(batch[start:row], width, left, right))
+            runs.append((row - start, left, right))
             start, left, right = row, first, end
         left, right = min(left, first), max(right, end)
-    return [*parts, _trim(batch[start:], width, left, right)]
+    runs.append((len(batch) - start, left, right))
+    parts = batch.split([rows for rows, _, _ in runs])  # unlike slices, these share one backward pass
+    return [_trim(part, width, left, right) for part, (_, left, right) in zip(parts, runs, strict=True)]
 
 
 def _trim(part: TensorDictBase, width: int, left: int, right: int) -> TensorDictBase:

@@ -1,13 +1,13 @@
 """The layout of rows of tokens."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._utils.keys import Key, missing, show
+from objectives._utils.keys import Key, missing, ragged, show
 from objectives._utils.numerics import same_but_for_ones
 from objectives.batch.layout.base import Layout, as_list
 from objectives.batch.layout.cutting import cut_rows
@@ -22,11 +22,14 @@ class Tokens(Layout):
     Attributes:
         attention_mask: False on padding. Read if it is there, and off when `None`.
         token_mask: True on the tokens that the policy chose.
+        position_ids: For packed rows, `[B, T]`: a sequence begins at each 0, and an entry that is per sample
+            is stored per token. Under this key it is read if it is there; any other is required.
     """
 
     tokens: Key = "tokens"
     attention_mask: Key | None = "attention_mask"
     token_mask: Key = "token_mask"
+    position_ids: Key | None = "position_ids"
     old_log_prob: Key = "old_log_prob"
 
     decision: ClassVar[str] = "token"
@@ -37,11 +40,11 @@ class Tokens(Layout):
                 f"The batch has size {list(batch.shape)}, but Tokens() needs [B], one row per sequence. "
                 "Flatten rows with batch.reshape(-1), or set batch.batch_size = [B] if the last is tokens."
             )
-        chosen = batch.get(self.token_mask, None)
+        chosen = _dense(batch, self.token_mask)
         if not isinstance(chosen, Tensor):
             advice = "Store a [B, T] tensor that is true on the tokens that the policy chose."
             raise missing([self.token_mask], batch, advice)
-        tokens = batch.get(self.tokens, None)
+        tokens = _dense(batch, self.tokens)
         shape = (tokens if isinstance(tokens, Tensor) else chosen).shape[:2]
         if len(shape) != 2 or not same_but_for_ones(chosen.shape, shape):
             wanted = f"{list(shape)} like {show(self.tokens)}" if len(shape) == 2 else "[B, T]"
@@ -55,7 +58,17 @@ class Tokens(Layout):
         return [self.token_mask, *self.padding_in(batch)]
 
     def structure_keys(self) -> list[Key]:
-        return [*self.mask_keys(), self.tokens, *as_list(self.attention_mask), self.token_mask]
+        return [
+            *self.mask_keys(),
+            self.tokens,
+            *as_list(self.attention_mask),
+            self.token_mask,
+            *as_list(self.position_ids),
+        ]
+
+    def positions_in(self, batch: TensorDictBase) -> Key | None:
+        key = self.position_ids
+        return None if key == "position_ids" and self.find(batch, key) is None else key
 
     def shape_advice(self, found: torch.Size, shape: torch.Size) -> str:
         if found[:2] == shape:
@@ -76,3 +89,13 @@ class Tokens(Layout):
         for key in self.padding_in(row):
             row.get(key).fill_(1)  # attention over nothing is NaN
         return row
+
+
+def _dense(batch: TensorDictBase, key: Key) -> Any:
+    try:
+        entry = batch.get(key, None)
+    except RuntimeError as error:  # a lazy stack cannot stack rows of different lengths
+        raise ragged(key) from error
+    if isinstance(entry, Tensor) and entry.is_nested:
+        raise ragged(key)
+    return entry
