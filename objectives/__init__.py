@@ -9,8 +9,10 @@ from objectives.advantages import (
     FlagUniformGroups,
     GroupAdvantage,
     LengthAdaptive,
+    OverlongPenalty,
     ReinforcePlusPlus,
     TDError,
+    TeacherAdvantage,
     TokenGAE,
     Whiten,
 )
@@ -27,7 +29,7 @@ from objectives.functional.surrogates import CISPO, GMPO, SAPO, Clip, PolicyInpu
 from objectives.loss.objective import Objective
 from objectives.loss.reduction import Totals
 from objectives.loss.splits import accumulate
-from objectives.presets import cispo, dapo, dr_grpo, grpo, gspo, mappo, ppo
+from objectives.presets import cispo, dapo, distill, dr_grpo, grpo, gspo, mappo, ppo
 from objectives.scoring.decisions import Decisions
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, TermOutput, ValueTerm
 from objectives.terms.correction import Correction
@@ -61,6 +63,7 @@ __all__ = [
     "Mean",
     "Min",
     "Objective",
+    "OverlongPenalty",
     "PolicyInputs",
     "PolicyTerm",
     "Proportional",
@@ -72,6 +75,7 @@ __all__ = [
     "Sum",
     "Surrogate",
     "TDError",
+    "TeacherAdvantage",
     "Term",
     "TermOutput",
     "TokenGAE",
@@ -83,6 +87,7 @@ __all__ = [
     "audit",
     "cispo",
     "dapo",
+    "distill",
     "dr_grpo",
     "grpo",
     "gspo",

@@ -158,6 +158,24 @@ def cispo(
     return _on_tokens(actor, PolicyTerm(CISPO(clip), correction=correction), kl, filters, reduction, layout)
 
 
+def distill(
+    actor: nn.Module | None,
+    *,
+    clip: Range = (0.2, 0.28),
+    kl: KL | None = None,
+    correction: Weights | Sequence[Weights] | None = None,
+    filters: Sequence[Filter] = (),
+    reduction: str = "mean",
+    layout: Layout = Tokens(),
+) -> Objective:
+    """Distillation on the policy's own samples, for use with `TeacherAdvantage()`.
+
+    It is the loss of `dapo`. At a ratio of 1 its expected gradient is that of KL(live ‖ teacher) at each
+    position. `DistillTerm` learns from the teacher's likeliest tokens instead of the sampled one.
+    """
+    return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
+
+
 def _on_tokens(
     actor: nn.Module | None,
     policy: PolicyTerm,

@@ -5,8 +5,10 @@ import functools
 from objectives._utils.aliases import moved
 from objectives.advantages.gae import GAE
 from objectives.advantages.group import GDPO, FlagUniformGroups, GroupAdvantage
+from objectives.advantages.overlong import OverlongPenalty
 from objectives.advantages.rescore import Rescore
 from objectives.advantages.td_error import TDError
+from objectives.advantages.teacher import TeacherAdvantage
 from objectives.advantages.tokens import LengthAdaptive, ReinforcePlusPlus, TokenGAE
 from objectives.advantages.whiten import Whiten
 
@@ -16,9 +18,11 @@ __all__ = [
     "FlagUniformGroups",
     "GroupAdvantage",
     "LengthAdaptive",
+    "OverlongPenalty",
     "ReinforcePlusPlus",
     "Rescore",
     "TDError",
+    "TeacherAdvantage",
     "TokenGAE",
     "Whiten",
 ]

@@ -66,7 +66,7 @@ class _TokenReturns(BatchModule):
         keys = [self.layout.reward]
         check_rewards(view, sample_rewards(view, keys), keys)
         reward = view.number(self.layout.reward)
-        return valid.blank(reward) if reward.shape == view.shape else _on_last_token(reward, valid)
+        return valid.blank(reward) if reward.shape == view.shape else on_last_token(reward, valid)
 
     def _penalty(self, view: BatchView, valid: Selection) -> Tensor | float:
         if self.kl is None:
@@ -189,9 +189,7 @@ class ReinforcePlusPlus(_TokenReturns):
         )
         reward, penalty = self._rewards(view, valid), self._penalty(view, valid)
         if centred is not None:  # the baseline comes off at the end, where a final reward arrives
-            reward = (
-                reward - _on_last_token(valid.sequence_sum(reward), valid) + _on_last_token(centred, valid)
-            )
+            reward = reward - on_last_token(valid.sequence_sum(reward), valid) + on_last_token(centred, valid)
         if self.kl_to_go:
             returns = _to_go(reward - penalty, self.gamma, valid)
         else:
@@ -205,6 +203,6 @@ def _to_go(x: Tensor, decay: Scalar, valid: Selection) -> Tensor:
     return discounted_sum(x, torch.where(valid.dense(x.device), decay * torch.ones_like(x), 1))
 
 
-def _on_last_token(reward: Tensor, valid: Selection) -> Tensor:
+def on_last_token(reward: Tensor, valid: Selection) -> Tensor:
     chosen = valid.dense(reward.device)
     return torch.where(chosen & (chosen.cumsum(-1) == valid.lengths()), reward, 0)
