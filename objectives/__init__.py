@@ -25,22 +25,44 @@ from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.filters import Drop, Filter, FilterOutput, LogProbError
 from objectives.functional.kl import KL, Band, Proportional
-from objectives.functional.surrogates import CISPO, GMPO, SAPO, Clip, PolicyInputs, Reinforce, Surrogate
+from objectives.functional.surrogates import (
+    CISPO,
+    DPPO,
+    GMPO,
+    SAPO,
+    VESPO,
+    Clip,
+    PolicyInputs,
+    Reinforce,
+    Surrogate,
+)
 from objectives.loss.objective import Objective
 from objectives.loss.reduction import Totals
 from objectives.loss.splits import accumulate
 from objectives.presets import cispo, dapo, distill, dr_grpo, grpo, gspo, mappo, ppo
 from objectives.scoring.decisions import Decisions
-from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, TermOutput, ValueTerm
+from objectives.terms import (
+    DistillTerm,
+    EntropyTerm,
+    KLTerm,
+    NLLTerm,
+    PolicyTerm,
+    Term,
+    TermOutput,
+    ValueTerm,
+)
 from objectives.terms.correction import Correction
+from objectives.terms.off_policy import OffPolicyMask
 
 __all__ = [
     "CISPO",
+    "DPPO",
     "GAE",
     "GDPO",
     "GMPO",
     "KL",
     "SAPO",
+    "VESPO",
     "Agents",
     "AuditReport",
     "Band",
@@ -48,6 +70,7 @@ __all__ = [
     "Clip",
     "Correction",
     "Decisions",
+    "DistillTerm",
     "Drop",
     "EntropyTerm",
     "Filter",
@@ -62,7 +85,9 @@ __all__ = [
     "Max",
     "Mean",
     "Min",
+    "NLLTerm",
     "Objective",
+    "OffPolicyMask",
     "OverlongPenalty",
     "PolicyInputs",
     "PolicyTerm",

@@ -22,8 +22,8 @@ class PolicyTerm(NamedTerm):
     """Minus a surrogate's gain. Reports `clip_fraction`, `kl_approx`, `ESS` and the surrogate's own.
 
     Args:
-        surrogate: `Clip`, `CISPO`, `GMPO`, `SAPO`, `Reinforce`, or your own function from `PolicyInputs`
-            to `Surrogate`.
+        surrogate: `Clip`, `CISPO`, `GMPO`, `SAPO`, `DPPO`, `VESPO`, `Reinforce`, or your own function from
+            `PolicyInputs` to `Surrogate`.
         ratio: `"action"` is each decision's own. `"sequence"` is the geometric mean over its sequence
             (GSPO). With `"on_policy"` the detached live log-prob stands for the old one, in every term.
         correction: A `Correction`, any function from `Decisions` to weights, or a list of them. The gain is

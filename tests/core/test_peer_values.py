@@ -62,6 +62,8 @@ def make_surrogate(spec):
         "gmpo": lambda: o.GMPO(pair),
         "sapo": lambda: o.SAPO(tau_pos=spec["tau_pos"], tau_neg=spec["tau_neg"]),
         "reinforce": o.Reinforce,
+        "dppo": lambda: o.DPPO(pair, divergence=spec["divergence"], max_weight=spec["max_weight"]),
+        "vespo": lambda: o.VESPO(**{key: value for key, value in spec.items() if key != "name"}),
     }[spec["name"]]()
 
 
