@@ -2,8 +2,19 @@
 
 from typing import Any
 
+from tensordict import TensorDict, unravel_key_list
 from tensordict.nn import ProbabilisticTensorDictModule, composite_lp_aggregate
 from torch import nn
+
+
+def lookup(batch: Any, key: Any) -> Any:
+    """`batch.get(key, None)`, which raises and catches an exception for each optional entry that is absent."""
+    if type(batch) is TensorDict:
+        if type(key) is str:
+            return batch._tensordict.get(key)
+        if key[0] not in batch._tensordict:
+            return None
+    return batch.get(key, None)
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -35,9 +46,9 @@ def log_prob_keys(module: Any) -> tuple[list[Any], bool]:
         own = [part for part in module.modules() if isinstance(part, ProbabilisticTensorDictModule)]
         if own and log_prob_keys(own[-1])[1] != composite_lp_aggregate():
             return log_prob_keys(own[-1])
-        return getattr(module, "log_prob_keys", []), composite_lp_aggregate()
+        return unravel_key_list(getattr(module, "log_prob_keys", [])), composite_lp_aggregate()
     aggregated = module._composite_lp_aggreate_at_init
-    return [module._log_prob_key] if aggregated else module._log_prob_keys, aggregated
+    return unravel_key_list([module._log_prob_key] if aggregated else module._log_prob_keys), aggregated
 
 
 def uncompiled(module: Any) -> Any:

@@ -7,15 +7,16 @@ from torch.nn.functional import hardtanh
 from objectives._utils.checks import Scalar
 
 MAX_LOG_RATIO = 20.0
+_WIDE = (torch.float32, torch.float64)
 
 
 def widen(x: Tensor) -> Tensor:
     """`x` in float32, or as it is when that is float64."""
-    return x if x.dtype is torch.float32 or x.dtype is torch.float64 else x.float()
+    return x if x.dtype in _WIDE else x.float()
 
 
 def constant(x: Tensor) -> Tensor:
-    return widen(x.detach() if x.requires_grad else x)
+    return x if x.dtype in _WIDE and not x.requires_grad else widen(x.detach())
 
 
 def clamp_log_ratio(log_ratio: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.checks import check_count, check_type, describe
+from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, missing, ragged, show
 from objectives._utils.numerics import constant, same_but_for_ones
 from objectives.batch.advice import advice_for
@@ -42,7 +43,7 @@ class BatchView:
     def tensor(self, key: Key, advice: str = "") -> Tensor:
         """The entry as it is stored, of any shape."""
         for place in self.layout.places(key):
-            entry = self.batch.get(place, None)
+            entry = lookup(self.batch, place)
             if isinstance(entry, Tensor):
                 if entry.is_nested:
                     raise ragged(place)
@@ -77,7 +78,7 @@ class BatchView:
         if entry.shape == self.shape:
             return entry
         if same_but_for_ones(entry.shape, self.shape):
-            return entry.reshape(self.shape)
+            return entry.squeeze(-1) if entry.ndim == len(self.shape) + 1 else entry.reshape(self.shape)
         if same_but_for_ones(entry.shape, self.batch.batch_size):
             return entry.reshape(*self.batch.batch_size, 1)
         raise self._wrong_shape(key, entry)

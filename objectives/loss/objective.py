@@ -171,10 +171,10 @@ class Objective(LossModule):
 
     def _decisions(self, view: BatchView, valid: Selection) -> Decisions:
         terms, scorer = self.terms.values(), scorer_for(self.actor_network, self.layout)
-        check_together(terms)  # a term's name or ratio may have changed
-        return Decisions(
-            view, valid, scorer, scorer.trunk, any(getattr(term, "on_policy", False) for term in terms)
-        )
+        on_policy = {getattr(term, "on_policy", None) for term in terms}
+        if {True, False} <= on_policy or len({term.name for term in terms}) < len(terms):
+            check_together(terms)  # they did fit when they were put in
+        return Decisions(view, valid, scorer, scorer.trunk, True in on_policy)
 
 
 def unwrap(loss: Any) -> Objective:

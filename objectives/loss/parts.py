@@ -68,7 +68,7 @@ class Terms(nn.ModuleDict):
         return held.term if isinstance(held, _Holder) else held
 
     def values(self) -> Any:
-        return [self[key] for key in children(self)]
+        return [held.term if type(held) is _Holder else held for held in children(self).values()]
 
     def items(self) -> Any:
-        return [(key, self[key]) for key in children(self)]
+        return list(zip(self, self.values(), strict=True))

@@ -68,4 +68,5 @@ class Reducer:
             shares = values.new_full(values.shape, self.scale * coef / self.count)
         if self.weight is not None:
             shares = (shares * self.weight).to(values.dtype)
-        return self.valid.blank(values).flatten().dot(shares.flatten())
+        values = self.valid.blank(values)
+        return values.dot(shares) if values.ndim == 1 else values.flatten().dot(shares.flatten())

@@ -7,7 +7,7 @@ from objectives._utils.numerics import add_up, widen
 from objectives.batch.advice import NO_ACTOR, NO_OLD_LOG_PROB
 from objectives.batch.layout import Layout
 from objectives.scoring.modules import read_by
-from objectives.scoring.scores import Ratio, Scores
+from objectives.scoring.scores import Ratio, ScoredHead
 from objectives.scoring.workspace import Workspace
 
 
@@ -24,15 +24,16 @@ class WrittenScorer:
     def in_keys(self) -> list[Key]:
         return read_by(self.stages) if self.stages else [self.layout.log_prob]
 
-    def score(self, space: Workspace, start: int = 0) -> Scores:
+    def score(self, space: Workspace, start: int = 0) -> "WrittenScores":
         for module in self.stages[start:]:
             space.run(module)
-        return _WrittenScores(self, space)
+        return WrittenScores(self, space)
 
 
-class _WrittenScores(Scores):
+class WrittenScores:
     def __init__(self, scorer: WrittenScorer, space: Workspace) -> None:
-        self.scorer, self.space, self.heads = scorer, space, []
+        self.scorer, self.space = scorer, space
+        self.heads: list[ScoredHead] = []
         self.log_prob = self._live(space.view.layout.log_prob)
 
     def old_log_prob(self) -> Tensor:

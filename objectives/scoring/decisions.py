@@ -1,20 +1,18 @@
 """What a term sees: the decisions of one batch, with everything excluded already blanked."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
 
-from objectives._utils.keys import Key, overlap
+from objectives._utils.keys import Key
 from objectives._utils.numerics import add_up, clamp_log_ratio, widen
 from objectives.batch.advice import NO_ACTOR
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.scoring.modules import keys_out, output_key, read_by, unchain
-from objectives.scoring.opaque import OpaqueDraw
-from objectives.scoring.scorers import Scorer
-from objectives.scoring.scores import Scores
+from objectives.scoring.modules import output_key, read_by, unchain
+from objectives.scoring.opaque import may_write
+from objectives.scoring.scorers import Scorer, Scores
 from objectives.scoring.workspace import Workspace
 
 
@@ -34,7 +32,7 @@ class Decisions:
         self.layout = view.layout
         self.view, self.valid, self._scorer, self._trunk = view, valid, scorer, trunk
         self._on_policy = on_policy
-        self._spaces = [Workspace(view, valid)]  # before the trunk, and after each of its modules
+        self._spaces: list[Workspace] = []  # after each of the trunk's modules
         self._scored: Scores | None = None
         self._known: dict[str, Tensor] = {}
         self._runs: list[tuple[nn.Module, Workspace]] = []
@@ -49,7 +47,7 @@ class Decisions:
     @property
     def has_old_log_prob(self) -> bool:
         """Whether there is an old log-prob to compare with."""
-        return self._on_policy or any(self.view.find(key) is not None for key in self._scorer.old_keys)
+        return self._on_policy or any(map(self.view.find, self._scorer.old_keys))
 
     @property
     def log_prob(self) -> Tensor:
@@ -132,28 +130,26 @@ class Decisions:
 
     def _after(self, count: int) -> Workspace:
         """A copy of the batch after the trunk's first modules."""
-        for module in self._trunk[len(self._spaces) - 1 : count]:
-            self._spaces.append(self._spaces[-1].fork())
-            self._spaces[-1].run(module)
-        return self._spaces[count].fork()
+        while len(self._spaces) < count:
+            space = self._after(len(self._spaces))
+            space.run(self._trunk[len(self._spaces)])
+            self._spaces.append(space)
+        return self._spaces[count - 1].fork() if count else Workspace(self.view, self.valid)
 
     def _run(self, network: nn.Module) -> Workspace:
         """Run a network on top of the actor, once, and without the modules that both begin with."""
         for known, space in self._runs:
             if known is network:
                 return space
-        modules = unchain(network)
-        shared = len(
-            list(takewhile(lambda pair: pair[0] is pair[1], zip(modules, self._trunk, strict=False)))
-        )
-        space, later = self._after(shared), self._scorer.stages[shared:]
-        written = [key for stage in later for key in keys_out(stage)]
-        unknown = any(isinstance(stage, OpaqueDraw) for stage in later)
-        for key in read_by(modules[shared:], space.outputs):
-            if unknown or any(overlap(key, name) for name in written):
+        modules, shared = unchain(network), 0
+        while shared < min(len(modules), len(self._trunk)) and modules[shared] is self._trunk[shared]:
+            shared += 1
+        space, rest = self._after(shared), modules[shared:]
+        for key in read_by(rest, space.outputs):
+            if self._scored is not None or may_write(self._scorer.stages[shared:], key):
                 for name, entry in self.scores.space.leaves(key).items():
                     space.set(name, entry)
-        for module in modules[shared:]:
+        for module in rest:
             space.run(module)
         self._runs.append((network, space))
         return space

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from objectives._utils.keys import Key, missing, path
-from objectives.scoring.heads import Head, closed_form
+from objectives._utils.keys import Key, missing
+from objectives.scoring.heads import Head, TanhNormalHead, closed_form
 from objectives.scoring.workspace import Workspace
 
 Prepare = Callable[[Tensor], Tensor]
@@ -59,10 +59,14 @@ class KnownDraw(Draw):
     argument_names: dict[Key, str]
 
     def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
-        arguments = {
-            self.argument_names.get(key) or path(key)[-1]: prepare(entry)
-            for key, entry in self.parameters(space).items()
-        }
+        # What the networks wrote is enough for most closed forms. Only a mask or bounds may be stored apart.
+        arguments = self._arguments(space.written_under(self.parameter_keys), prepare)
         form = closed_form(self.distribution_class, arguments, self.options)
+        if form is None or form is TanhNormalHead or len(arguments) < len(self.parameter_keys):
+            arguments = self._arguments(self.parameters(space), prepare)
+            form = closed_form(self.distribution_class, arguments, self.options)
         made = (form or self.distribution_class)(**arguments, **self.options)
         return dict.fromkeys(self.log_prob_keys, made if form else Head(made))
+
+    def _arguments(self, entries: dict[Key, Any], prepare: Prepare) -> dict[str, Tensor]:
+        return {self.argument_names.get(key) or key[-1]: prepare(entry) for key, entry in entries.items()}

@@ -17,12 +17,14 @@ from objectives._utils.internals import children, is_hooked, takes_keywords
 from objectives._utils.keys import Key, join, show, show_all
 from objectives.batch.view import BatchView
 
-_PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
+PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
 
 def keys_in(module: Any) -> list[Key]:
     """What the module reads. A sequence's own list is from the time when it was built."""
+    if type(module) in PLAIN_MODULES:
+        return module.in_keys
     if _is_chain(module):
         return read_by(chained(module))
     return list(getattr(_unwrapped(module), "in_keys", ()))
@@ -80,7 +82,7 @@ def chained(sequence: TensorDictSequential) -> list[nn.Module]:
 
 def is_plain(module: Any) -> bool:
     """Whether calling the module does no more than to call its network on its `in_keys`."""
-    if type(module) not in _PLAIN_MODULES or is_hooked(module):
+    if type(module) not in PLAIN_MODULES or is_hooked(module):
         return False
     return not (module.method or module.method_kwargs or takes_keywords(module)) and module.inplace is True
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensordict.nn import CompositeDistribution
 
-from objectives._utils.keys import Key, leaf_keys, show_all
+from objectives._utils.keys import Key, leaf_keys, overlap, show_all
 from objectives.scoring.draws import Draw, Prepare
 from objectives.scoring.heads import Head
 from objectives.scoring.workspace import Workspace
@@ -37,3 +37,9 @@ class OpaqueDraw(Draw):
                 f"{show_all(self.log_prob_keys)}. Name them all: loss.set_keys(action=[...])."
             )
         return {key: Head(parts[key]) for key in self.log_prob_keys}
+
+
+def may_write(stages: list[Any], key: Key) -> bool:
+    """Whether an actor's stages may write `key`. A `get_dist` of its own may write anything."""
+    written = [name for stage in stages for name in keys_out(stage)]
+    return OpaqueDraw in map(type, stages) or any(overlap(key, name) for name in written)

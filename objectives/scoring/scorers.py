@@ -4,14 +4,14 @@ from torch import nn
 
 from objectives._utils.keys import show, show_all, with_suffix
 from objectives.batch.layout import Layout
-from objectives.scoring.as_written import WrittenScorer
-from objectives.scoring.by_head import HeadScorer
-from objectives.scoring.draws import Draw
+from objectives.scoring.as_written import WrittenScorer, WrittenScores
+from objectives.scoring.by_head import HeadScorer, HeadScores
 from objectives.scoring.modules import check_module, keys_in, keys_out, unchain
 from objectives.scoring.opaque import OpaqueDraw
-from objectives.scoring.stages import stages_of
+from objectives.scoring.stages import has_draw, stages_of
 
 Scorer = WrittenScorer | HeadScorer
+Scores = WrittenScores | HeadScores
 
 
 def scorer_for(actor: nn.Module | None, layout: Layout) -> Scorer:
@@ -21,7 +21,7 @@ def scorer_for(actor: nn.Module | None, layout: Layout) -> Scorer:
     actions = layout.action_keys()
     if actions is not None and isinstance(actor, nn.Module):
         stages = stages_of(actor)
-        if any(isinstance(stage, Draw) for stage in stages):
+        if has_draw(stages):
             return HeadScorer(actor, stages, layout)
     if any(place in keys_out(part) for part in unchain(actor) for place in layout.places(layout.log_prob)):
         return WrittenScorer(unchain(actor), layout)

@@ -8,6 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from objectives._utils.checks import check_type
+from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, missing, path, show_all
 from objectives._utils.numerics import align, widen
 from objectives.batch.selection import Selection
@@ -35,19 +36,27 @@ class Workspace:
 
     def fork(self) -> "Workspace":
         other = Workspace(self.view, self.valid, self._below)
-        other._written, other.outputs, other._safe = dict(self._written), list(self.outputs), list(self._safe)
+        other._written, other.outputs, other._safe = {**self._written}, [*self.outputs], [*self._safe]
         return other
 
     def get(self, key: Key) -> Any:
-        return self._written[key] if key in self._written else self._below.get(key, None)
+        return self._written[key] if key in self._written else lookup(self._below, key)
 
     def set(self, key: Key, entry: Any) -> None:
         self._written[key] = entry
 
+    def written_under(self, keys: list[Key]) -> dict[Key, Any]:
+        """What plain modules have written at `keys`, or directly under one."""
+        return {
+            key: entry
+            for key, entry in self._written.items()
+            if key in keys or (type(key) is tuple and key[:-1] in keys)
+        }
+
     def leaves(self, key: Key) -> dict[Key, Any]:
         """The entry at `key`, or all that are nested under it."""
         entry, prefix = self.get(key), path(key)
-        if entry is not None and not isinstance(entry, TensorDictBase):
+        if isinstance(entry, Tensor) or not (entry is None or isinstance(entry, TensorDictBase)):
             return {key: entry}
         found = {} if entry is None else {prefix + path(name): leaf for name, leaf in entry.items(True, True)}
         return found | {name: leaf for name, leaf in self._written.items() if name[: len(prefix)] == prefix}

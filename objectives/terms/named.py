@@ -35,4 +35,5 @@ class NamedTerm(Choices, nn.Module):
         return metric if self.name == type(self).name else f"{self.name}_{metric}"
 
     def _labelled(self, metrics: dict[str, Metric]) -> dict[str, Metric]:
-        return {self._label(name): metric for name, metric in metrics.items()}
+        own = self.name == type(self).name
+        return metrics if own else {self._label(name): metric for name, metric in metrics.items()}

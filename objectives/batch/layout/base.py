@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, as_key, under_next
 
 Keys = Key | list[Key]
@@ -116,7 +117,7 @@ class Layout:
     def find(self, batch: TensorDictBase, key: Key) -> Key | None:
         """Where the entry is in `batch`, or `None`."""
         for place in self.places(key):
-            if batch.get(place, None) is not None:
+            if lookup(batch, place) is not None:
                 return place
         return None
 

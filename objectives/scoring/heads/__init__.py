@@ -18,24 +18,22 @@ from objectives.scoring.heads.normal import IndependentNormalHead, NormalHead
 from objectives.scoring.heads.tanh import TanhNormalHead
 
 # distribution class: (closed form, the tensors that it needs, the options that it understands)
-_CLOSED_FORMS: dict[Any, tuple[Callable[..., Head], tuple[str, ...], tuple[str, ...]]] = {
-    D.Categorical: (CategoricalHead, ("logits",), ()),
-    rl.MaskedCategorical: (CategoricalHead, ("logits", "mask"), ()),
-    D.OneHotCategorical: (OneHotHead, ("logits",), ()),
-    rl.OneHotCategorical: (OneHotHead, ("logits",), ()),
-    rl.MaskedOneHotCategorical: (OneHotHead, ("logits", "mask"), ()),
-    D.Normal: (NormalHead, ("loc", "scale"), ()),
-    rl.IndependentNormal: (IndependentNormalHead, ("loc", "scale"), ()),
-    rl.TanhNormal: (TanhNormalHead, ("loc", "scale"), ("low", "high")),
+_CLOSED_FORMS: dict[Any, tuple[Callable[..., Head], set[str], set[str]]] = {
+    D.Categorical: (CategoricalHead, {"logits"}, set()),
+    rl.MaskedCategorical: (CategoricalHead, {"logits", "mask"}, set()),
+    D.OneHotCategorical: (OneHotHead, {"logits"}, set()),
+    rl.OneHotCategorical: (OneHotHead, {"logits"}, set()),
+    rl.MaskedOneHotCategorical: (OneHotHead, {"logits", "mask"}, set()),
+    D.Normal: (NormalHead, {"loc", "scale"}, set()),
+    rl.IndependentNormal: (IndependentNormalHead, {"loc", "scale"}, set()),
+    rl.TanhNormal: (TanhNormalHead, {"loc", "scale"}, {"low", "high"}),
 }
 
 
 def closed_form(distribution_class: Any, tensors: Iterable[str], options: Iterable[str]) -> Any:
     """The `Head` for exactly this class and these arguments, or `None`: a subclass may mean another thing."""
-    if not isinstance(distribution_class, type) or distribution_class not in _CLOSED_FORMS:
-        return None
-    form, needed, known = _CLOSED_FORMS[distribution_class]
-    return form if set(tensors) == set(needed) and set(options) <= set(known) else None
+    known = isinstance(distribution_class, type) and _CLOSED_FORMS.get(distribution_class)
+    return known[0] if known and known[1] == {*tensors} and known[2].issuperset(options) else None
 
 
 __getattr__ = functools.partial(moved, __name__)

@@ -29,7 +29,7 @@ class TanhNormalHead(IndependentNormalHead):
         # A fixed grid in place of random draws, so that padding and splits cannot change the estimate.
         z = torch.linspace(-6, 6, 41, dtype=self.loc.dtype, device=self.loc.device)
         slopes = _log_tanh_slope(self.loc.unsqueeze(-1) + self.scale.unsqueeze(-1) * z)
-        return super().entropy() + (slopes * (-0.5 * z * z).softmax(0)).sum(-1) + self.log_radius
+        return super().entropy() + ((slopes * (-0.5 * z * z).softmax(0)).sum(-1) + self.log_radius).sum(-1)
 
 
 def _log_tanh_slope(x: Tensor) -> Tensor:
