@@ -10,7 +10,7 @@ nav:
   - index.md
   - Losses: [concepts.md, objectives.md, advantages.md, laws.md, audit.md, splits.md, language-models.md]
   - Training: [command.md, grpo-command.md, environments.md, scaling.md]
-  - Other libraries: [torchrl.md, migrating.md]
+  - Other libraries: [torchrl.md, trl.md, migrating.md]
   - Measurements: [performance.md, results.md]
   - api.md
 plugins:

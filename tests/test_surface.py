@@ -13,7 +13,7 @@ from tests.actors import build_tokens
 
 PINNED = Path(__file__).parent / "data" / "surface.txt"
 MODULES = ["objectives", "objectives.lm", "objectives.testing", "objectives.compat", "objectives.recipes.ppo"]
-MODULES += ["objectives.recipes.grpo", "objectives_envs", "objectives_envs.text"]
+MODULES += ["objectives.recipes.grpo", "objectives_envs", "objectives_envs.text", "objectives.compat.trl"]
 
 
 def shown(default):

@@ -1,0 +1,103 @@
+"""The settings that act inside TRL's loss, none of which may be lost with it."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from objectives._utils.checks import check_type
+from objectives.batch.layout import Tokens
+from objectives.loss.objective import Objective
+from objectives.terms import EntropyTerm, KLTerm, PolicyTerm
+from objectives.terms.correction import Correction
+from objectives.terms.off_policy import OffPolicyMask
+
+# These say what the loss is, and so does the objective.
+_REPLACED = (
+    *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "use_bias_correction_kl"),
+    *("sapo_temperature_pos", "sapo_temperature_neg"),
+    *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
+)
+
+
+def check_objective(objective: Objective) -> None:
+    check_type("objective", objective, Objective, "an Objective, such as dapo(None)")
+    check_type("The objective's layout", objective.layout, Tokens, "Tokens()")
+    if objective.actor_network is not None:
+        raise ValueError("The objective has an actor, but TRL runs the model. Give None, as in dapo(None).")
+    for name, weight in objective.named_parameters():
+        if weight.requires_grad:
+            raise ValueError(f'The objective has the parameter "{name}", but TRL trains only its model.')
+
+
+def warn_of_replaced(settings: Any, defaults: Any) -> None:
+    changed = [name for name in _REPLACED if getattr(settings, name) != getattr(defaults, name)]
+    if changed:
+        warnings.warn(f"The objective takes the place of {', '.join(changed)} in args.", stacklevel=3)
+
+
+def check_settings(settings: Any, objective: Objective, *, values: bool) -> None:
+    """Refuse what the objective lacks a part for; with `values`, also a part with other numbers.
+
+    `settings` is TRL's configuration or its trainer, which has a copy of each.
+    """
+    problems = [
+        *_unsupported(settings),
+        *_missing_terms(settings, objective, values),
+        *_missing_corrections(settings, objective, values),
+    ]
+    if problems:
+        raise ValueError(" ".join(problems))
+
+
+def _unsupported(settings: Any) -> Iterator[str]:
+    if settings.top_entropy_quantile < 1:
+        yield "top_entropy_quantile is not supported, since it depends on the micro-batch. Leave it at 1."
+    if settings.use_adaptive_entropy:
+        yield "use_adaptive_entropy is not supported. Change an EntropyTerm's coef in a callback instead."
+
+
+def _missing_terms(settings: Any, objective: Objective, values: bool) -> Iterator[str]:
+    terms, beta, bonus = objective.terms.values(), settings.beta, settings.entropy_coef
+    penalties = [term.kl.coef for term in terms if isinstance(term, KLTerm) and term.against == "reference"]
+    bonuses = [term.coef for term in terms if isinstance(term, EntropyTerm)]
+    reads_reference = objective.layout.ref_log_prob in objective.in_keys
+    if reads_reference and not beta:
+        yield "The objective needs a reference model, and TRL has none at beta=0. Set beta to the KL's coef."
+    if beta and (not reads_reference or (values and penalties and not _among(beta, penalties))):
+        yield f"beta={beta} would be lost. Give the objective kl=KL({beta}), or change beta."
+    if bonus and (not bonuses or (values and not _among(bonus, bonuses))):
+        yield f"entropy_coef={bonus} would be lost. Give the objective EntropyTerm({bonus}), or set it to 0."
+
+
+def _missing_corrections(settings: Any, objective: Objective, values: bool) -> Iterator[str]:
+    policies = [term.corrections for term in objective.terms.values() if isinstance(term, PolicyTerm)]
+    for name, off, wanted in _corrections(settings):
+        if not policies or not all(
+            wanted in parts if values else type(wanted) in map(type, parts) for parts in policies
+        ):
+            yield f"{name} would be lost. Give the objective correction={wanted}, or set {name}={off}."
+
+
+def _corrections(settings: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each setting that is on, the value that turns it off, and the correction that does the same."""
+    if settings.use_vllm and settings.vllm_importance_sampling_correction:
+        level, mode = settings.vllm_importance_sampling_mode.split("_")
+        same = Correction(
+            level="action" if level == "token" else level,
+            mode=mode,
+            min_weight=settings.vllm_importance_sampling_clip_min,
+            max_weight=settings.vllm_importance_sampling_clip_max,
+        )
+        yield "vllm_importance_sampling_correction", False, same
+    if settings.off_policy_mask_threshold is not None:
+        against = "generation" if settings.use_vllm else "old"
+        yield (
+            "off_policy_mask_threshold",
+            None,
+            OffPolicyMask(settings.off_policy_mask_threshold, against=against),
+        )
+
+
+def _among(number: float, coefs: list[Any]) -> bool:
+    return any(math.isclose(number, coef, rel_tol=1e-6) for coef in coefs)

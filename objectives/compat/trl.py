@@ -1,0 +1,130 @@
+"""TRL's GRPO trainer with an `Objective` as its loss. No other file touches TRL's private names."""
+
+import inspect
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from objectives._utils.distributed import Group, sum_over
+from objectives._utils.extras import require
+from objectives.compat._trl_settings import check_objective, check_settings, warn_of_replaced
+from objectives.loss.objective import Objective
+from objectives.loss.reduction import Totals
+
+__all__ = ["GRPOTrainer"]
+
+trl = require("trl", "trl")
+
+_ROWS_KEPT = "share_of_rows_kept"
+
+
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
+    """TRL's trainer, which samples, rewards and scores as ever, with `objective` in place of its loss.
+
+    The objective's outputs are logged under their own names. A setting in `args` that adds to TRL's loss,
+    such as `beta` or the vLLM correction, is refused unless the objective has that part.
+
+    Args:
+        objective: A loss on `Tokens()` without an actor, such as `dapo(None)`. It stays an attribute, which
+            may be replaced. All other arguments are TRL's.
+
+    Examples:
+        >>> from objectives import gspo
+        >>> def train(model, reward, data):
+        ...     GRPOTrainer(model, reward, train_dataset=data, objective=gspo(None)).train()
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *more: Any,
+        objective: Objective,
+        **options: Any,
+    ) -> None:
+        check_objective(objective)
+        check_settings(args or trl.GRPOConfig, objective, values=True)  # the class holds the defaults
+        warn_of_replaced(args or trl.GRPOConfig, trl.GRPOConfig)
+        super().__init__(model, reward_funcs, args, *more, **options)
+        self.objective = objective.to(self.accelerator.device)
+        self._window: list[TensorDictBase] = []
+
+    def to_batch(self, inputs: dict[str, Any]) -> TensorDictBase:
+        """What TRL stored about some completions, under the objective's keys. Override it to add entries."""
+        layout, real = self.objective.layout, inputs["completion_mask"].bool()
+        old, sampled = inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps")
+        if old is not None and sampled is not None:  # vLLM gives NaN for a token that it could not score
+            sampled = torch.where(sampled.isnan(), old, sampled)
+        entries = {
+            layout.tokens: inputs["completion_ids"],
+            layout.attention_mask: real,
+            layout.token_mask: real & inputs.get("tool_mask", real).bool(),
+            layout.advantage: inputs["advantages"],
+            layout.old_log_prob: old,
+            layout.ref_log_prob: inputs.get("ref_per_token_logps"),
+            layout.generation_log_prob: sampled,
+        }
+        return TensorDict({k: v for k, v in entries.items() if k is not None and v is not None}, len(real))
+
+    def _generate_and_score_completions(self, *args: Any, **options: Any) -> dict[str, Any]:
+        """Take what the objective's filters drop out of the counts that TRL divides by."""
+        inputs = super()._generate_and_score_completions(*args, **options)
+        batch = self.to_batch(inputs)
+        kept = self.objective.count(batch, self._ranks())
+        answered = batch[self.objective.layout.token_mask].any(1)
+        rows, filled = sum_over(torch.stack([torch.ones_like(answered).sum(), answered.sum()]), self._ranks())
+        return inputs | {
+            "num_items_in_batch": kept.decisions,
+            _ROWS_KEPT: 1 - (filled - kept.sequences) / rows,
+        }
+
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        check_objective(self.objective)
+        check_settings(self, self.objective, values=False)  # a coefficient may be scheduled
+        log_prob, entropy, balance = self._score(model, inputs)
+        layout, batch = (
+            self.objective.layout,
+            self.to_batch({"old_per_token_logps": log_prob.detach()} | inputs),
+        )
+        batch.update({layout.log_prob: log_prob, layout.entropy: entropy})
+
+        training, ranks = self.model.training, self.accelerator.num_processes
+        parts = self.current_gradient_accumulation_steps if training else 1
+        share = parts / self.args.steps_per_generation if training else 1
+        rows = torch.as_tensor(inputs.get(_ROWS_KEPT, 1) * len(batch) * parts * ranks)
+        out = self.objective(batch, totals=Totals(inputs["num_items_in_batch"] * share, rows, ranks))
+        self._report(out, entropy[batch[layout.token_mask]], balance)
+        return out["total"] if balance is None else out["total"] + self.router_aux_loss_coef * balance / parts
+
+    def _score(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor | None]:
+        score = self._get_per_token_logps_and_entropies
+        return score(
+            model,
+            torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),
+            torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1),
+            inputs["completion_ids"].shape[1],
+            compute_entropy=True,
+            compute_aux_loss=self.aux_loss_enabled,
+            **{key: inputs[key] for key in inspect.signature(score).parameters if key in inputs},  # images
+        )
+
+    @torch.no_grad()
+    def _report(self, out: TensorDictBase, entropies: Tensor, balance: Tensor | None) -> None:
+        """Log the objective's outputs once per optimizer step, and the two that TRL's loss would log."""
+        found = {} if balance is None else {"aux_loss": self.accelerator.reduce(balance, "mean")}
+        if "entropy" not in out:
+            sums = torch.stack([entropies.sum(), torch.ones_like(entropies).sum()])
+            total, count = sum_over(sums, self._ranks())
+            found["entropy"] = total / count.clamp_min(1)
+        self._window.append(out.detach())
+        if self.accelerator.sync_gradients or not self.model.training:
+            found |= self.objective.merge(self._window, self._ranks()).exclude("total").to_dict()
+            self._window.clear()
+        for name, value in found.items():
+            self._metrics["train" if self.model.training else "eval"][name].append(value.item())
+
+    def _ranks(self) -> Group:
+        return torch.distributed.group.WORLD if self.accelerator.num_processes > 1 else None
