@@ -93,6 +93,7 @@ class GDPO(BatchModule):
     """Several rewards, each normalised within its group, then weighted, added and whitened over the samples.
 
     Adding them first would let the reward with the largest spread drown the others (Liu et al., 2026).
+    A reward that is NaN is missing: the sample is out of that one's statistics and gets 0 from it.
 
     Args:
         weights: `{reward key: weight}`; or a list of weights, one for each column of a `[B, K]` reward.
@@ -142,11 +143,13 @@ class GDPO(BatchModule):
 
     def _write(self, view: BatchView) -> None:
         rewards = self._columns(view) if self.keys is None else sample_rewards(view, self.keys)
-        groups = Groups(
-            view, rewards, self.keys or [self.layout.reward] * len(self.weights), self.process_group
-        )
-        apart = BASELINES[self.baseline](groups) / _divisor(groups, self.scale, self.eps)
-        total = (apart * apart.new_tensor(self.weights)).sum(1)
+        names = self.keys or [self.layout.reward] * len(self.weights)
+        groups = Groups(view, rewards, names, self.process_group, gaps=True)
+        total = groups.rewards.new_zeros(len(groups.rewards))
+        for column, (weight, known) in enumerate(zip(self.weights, ~groups.rewards.isnan().T, strict=True)):
+            some = groups.among(known, column)
+            apart = BASELINES[self.baseline](some) / _divisor(some, self.scale, self.eps)
+            total[known] += weight * apart[:, 0]
         view.write(
             self.layout.advantage, groups.local(whiten(total, Selection(None, total.shape), (0,), None))
         )

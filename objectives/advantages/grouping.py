@@ -1,5 +1,6 @@
 """The samples of a batch, or of all ranks' batches, sorted into groups."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,8 @@ import torch
 from torch import Tensor
 
 from objectives._utils.distributed import Group, list_over, rank
-from objectives._utils.keys import Key, missing, show
-from objectives._utils.numerics import same_but_for_ones
-from objectives.batch.advice import advice_for
+from objectives._utils.keys import Key, show
+from objectives.advantages.ids import group_ids
 from objectives.batch.view import BatchView
 
 
@@ -17,11 +17,13 @@ class Groups:
     """The rewards of all unmasked samples, flat, with each one's group. All ranks hold the same.
 
     Attributes:
-        rewards: `[samples, columns]`, a column for each kind of reward.
+        rewards: `[samples, columns]`, a column for each kind of reward. With `gaps`, NaN where one lacks.
         lengths: `[samples, 1]`, how many decisions each has.
     """
 
-    def __init__(self, view: BatchView, rewards: Tensor, names: Sequence[Key], group: Group) -> None:
+    def __init__(
+        self, view: BatchView, rewards: Tensor, names: Sequence[Key], group: Group, gaps: bool = False
+    ) -> None:
         device = rewards.device
         self._shape = view.batch.shape
         self._real = view.real().of_sequences().dense(device).reshape(-1)
@@ -29,16 +31,23 @@ class Groups:
         lengths = (decisions.sum(-1) if view.has_sequences else decisions).reshape(-1, 1).to(rewards.dtype)
         rows = self._real.nonzero().squeeze(-1)
         table = torch.cat([lengths, rewards.reshape(len(lengths), len(names))], 1)[rows]
-        mine = (table if group is None else table.cpu(), _ids(view, rows), rows.tolist())
+        mine = (table if group is None else table.cpu(), group_ids(view, rows), rows.tolist())
         tables, ids, places = zip(*list_over(mine, group), strict=True)
         # Checked after the exchange, so that every rank raises and none is left waiting.
         for other, (table, place) in enumerate(zip(tables, places, strict=True)):
-            _check_finite(table[:, 1:], names, place, "" if group is None else f" of rank {other}")
+            _check_finite(table[:, 1:], names, place, "" if group is None else f" of rank {other}", gaps)
         table = torch.cat(tables).to(device)
         self.lengths, self.rewards = table[:, :1], table[:, 1:]
         self._index = numbered(ids).to(device)
         start = sum(len(place) for place in places[: rank(group)])
         self._mine = slice(start, start + len(rows))
+
+    def among(self, rows: Tensor, column: int) -> "Groups":
+        """One kind of reward, as if there were only these samples. It has no `local`."""
+        some = copy.copy(self)
+        some.rewards, some.lengths = self.rewards[rows, column, None], self.lengths[rows]
+        some._index = self._index[rows].unique(return_inverse=True)[1]
+        return some
 
     def sum(self, x: Tensor) -> Tensor:
         """For each sample, the sum of `x` over its group."""
@@ -99,29 +108,19 @@ def check_rewards(view: BatchView, rewards: Tensor, names: Sequence[Key]) -> Non
     _check_finite(torch.where(real, rewards, 0), names, range(len(rewards)), "")
 
 
-def _check_finite(rewards: Tensor, names: Sequence[Key], rows: Sequence[int], where: str) -> None:
-    for row, column in (~rewards.isfinite()).nonzero()[:1].tolist():
+def unusable(rewards: Tensor) -> Tensor:
+    """Which of `[samples, columns]` are infinite, or NaN in a sample that has no other reward."""
+    return rewards.isinf() | rewards.isnan().all(1, keepdim=True)
+
+
+def _check_finite(
+    rewards: Tensor, names: Sequence[Key], rows: Sequence[int], where: str, gaps: bool = False
+) -> None:
+    for row, column in (unusable(rewards) if gaps else ~rewards.isfinite()).nonzero()[:1].tolist():
         raise ValueError(
             f"{show(names[column])} is {rewards[row, column].item()} in row {rows[row]}{where}. If it could "
             "not be computed, set the row's mask to false, which also keeps it out of its group's baseline."
         )
-
-
-def _ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
-    key = view.layout.group_id
-    place = view.find(key)
-    if place is None:
-        raise missing([key], view.batch, advice_for(key, view.batch, view.layout))
-    ids = view.batch.get(place)
-    if not isinstance(ids, Tensor):  # such as the prompts themselves
-        labels = view.batch.select(place).reshape(-1).get(place).tolist()
-        return [labels[row] for row in rows.tolist()]
-    if not same_but_for_ones(ids.shape, view.batch.shape):
-        raise ValueError(
-            f"{show(place)} has shape {list(ids.shape)}, but must hold one id per sample, "
-            f"{list(view.batch.shape)}."
-        )
-    return ids.reshape(-1)[rows].cpu()
 
 
 def numbered(ids: Sequence[Any]) -> Tensor:

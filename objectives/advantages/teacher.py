@@ -33,6 +33,8 @@ class TeacherAdvantage(BatchModule):
         tensor([[ 0.0000,  0.5000, -2.0000]])
     """
 
+    _takes_packed_rows = True
+
     def __init__(
         self, *, teacher: Key = "teacher_log_prob", clamp: Scalar | None = None, layout: Layout = Tokens()
     ) -> None:

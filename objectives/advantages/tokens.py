@@ -66,7 +66,7 @@ class _TokenReturns(BatchModule):
         keys = [self.layout.reward]
         check_rewards(view, sample_rewards(view, keys), keys)
         reward = view.number(self.layout.reward)
-        return valid.blank(reward) if reward.shape == view.shape else on_last_token(reward, valid)
+        return view.credited(reward) if reward.shape == view.shape else on_last_token(reward, valid)
 
     def _penalty(self, view: BatchView, valid: Selection) -> Tensor | float:
         if self.kl is None:
@@ -78,7 +78,8 @@ class _TokenReturns(BatchModule):
 class TokenGAE(_TokenReturns):
     """GAE along each answer, which ends at its last chosen token. Writes `advantage` and `value_target`.
 
-    The reward is one per token, or one per answer, which goes to its last chosen token.
+    The reward is one per token, or one per answer, which goes to its last chosen token. A reward on a tool's
+    output goes to the last chosen token before it.
 
     Args:
         critic: Writes `state_value`: at position `t`, the value before `tokens[:, t]` is chosen. With

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from objectives._utils.keys import Key, join, path, show
-from objectives.advantages.grouping import Groups, sample_rewards
+from objectives.advantages.grouping import Groups, sample_rewards, unusable
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
 from objectives.batch.packing import unpacked
+from objectives.batch.view import BatchView
 from objectives.scoring.by_head import HeadScorer
 from objectives.scoring.workspace import Workspace
 
@@ -60,6 +61,8 @@ def non_finite(probe: Probe) -> Iterator[Finding]:
             continue
         # In logits, -inf is the way to forbid an action.
         bad = ~(entry.isfinite() | (entry == -torch.inf) if "logits" in path(key)[-1] else entry.isfinite())
+        if key == probe.layout.reward and _has_columns(probe, key, entry):  # GDPO does without some of them
+            bad = unusable(entry.flatten(1)).reshape(entry.shape)
         bad = bad & space.mask_for(key, entry, active.get(key, probe.valid))
         if bad.any():
             yield Finding(
@@ -68,6 +71,13 @@ def non_finite(probe: Probe) -> Iterator[Finding]:
                 f"{entry[bad][0].item()} at {bad.nonzero()[0].tolist()}. They come from whatever wrote that "
                 "entry. Mend it there or, if these samples are padding, set their mask to false.",
             )
+
+
+def _has_columns(probe: Probe, key: Key, reward: Tensor) -> bool:
+    layout = probe.layout
+    return reward.ndim > 1 and not (
+        layout.per_agent or layout.is_per_decision(key, reward.shape, probe.view.shape)
+    )
 
 
 def episode_ends(probe: Probe) -> Iterator[Finding]:
@@ -129,7 +139,7 @@ def _groups(probe: Probe) -> Groups | None:
     if probe.view.find(probe.layout.group_id) is None or probe.stored(keys[0]) is None:
         return None
     try:
-        view = unpacked(probe.view, "Groups")
+        view = unpacked(BatchView(probe.batch.copy(), probe.layout), "Groups")  # it may store the ids anew
         return Groups(view, sample_rewards(view, keys), keys, None)
     except ValueError:  # packed rows, several rewards, or a non-finite one, which has a check of its own
         return None
@@ -158,11 +168,12 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
     reward = probe.stored(layout.reward)
     if reward is not None and reward.shape[:2] == view.shape and view.shape[1] > 1:
         paid = (reward.reshape(*view.shape, -1).nan_to_num() != 0).any(-1) & real
-        lost = paid.any(1) & chosen.any(1) & ~(paid & chosen).any(1)
+        lost = paid.any(1) & chosen.any(1) & ~(paid & view.rewarded(paid.device)).any(1)
         if lost.any():
             yield Finding(
                 "lost_reward",
                 f"In {int(lost.sum())} rows (first {int(lost.nonzero()[0])}), "
-                f"{show(layout.reward)} lies only on tokens that the policy did not choose, where it is "
-                "ignored. Store one reward per row, or put it on the last chosen token.",
+                f"{show(layout.reward)} lies only on the prompt or on padding, where it is ignored. Without "
+                "an attention mask, all that follows the last chosen token is padding. "
+                "Store one reward per row, or put it on the last chosen token.",
             )

@@ -44,6 +44,10 @@ class PackedSelection(Selection):
         x = self.blank(x.long() if x.dtype is torch.bool else x)
         return torch.zeros_like(x).scatter_add(1, self.index, x).gather(1, self.index)
 
+    def latest(self, device: torch.device) -> Tensor:
+        column = super().latest(device)
+        return torch.where(self.index.gather(1, column.clamp_min(0)) == self.index, column, -1)
+
     def is_repeated(self, x: Tensor) -> Tensor:
         """Where `x` is the same at all selected tokens of the sequence, as an entry per sample is."""
         columns = torch.arange(self.shape[1], device=self.index.device).expand(self.shape)

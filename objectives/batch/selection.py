@@ -82,6 +82,11 @@ class Selection:
     def sequence_sum(self, x: Tensor) -> Tensor:
         return self.blank(x).sum(-1, keepdim=True) if self.sequences else self.blank(x)
 
+    def latest(self, device: torch.device) -> Tensor:
+        """At each position, the column of its sequence's last decision so far, or -1 before the first."""
+        columns = torch.arange(self.shape[-1], device=device)
+        return torch.where(self.dense(device), columns, -1).cummax(-1).values
+
     def is_repeated(self, x: Tensor) -> Tensor | None:
         """Where `x` is an entry per sample that packing has repeated. `None` if no row is packed."""
         return None

@@ -44,6 +44,8 @@ def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float 
         entry, fill = batch.get(key), inputs if subject.is_input(key) else value
         if isinstance(entry, Tensor) and entry.is_floating_point() and fill is not None and key not in flags:
             used = valid if entry.shape[: valid.ndim] == valid.shape else valid.any(-1)
+            if key == view.find(subject.layout.reward) and view.has_sequences and used is valid:
+                used = view.rewarded(valid.device)
             out.set(key, entry.masked_fill(~align(used, entry), fill))
     return out
 

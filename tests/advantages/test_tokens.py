@@ -11,7 +11,7 @@ from tests.tools import batch_of, close, f64, same
 @pytest.mark.parametrize("hole", [7.0, math.nan])
 @pytest.mark.parametrize("per_token", [True, False])
 def test_tool_output_is_skipped_and_the_reward_goes_to_the_last_chosen_token(hole, per_token):  # F10
-    reward = f64([[0, 0, hole, hole, 1, hole]] if per_token else [1])
+    reward = f64([[0, 0, 0, math.nan, 1, hole]] if per_token else [1])
     batch = batch_of(
         token_mask=[[1, 1, 0, 0, 1, 0]],
         state_value=[[0.2, 0.4, hole, hole, 0.6, hole]],
@@ -23,7 +23,7 @@ def test_tool_output_is_skipped_and_the_reward_goes_to_the_last_chosen_token(hol
 
 
 def test_reinforce_plus_plus_discounts_rewards_per_token_and_a_baseline_at_the_end():
-    rewards = f64([[1, 9, 2, 4], [0, 1, 9, 9]])
+    rewards = f64([[0.5, 0.5, 2, 4], [0, 1, 9, 9]])
     batch = batch_of(
         token_mask=[[1, 0, 1, 1], [1, 1, 0, 0]], group_id=torch.zeros(2), next={"reward": rewards}
     )

@@ -1,0 +1,61 @@
+"""Reading `group_id`, which may hold numbers or text."""
+
+from collections.abc import Hashable
+from numbers import Number
+from typing import Any
+
+from tensordict import NonTensorData, NonTensorStack
+from torch import Tensor
+
+from objectives._utils.checks import describe
+from objectives._utils.keys import Key, missing, show
+from objectives._utils.numerics import same_but_for_ones
+from objectives.batch.advice import advice_for
+from objectives.batch.view import BatchView
+
+
+def group_ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
+    """The ids of these samples of the flattened batch, on the host."""
+    key = view.layout.group_id
+    place = view.find(key)
+    if place is None:
+        raise missing([key], view.batch, advice_for(key, view.batch, view.layout))
+    ids = view.batch.get(place)
+    if not isinstance(ids, Tensor):  # such as the prompts themselves
+        labels = _labels(view, place)
+        return [_checked(place, labels[row]) for row in rows.tolist()]
+    if not same_but_for_ones(ids.shape, view.batch.shape):
+        raise ValueError(
+            f"{show(place)} has shape {list(ids.shape)}, but must hold one id per sample, "
+            f"{list(view.batch.shape)}."
+        )
+    return ids.reshape(-1)[rows].cpu()
+
+
+def _labels(view: BatchView, place: Key) -> list[Any]:
+    """A TensorDict holds a NumPy array of text as one value, which it does not index with the rows."""
+    batch, entry = view.batch, view.batch.get(place)
+    whole = entry.data if isinstance(entry, NonTensorData) else None
+    whole = whole.reshape(-1).tolist() if hasattr(whole, "reshape") else whole
+    if not isinstance(whole, list | tuple) or not all(isinstance(x, str | bytes | Number) for x in whole):
+        return batch.select(place).reshape(-1).get(place).tolist()
+    if len(whole) != batch.numel():
+        raise _not_per_row(place, f"{len(whole)} ids for {batch.numel()} samples")
+    if "index" in batch.keys():  # noqa: SIM118  (a replay buffer has drawn these rows)
+        raise _not_per_row(place, 'one array for all rows, though by "index" a buffer may have drawn them')
+    if len(whole) and batch.ndim == 1 and not batch.is_locked:  # from now on they move with their rows
+        batch.set(place, NonTensorStack(*whole))
+    return list(whole)
+
+
+def _checked(place: Key, label: Any) -> Any:
+    if not isinstance(label, Hashable):
+        raise _not_per_row(place, f"{describe(label)} for one sample")
+    return label
+
+
+def _not_per_row(place: Key, found: str) -> ValueError:
+    return ValueError(
+        f"{show(place)} holds {found}. Store one number or text for each row before the batch is cut, "
+        f"shuffled or put into a buffer: batch[{show(place)}] = [str(each) for each in ids]."
+    )
