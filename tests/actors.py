@@ -210,13 +210,16 @@ class TokenModel(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(9, WIDTH), nn.Linear(WIDTH, outputs)
 
-    def forward(self, tokens, attention_mask, position_ids=None):
+    def outputs(self, tokens, attention_mask, position_ids):
         seen = self.embedding(tokens) * attention_mask.unsqueeze(-1)
         earlier = torch.ones(tokens.shape[1], tokens.shape[1], device=tokens.device).tril(-1)
         if position_ids is not None:
             sequence = ((position_ids == 0) & attention_mask.bool()).cumsum(1)
             earlier = earlier * (sequence[:, :, None] == sequence[:, None, :])
-        out = self.head((earlier.to(seen.dtype) @ seen).tanh())
+        return self.head((earlier.to(seen.dtype) @ seen).tanh())
+
+    def forward(self, tokens, attention_mask, position_ids=None):
+        out = self.outputs(tokens, attention_mask, position_ids)
         if out.shape[-1] == 1:
             return out.squeeze(-1)
         return D.Categorical(logits=out).log_prob(tokens), D.Categorical(logits=out).entropy()
@@ -253,3 +256,18 @@ def build_tokens(drift=0.3, rows=9, width=8, dtype=torch.float64):
         }
     )
     return Setup(actor, critic, o.Tokens(), (rows,), batch=batch.exclude("entropy"))
+
+
+class Student(TokenModel):
+    def forward(self, tokens, attention_mask, position_ids, ids):
+        log_probs = self.outputs(tokens, attention_mask, position_ids).log_softmax(-1)
+        return log_probs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1), log_probs.gather(-1, ids)
+
+
+def with_teacher(setup):
+    """Stores a teacher's three likeliest tokens in a token set-up, and gives it an actor that scores them."""
+    top = (2 * torch.randn(*setup.batch["tokens"].shape, 9)).double().log_softmax(-1).topk(3)
+    setup.batch.update({"teacher_topk_log_prob": top.values, "teacher_topk_ids": top.indices})
+    reads = ["tokens", "attention_mask", "position_ids", "teacher_topk_ids"]
+    setup.actor = Module(Student(9).double(), reads, ["log_prob", "topk_log_prob"])
+    return setup

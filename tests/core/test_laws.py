@@ -5,7 +5,7 @@ import torch
 
 import objectives as o
 from objectives.testing import check_laws
-from tests.actors import KINDS, build, build_tokens
+from tests.actors import KINDS, build, build_tokens, with_teacher
 
 # Law 11 compiles, which is slow, so it has a test of its own on the losses that have every part.
 QUICK = [law for law in range(1, 15) if law != 11]
@@ -42,6 +42,11 @@ TOKEN_LOSSES = {
         s, o.PolicyTerm(o.SAPO(), correction=o.Correction(level="sequence")), kl, how
     ),
     "gmpo": lambda s, kl, **how: parts(s, o.PolicyTerm(o.GMPO(0.4)), kl, how),
+    "dppo": lambda s, kl, **how: parts(
+        s, o.PolicyTerm(o.DPPO(0.01, divergence="kl", max_weight=1.2)), kl, how
+    ),
+    "vespo": lambda s, kl, **how: parts(s, o.PolicyTerm(o.VESPO(), correction=o.OffPolicyMask(0.1)), kl, how),
+    "distill": lambda s, kl, **how: distilling(with_teacher(s), how),
     "dual": lambda s, kl, **how: parts(s, o.PolicyTerm(o.Clip(dual=1.5, max_ratio=2.0)), kl, how),
     "on_policy": lambda s, kl, **how: parts(
         s,
@@ -57,6 +62,14 @@ def parts(setup, policy, kl, how):
     return o.Objective(
         setup.actor, terms=terms, layout=o.Tokens(), filters=[o.Drop("mask_sample", required=False)], **how
     )
+
+
+def distilling(setup, how):
+    loss = o.distill(setup.actor, correction=o.OffPolicyMask(0.1, against="generation"), **how)
+    terms = [o.DistillTerm(), o.DistillTerm(divergence="reverse", tail=False, name="reverse")]
+    terms += [o.DistillTerm(divergence="jsd", name="jsd"), o.NLLTerm(0.3, where=("next", "reward"))]
+    loss.terms.update({term.name: term for term in terms})
+    return loss
 
 
 def assert_laws(loss, batch, laws, exempt, **options):

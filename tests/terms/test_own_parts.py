@@ -12,7 +12,7 @@ from torch import nn
 import objectives as o
 from objectives.batch.metrics import Mean
 from objectives.testing import check_laws
-from tests.actors import WIDTH, build, build_tokens, linear
+from tests.actors import WIDTH, build, build_tokens, linear, with_teacher
 from tests.tools import batch_of, close, f64, grad, policy_loss, same
 
 
@@ -34,6 +34,13 @@ USES = {
     o.CISPO: lambda k, s: on_tokens(o.PolicyTerm(k(0.1)))(s),
     o.GMPO: lambda k, s: on_tokens(o.PolicyTerm(k(0.1)))(s),
     o.SAPO: lambda k, s: on_tokens(o.PolicyTerm(k()))(s),
+    o.DPPO: lambda k, s: on_tokens(o.PolicyTerm(k(0.02)))(s),
+    o.VESPO: lambda k, s: on_tokens(o.PolicyTerm(k()))(s),
+    o.OffPolicyMask: lambda k, s: o.grpo(s.actor, correction=k(0.0, against="generation")),
+    o.NLLTerm: lambda k, s: on_tokens(k(where=("next", "reward")))(s),
+    o.DistillTerm: lambda k, s: on_tokens(k())(with_teacher(s)),
+    o.TeacherAdvantage: lambda k, s: k(teacher="ref_log_prob"),
+    o.OverlongPenalty: lambda k, s: k(5, 3),
     o.Reinforce: lambda k, s: s.batch.pop("old_log_prob") is None or on_tokens(o.PolicyTerm(k()))(s),
     o.Correction: lambda k, s: o.grpo(s.actor, correction=k(level="geometric", max_weight=1.1)),
     o.PolicyTerm: lambda k, s: on_tokens(k(o.Clip(), ratio="on_policy"), o.KLTerm(o.KL(1), against="old"))(s),
