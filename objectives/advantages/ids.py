@@ -35,7 +35,7 @@ def group_ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
 def _labels(view: BatchView, place: Key) -> list[Any]:
     """A TensorDict holds a NumPy array of text as one value, which it does not index with the rows."""
     batch, entry = view.batch, view.batch.get(place)
-    whole = entry.data if isinstance(entry, NonTensorData) else None
+    whole: Any = entry.data if isinstance(entry, NonTensorData) else None
     whole = whole.reshape(-1).tolist() if hasattr(whole, "reshape") else whole
     if not isinstance(whole, list | tuple) or not all(isinstance(x, str | bytes | Number) for x in whole):
         return batch.select(place).reshape(-1).get(place).tolist()

@@ -85,10 +85,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
         check_objective(self.objective)
         check_settings(self, self.objective, values=False)  # a coefficient may be scheduled
         log_prob, entropy, balance = self._score(model, inputs)
-        layout, batch = (
-            self.objective.layout,
-            self.to_batch({"old_per_token_logps": log_prob.detach()} | inputs),
-        )
+        layout = self.objective.layout
+        batch = self.to_batch({"old_per_token_logps": log_prob.detach()} | inputs)
         batch.update({layout.log_prob: log_prob, layout.entropy: entropy})
 
         training, ranks = self.model.training, self.accelerator.num_processes

@@ -67,6 +67,7 @@ def test_the_audit_calls_a_reward_lost_just_where_it_is(column, masked, lost):
     assert ("lost_reward" in [finding.check for finding in o.audit(o.grpo(None), batch).findings]) == lost
 
 
+@pytest.mark.compiles
 def test_a_filter_sees_a_tools_reward_and_keeps_the_laws():
     setup = build_tokens()
     batch, loss = setup.batch, o.grpo(setup.actor, filters=[o.LogProbError(1.0)])
@@ -75,7 +76,7 @@ def test_a_filter_sees_a_tools_reward_and_keeps_the_laws():
     batch["next", "reward"] = (on_tools & (on_tools.cumsum(1) == 1)) + 5.0 * (unchosen & ~on_tools).double()
     assert on_tools.any()
     close(loss(batch)["masked_correct_pct"], on_tools.any(1).sum() / batch["token_mask"].any(1).sum())
-    report = check_laws(loss, batch, laws=[2, 3, 5, 14])
+    report = check_laws(loss, batch, laws=[2, 3, 5, 11, 14])
     assert report.ok, report
 
 

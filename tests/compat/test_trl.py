@@ -196,6 +196,14 @@ def test_tool_output_and_the_samplers_correction_are_trls(folder, mode):
     assert_same_training(folder, loss, prepare, num_iterations=2, **settings)
 
 
+def test_what_else_trl_scores_with_reaches_the_model(folder):
+    def truncated(inputs):
+        ids = inputs["completion_ids"]
+        return inputs | {"sampling_mask": torch.stack([ids, (ids + 1) % VOCABULARY], -1)}
+
+    assert_same_training(folder, o.grpo(None), with_inputs(truncated))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sequence_mean"])
 def test_filtered_rows_leave_the_denominators_of_the_whole_step(folder, reduction):
     loss = o.grpo(None, reduction=reduction)
