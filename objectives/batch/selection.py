@@ -39,9 +39,8 @@ class Selection:
 
     def per_decision(self, x: Tensor) -> Tensor:
         """`x` summed over its features, and blanked."""
-        dims = len(self.shape)
-        if x.ndim > dims:
-            x = x.sum(tuple(range(dims, x.ndim)))
+        if x.ndim > len(self.shape):
+            x = x.sum(tuple(range(len(self.shape), x.ndim)))
         return x if self.mask is None else self.blank(x)
 
     def guard(self, parameter: Tensor) -> Tensor:

@@ -89,8 +89,9 @@ class Objective(LossModule):
         key = self.layout.weight
         weight = view.number(key) if key is not None and view.has(key) else None
         reduce = Reducer(self.reduction, self.length, valid, weight, totals)
-        decisions = self._decisions(view, valid)
-        for term in self.terms.values():
+        terms = self.terms.values()
+        decisions = self._decisions(view, valid, terms)
+        for term in terms:
             out = term(decisions)
             report.losses[f"loss_{term.name}"] = reduce(term.name, out)
             report.add_metrics(out.metrics)
@@ -169,11 +170,11 @@ class Objective(LossModule):
                 report.add_metrics(out.metrics)
         return view, valid
 
-    def _decisions(self, view: BatchView, valid: Selection) -> Decisions:
-        terms, scorer = self.terms.values(), scorer_for(self.actor_network, self.layout)
+    def _decisions(self, view: BatchView, valid: Selection, terms: Sequence[Term] = ()) -> Decisions:
+        terms, scorer = terms or self.terms.values(), scorer_for(self.actor_network, self.layout)
         on_policy = {getattr(term, "on_policy", None) for term in terms}
         if {True, False} <= on_policy or len({term.name for term in terms}) < len(terms):
-            check_together(terms)  # they did fit when they were put in
+            check_together(list(terms))  # they did fit when they were put in
         return Decisions(view, valid, scorer, scorer.trunk, True in on_policy)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from objectives._utils.keys import Key, show
+from objectives._utils.keys import Key, missing, show
 from objectives._utils.numerics import align, constant, same_but_for_ones, widen
 from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.selection import Selection
@@ -30,14 +30,16 @@ class ScoredHead:
         self, key: Key, draw: Draw, head: Head, view: BatchView, place: Key, active: Selection
     ) -> None:
         self.key, self.draw, self.head, self.active = key, draw, head, active
-        self.per_decision = active.per_decision
+        self.per_decision, shape = active.per_decision, head.action_shape
         action, dims = view.tensor(place, THE_ACTION), len(view.shape)
         whole = not action.is_floating_point()
-        if head.action_shape[:dims] != view.shape or (whole and head.is_continuous()):
+        if shape[:dims] != view.shape or (whole and head.is_continuous()):
             refuse_head(key, head, view, place)
-        if action.shape != head.action_shape:
-            action = fit_action(place, action, head.action_shape)
-        self.action = active.blank(action if whole else constant(action))
+        if action.shape != shape:
+            action = fit_action(place, action, shape)
+        self.action = action if whole else constant(action)
+        if active.mask is not None:
+            self.action = active.blank(self.action)
         try:
             self.log_prob = widen(head.log_prob(self.action))
         except (IndexError, RuntimeError) as error:
@@ -53,7 +55,12 @@ class ScoredHead:
 
     def stored_log_prob(self, view: BatchView, key: Key) -> Tensor:
         """The old log-prob, which is stored in the shape of the live one or already summed."""
-        stored = view.tensor(key, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}")
+        try:
+            stored = view.tensor(key)
+        except KeyError:
+            raise missing(
+                [key], view.batch, f"The head {show(self.key)} needs it. {NO_OLD_LOG_PROB}"
+            ) from None
         if not (stored.is_floating_point() and same_but_for_ones(stored.shape, self.log_prob.shape)):
             stored = view.fit_log_prob(key, stored)
         return self.per_decision(constant(stored))

@@ -47,11 +47,11 @@ class Workspace:
 
     def written_under(self, keys: list[Key]) -> dict[Key, Any]:
         """What plain modules have written at `keys`, or directly under one."""
-        return {
-            key: entry
-            for key, entry in self._written.items()
-            if key in keys or (type(key) is tuple and key[:-1] in keys)
-        }
+        found = {}
+        for key in self._written:
+            if key in keys or (key[:-1] in keys and type(key) is tuple):
+                found[key] = self._written[key]
+        return found
 
     def leaves(self, key: Key) -> dict[Key, Any]:
         """The entry at `key`, or all that are nested under it."""

@@ -7,27 +7,34 @@ from torch import Tensor
 
 from objectives.scoring.heads.base import Head
 
+_FEW_CLASSES = 16  # kernels are slow along so short a dimension, so it goes first
+
 
 class CategoricalHead(Head):
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
         if mask is not None:
             logits = torch.where(mask, logits, -torch.inf)
-        self.log_probs = logits.log_softmax(-1)
-        self.action_shape = logits.shape[:-1]
+        self.action_shape, self.classes = logits.shape[:-1], logits.shape[-1]
+        self._dim = 0 if self.classes < _FEW_CLASSES else -1
+        self._log_probs = logits.movedim(-1, self._dim).log_softmax(self._dim)
+
+    @property
+    def log_probs(self) -> Tensor:
+        return self._log_probs.movedim(self._dim, -1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         index = action if action.dtype is torch.long else action.long()
-        return self.log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+        return self._log_probs.gather(self._dim, index.unsqueeze(self._dim)).squeeze(self._dim)
 
     def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * _finite(self.log_probs)).sum(-1)
+        return -(self._log_probs.exp() * _finite(self._log_probs)).sum(self._dim)
 
     def kl_from(self, old: Any) -> Tensor:
         gap = _finite(old.log_probs) - _finite(self.log_probs)
         return (old.log_probs.exp() * gap).sum(-1)
 
     def in_range(self, action: Tensor) -> Tensor:
-        return action.clamp(0, self.log_probs.shape[-1] - 1)
+        return action.clamp(0, self.classes - 1)
 
     def is_continuous(self) -> bool:
         return False
