@@ -35,6 +35,26 @@ def ppo(
 
     `kl` is against the old policy, and `clip=None` with a `kl` is the paper's penalty form. A Python 0 as
     a coefficient, or `critic=None`, leaves that term out; a tensor never does.
+
+    Returns:
+        An `Objective`. It reads `advantage`, `value_target` and the stored actions and log-probs`, and
+        gives `total`, `loss_objective`, the other terms and the metrics.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> from tensordict.nn import TensorDictModule
+        >>> from torchrl.modules import OneHotCategorical, ProbabilisticActor, ValueOperator
+        >>> network = TensorDictModule(torch.nn.Linear(3, 2), ["observation"], ["logits"])
+        >>> head = {"distribution_class": OneHotCategorical, "return_log_prob": True}
+        >>> actor = ProbabilisticActor(network, ["logits"], **head)
+        >>> critic = ValueOperator(torch.nn.Linear(3, 1), ["observation"])
+        >>> batch = actor(TensorDict(observation=torch.randn(8, 3), batch_size=[8])).detach()
+        >>> batch["advantage"] = batch["value_target"] = torch.ones(8, 1)
+        >>> out = o.ppo(actor, critic, entropy_coef=0.01)(batch)
+        >>> out["total"].backward()
+        >>> out["loss_objective"].item()
+        -1.0
     """
     terms: list[Term] = [PolicyTerm(Clip(clip))]
     if critic is not None and not _is_off(value_coef):
@@ -58,7 +78,19 @@ def mappo(
     filters: Sequence[Filter] = (),
     layout: Layout = Agents(),
 ) -> Objective:
-    """`ppo` with a ratio per agent (Yu et al., 2022). A critic that sees only its own agent makes it IPPO."""
+    """`ppo` with a ratio per agent (Yu et al., 2022). A critic that sees only its own agent makes it IPPO.
+
+    Returns:
+        An `Objective` like `ppo`'s, which looks each key up under the group of agents first.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> agents = TensorDict(log_prob=[[0.1, -0.1]], old_log_prob=[[0.0, 0.0]], batch_size=[1, 2])
+        >>> agents["advantage"] = torch.tensor([[1.0, -1.0]])
+        >>> o.mappo(None, None)(TensorDict(agents=agents, batch_size=[1]))["total"]
+        tensor(-0.1002)
+    """
     return ppo(
         actor,
         critic,
@@ -86,6 +118,18 @@ def grpo(
 
     `kl` is against the reference policy. The paper reduces with `"sequence_mean"`, under which a token of a
     long answer counts for less.
+
+    Returns:
+        An `Objective`. It reads `token_mask`, `advantage` and `old_log_prob`, and gives `total`,
+        `loss_objective`, with a `kl` `loss_kl`, and the metrics.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> o.grpo(None)(batch)["total"]
+        tensor(0.6667)
     """
     return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
 
@@ -103,6 +147,18 @@ def dapo(
     """GRPO with more room above and a mean over tokens (Yu et al., 2025).
 
     The paper also drops the groups whose rewards are all equal: see `FlagUniformGroups`.
+
+    Returns:
+        An `Objective`. It reads `token_mask`, `advantage` and `old_log_prob`, and gives `total`,
+        `loss_objective`, with a `kl` `loss_kl`, and the metrics.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> o.dapo(None)(batch)["total"]
+        tensor(0.6667)
     """
     return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
 
@@ -120,6 +176,18 @@ def dr_grpo(
     """GRPO without its length bias (Liu et al., 2025), for use with `GroupAdvantage(scale=None)`.
 
     Each answer's sum is divided by the constant `length`, usually the most tokens that an answer may have.
+
+    Returns:
+        An `Objective`. It reads `token_mask`, `advantage` and `old_log_prob`, and gives `total`,
+        `loss_objective`, with a `kl` `loss_kl`, and the metrics.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> o.dr_grpo(None, length=4)(batch)["total"]
+        tensor(0.2500)
     """
     check_number("length", length, above=0)
     policy = PolicyTerm(Clip(clip), correction=correction)
@@ -136,7 +204,20 @@ def gspo(
     reduction: str = "sequence_mean",
     layout: Layout = Tokens(),
 ) -> Objective:
-    """One ratio per answer, the geometric mean of its tokens', in a narrow range (Zheng et al., 2025)."""
+    """One ratio per answer, the geometric mean of its tokens', in a narrow range (Zheng et al., 2025).
+
+    Returns:
+        An `Objective`. It reads `token_mask`, `advantage` and `old_log_prob`, and gives `total`,
+        `loss_objective`, with a `kl` `loss_kl`, and the metrics.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> o.gspo(None)(batch)["total"]
+        tensor(1.5000)
+    """
     policy = PolicyTerm(Clip(clip), ratio="sequence", correction=correction)
     return _on_tokens(actor, policy, kl, filters, reduction, layout)
 
@@ -154,6 +235,18 @@ def cispo(
     """Clips the weight and keeps every token's gradient (MiniMax, 2025).
 
     As in the paper there is no lower bound. It publishes no upper one; the default caps the weight at 5.
+
+    Returns:
+        An `Objective`. It reads `token_mask`, `advantage` and `old_log_prob`, and gives `total`,
+        `loss_objective`, with a `kl` `loss_kl`, and the metrics.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> o.cispo(None)(batch)["total"]
+        tensor(-0.6667)
     """
     return _on_tokens(actor, PolicyTerm(CISPO(clip), correction=correction), kl, filters, reduction, layout)
 
@@ -172,6 +265,17 @@ def distill(
 
     It is the loss of `dapo`. At a ratio of 1 its expected gradient is that of KL(live ‖ teacher) at each
     position. `DistillTerm` learns from the teacher's likeliest tokens instead of the sampled one.
+
+    Returns:
+        An `Objective` like `grpo`'s.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1]], teacher_log_prob=[[-0.5, -0.5]], batch_size=[1])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(1, 2)
+        >>> o.distill(None)(o.TeacherAdvantage()(batch))["total"]
+        tensor(-0.5000)
     """
     return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 
 def lookup(batch: Any, key: Any) -> Any:
-    """`batch.get(key, None)`, which raises and catches an exception for each optional entry that is absent."""
+    """`batch.get(key, None)`, without the exception that it raises and catches for an absent entry."""
     if type(batch) is TensorDict:
         if type(key) is str:
             return batch._tensordict.get(key)

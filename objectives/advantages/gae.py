@@ -30,6 +30,14 @@ class GAE(BatchModule):
         gamma: The discount.
         lmbda: From 0, one-step errors, to 1, whole returns.
         layout: `Steps()` or `Agents()`.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> later = {"reward": [1.0, 1.0], "state_value": [3.0, 5.0], "done": [0, 1], "terminated": [0, 0]}
+        >>> batch = TensorDict(state_value=[2.0, 3.0], next=later, batch_size=[2])
+        >>> o.GAE(None, gamma=0.9, lmbda=0.8)(batch)["advantage"].squeeze(-1)
+        tensor([3.5000, 2.5000])
     """
 
     layout: Steps

@@ -102,6 +102,15 @@ class GDPO(BatchModule):
         eps: As in `GroupAdvantage`.
         layout: Where things are.
         process_group: The ranks that groups may span.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=torch.ones(4, 2), group_id=[0, 0, 1, 1], batch_size=[4])
+        >>> batch["next", "reward"] = torch.tensor([0.0, 1.0, 2.0, 2.0])
+        >>> batch["tidy"] = torch.tensor([0.0, 100.0, 100.0, 0.0])
+        >>> o.GDPO({("next", "reward"): 1.0, "tidy": 1.0})(batch)["advantage"]
+        tensor([-1.0954,  1.0954,  0.5477, -0.5477])
     """
 
     _choices: ClassVar = {"baseline": BASELINES, "scale": _SCALES}
@@ -173,6 +182,14 @@ class FlagUniformGroups(BatchModule):
         key: The flag to write.
         layout: Where things are.
         process_group: The ranks that groups may span.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=torch.ones(4, 2), group_id=[0, 0, 1, 1], batch_size=[4])
+        >>> batch["next", "reward"] = torch.tensor([0.0, 1.0, 2.0, 2.0])
+        >>> o.FlagUniformGroups()(batch)["uniform_group"]
+        tensor([False, False,  True,  True])
     """
 
     def __init__(

@@ -24,6 +24,7 @@ class BatchModule(Choices, TensorDictModuleBase):
         self.layout = layout
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        """Writes `out_keys` into `batch`, and returns it."""
         with torch.no_grad():
             view = BatchView(batch, self.layout)
             self._write(view if self._takes_packed_rows else unpacked(view, type(self).__name__))

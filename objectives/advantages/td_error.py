@@ -22,6 +22,13 @@ class TDError(BatchModule):
         critic: Gives the live value. With `None` the stored `state_value` is used.
         key: Where to write; the buffer's `priority_key`.
         layout: Where things are.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(state_value=[1.0, 2.0], value_target=[4.0, 1.0], batch_size=[2])
+        >>> o.TDError(None)(batch)["td_error"]
+        tensor([3., 1.])
     """
 
     def __init__(self, critic: nn.Module | None, *, key: Key = "td_error", layout: Layout = Steps()) -> None:

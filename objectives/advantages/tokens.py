@@ -25,7 +25,14 @@ from objectives.scoring.workspace import Workspace
 
 @dataclass(frozen=True)
 class LengthAdaptive:
-    """λ = 1 - 1 / max(alpha · length, 1), so that long answers keep their credit (Yue et al., 2025)."""
+    """λ = 1 - 1 / max(alpha · length, 1), so that long answers keep their credit (Yue et al., 2025).
+
+    Called with the lengths of the answers, it returns their λ. Give it to `TokenGAE` as `lmbda`.
+
+    Examples:
+        >>> LengthAdaptive(0.05)(torch.tensor([10.0, 100.0]))
+        tensor([0.0000, 0.8000])
+    """
 
     alpha: float
 
@@ -89,6 +96,14 @@ class TokenGAE(_TokenReturns):
         kl: Each token's reward loses `kl.coef` times KL(old ‖ ref).
         value_lmbda: A λ of its own for `value_target`.
         layout: Where things are.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[0, 1, 1]], state_value=[[0.0, 0.2, 0.6]], batch_size=[1])
+        >>> batch["next", "reward"] = torch.tensor([1.0])
+        >>> o.TokenGAE(None, gamma=1.0, lmbda=0.5)(batch)["advantage"]
+        tensor([[0.0000, 0.6000, 0.4000]])
     """
 
     def __init__(
@@ -151,6 +166,14 @@ class ReinforcePlusPlus(_TokenReturns):
         kl_to_go: Whether a token also pays for the KL of later ones. If not, only for its own, as in NeMo-RL.
         layout: Where things are.
         process_group: The ranks that share the groups and the whitening.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1], [1, 0]], next={"reward": [1.0, 4.0]}, batch_size=[2])
+        >>> o.ReinforcePlusPlus()(batch)["advantage"]
+        tensor([[-0.5774, -0.5774],
+                [ 1.1547,  0.0000]])
     """
 
     _choices: ClassVar = {"baseline": (None, *BASELINES, "given")}

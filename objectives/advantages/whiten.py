@@ -20,6 +20,12 @@ class Whiten(BatchModule):
     Args:
         layout: Where things are.
         process_group: The ranks whose batches share the mean and variance.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> o.Whiten()(TensorDict(advantage=[1.0, 3.0, 5.0], batch_size=[3]))["advantage"]
+        tensor([-1.,  0.,  1.])
     """
 
     _takes_packed_rows = True

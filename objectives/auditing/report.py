@@ -12,6 +12,10 @@ class Finding:
     Attributes:
         check: A short, stable name for the kind of fault, such as `"temperature"`.
         message: The key or head, the figure, the likely cause and the fix.
+
+    Examples:
+        >>> Finding("no_signal", "Every advantage is 0.").check
+        'no_signal'
     """
 
     check: str
@@ -30,6 +34,11 @@ class AuditReport:
     Attributes:
         findings: The faults.
         notes: What is worth knowing but is no fault, such as a gap that a `Correction` takes care of.
+
+    Examples:
+        >>> AuditReport([Finding("no_signal", "Every advantage is 0.")])
+        Audit: 1 finding.
+          [no_signal] Every advantage is 0.
     """
 
     findings: list[Finding]

@@ -27,6 +27,16 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
     Args:
         loss: An `Objective`, which may be compiled or wrapped in DDP, or a loss of `objectives.compat`.
         batch: What the loss is about to be called on.
+
+    Returns:
+        An `AuditReport`, which is true when nothing was found.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(log_prob=[0.0], old_log_prob=[0.0], advantage=[torch.nan], batch_size=[1])
+        >>> [finding.check for finding in o.audit(o.ppo(None, None), batch).findings]
+        ['non_finite']
     """
     loss = loss.as_objective(batch) if hasattr(loss, "as_objective") else unwrap(loss)
     found: list[Finding] = []

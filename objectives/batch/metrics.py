@@ -44,7 +44,17 @@ class Metric:
 
 
 class Sum(Metric):
-    """The sum. Of booleans, a count."""
+    """The sum. Of booleans, a count.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> def surrogate(step):
+        ...     return o.Surrogate(step.log_prob, metrics={"mine": o.Sum(step.advantage)})
+        >>> batch = TensorDict(log_prob=[0.0, 0.0], advantage=[1.0, 3.0], batch_size=[2])
+        >>> o.Objective(None, terms=[o.PolicyTerm(surrogate)])(batch)["mine"]
+        tensor(4.)
+    """
 
     def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return valid.sum(values)
@@ -61,7 +71,17 @@ class Nothing(Sum):
 
 
 class Max(Metric):
-    """The largest value, and 0 of nothing."""
+    """The largest value, and 0 of nothing.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> def surrogate(step):
+        ...     return o.Surrogate(step.log_prob, metrics={"mine": o.Max(step.advantage)})
+        >>> batch = TensorDict(log_prob=[0.0, 0.0], advantage=[1.0, 3.0], batch_size=[2])
+        >>> o.Objective(None, terms=[o.PolicyTerm(surrogate)])(batch)["mine"]
+        tensor(3.)
+    """
 
     def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return torch.where(valid.dense(values.device), values, -torch.inf).max()
@@ -76,7 +96,17 @@ class Max(Metric):
 
 
 class Min(Max):
-    """The smallest value, and 0 of nothing."""
+    """The smallest value, and 0 of nothing.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> def surrogate(step):
+        ...     return o.Surrogate(step.log_prob, metrics={"mine": o.Min(step.advantage)})
+        >>> batch = TensorDict(log_prob=[0.0, 0.0], advantage=[1.0, 3.0], batch_size=[2])
+        >>> o.Objective(None, terms=[o.PolicyTerm(surrogate)])(batch)["mine"]
+        tensor(1.)
+    """
 
     def measure(self, values: Tensor, valid: Selection) -> Tensor:
         return super().measure(-values, valid)
@@ -98,7 +128,17 @@ class Setting(Metric):
 
 
 class Mean(Metric):
-    """The mean, and 0 of nothing. Of booleans, a share."""
+    """The mean, and 0 of nothing. Of booleans, a share.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> def surrogate(step):
+        ...     return o.Surrogate(step.log_prob, metrics={"mine": o.Mean(step.advantage)})
+        >>> batch = TensorDict(log_prob=[0.0, 0.0], advantage=[1.0, 3.0], batch_size=[2])
+        >>> o.Objective(None, terms=[o.PolicyTerm(surrogate)])(batch)["mine"]
+        tensor(2.)
+    """
 
     # Its statistics, and its subclasses', are its columns' means, then their variances, then the count.
     def _columns(self) -> list[Tensor]:

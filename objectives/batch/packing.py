@@ -102,9 +102,9 @@ def pad(batch: TensorDictBase, *, layout: Tokens = Tokens()) -> TensorDictBase:
 
 def is_packed(view: BatchView) -> bool:
     """Whether a row holds several sequences, or `pack` has repeated the reward. It makes the device wait."""
-    attended: Any = view.attended()
     if view.layout.positions_in(view.batch) is None:
         return False
+    attended: Any = view.attended()
     # Without an attention mask, each token of padding looks like a sequence of one.
     counted = attended.only((attended.lengths() > 1) | view.decisions().dense(attended.index.device))
     if (counted.of_sequences().mask.sum(1) > 1).any():
@@ -114,7 +114,7 @@ def is_packed(view: BatchView) -> bool:
     if not isinstance(reward, Tensor) or reward.shape not in (view.shape, (*view.shape, 1)):
         return False
     reward = reward.reshape(view.shape)
-    on_prompt = counted.mask & ~view.decisions().mask & (reward != 0)
+    on_prompt = counted.mask & ~view.decisions().dense(reward.device) & (reward != 0)
     return bool(on_prompt.any() and counted.is_repeated(reward)[counted.mask].all())
 
 

@@ -13,6 +13,10 @@ class Selection:
         mask: True where a decision counts. `None` means everywhere, and costs nothing.
         shape: The shape of the decisions.
         sequences: Whether the last dimension runs along a sequence. If not, each decision is one.
+
+    Examples:
+        >>> Selection(torch.tensor([True, False]), torch.Size([2])).sum(torch.tensor([2.0, torch.nan]))
+        tensor(2.)
     """
 
     def __init__(self, mask: Tensor | None, shape: torch.Size, sequences: bool = False) -> None:

@@ -23,6 +23,12 @@ class BatchView:
         batch: The TensorDict itself.
         layout: Where things are in it.
         shape: The shape of its decisions.
+
+    Examples:
+        >>> from objectives import Steps
+        >>> from tensordict import TensorDict
+        >>> BatchView(TensorDict(cost=[[1], [2]], batch_size=[2]), Steps()).number("cost")
+        tensor([1., 2.])
     """
 
     def __init__(self, batch: TensorDictBase, layout: Layout) -> None:

@@ -18,6 +18,13 @@ class Drop:
     Attributes:
         key: The flag. A plain key is looked up under `"next"` first, where an environment's step writes it.
         required: If false, a batch without the flag drops nothing.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1], [1, 0]], overlong=[True, False], batch_size=[2])
+        >>> o.grpo(None, filters=[o.Drop("overlong")]).count(batch).decisions
+        tensor(1)
     """
 
     key: Key

@@ -25,6 +25,16 @@ class LogProbError:
 
     Attributes:
         threshold: The largest error that is kept. A NaN is never kept. `None` only measures.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> batch["generation_log_prob"] = torch.tensor([[-1.0, -1.1, 0.0], [-3.0, 0.0, 0.0]])
+        >>> batch["next", "reward"] = torch.tensor([1.0, 0.0])
+        >>> o.grpo(None, filters=[o.LogProbError(2.0)])(batch)["num_masked_seqs"]
+        tensor(1.)
     """
 
     threshold: Scalar | None

@@ -30,7 +30,14 @@ _ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Band:
-    """RLlib's rule: times 1.5 above twice the target, times 0.5 below half of it."""
+    """RLlib's rule: times 1.5 above twice the target, times 0.5 below half of it.
+
+    Called with `(measured, steps)`, it returns the factor for a `KL`'s coefficient.
+
+    Examples:
+        >>> Band(0.01)(0.03, steps=1)
+        1.5
+    """
 
     target: float
 
@@ -46,6 +53,12 @@ class Proportional:
     """Times 1 + clip(measured / target - 1, ±0.2) · steps / horizon (Ziegler et al., 2019).
 
     One update counts as a horizon at most, so that the coefficient keeps its sign.
+
+    Called with `(measured, steps)`, it returns the factor for a `KL`'s coefficient.
+
+    Examples:
+        >>> Proportional(0.01, horizon=100)(0.03, steps=50)
+        1.1
     """
 
     target: float

@@ -43,18 +43,11 @@ class Objective(LossModule):
     it. `terms` is then a dictionary by name: `loss.terms["entropy"] = EntropyTerm(0.5)`.
 
     Examples:
-        >>> import torch
+        >>> import objectives as o
         >>> from tensordict import TensorDict
-        >>> from objectives import Clip, Objective, PolicyTerm
-        >>> loss = Objective(None, terms=[PolicyTerm(Clip(0.2))])
-        >>> batch = TensorDict(
-        ...     log_prob=torch.tensor([1.1, 1.5]).log(),
-        ...     old_log_prob=torch.zeros(2),
-        ...     advantage=torch.ones(2),
-        ...     batch_size=[2],
-        ... )
-        >>> loss(batch)["total"]
-        tensor(-1.1500)
+        >>> batch = TensorDict(log_prob=[0.0, 1.0], old_log_prob=[0.0, 0.0], advantage=[1, 1], batch_size=[2])
+        >>> o.Objective(None, terms=[o.PolicyTerm(o.Clip(0.2))])(batch)["total"]
+        tensor(-1.1000)
     """
 
     terms: Any
@@ -75,7 +68,7 @@ class Objective(LossModule):
         self.actor_network, self.terms, self.filters, self.layout = actor, terms, filters, layout
 
     def forward(self, batch: TensorDictBase, totals: Totals | None = None) -> TensorDictBase:
-        """The named scalars of a batch. Call `backward` on `"total"`.
+        """Returns the scalars that `out_keys` names, as a flat TensorDict. Call `backward` on `"total"`.
 
         Args:
             batch: Left unchanged.
@@ -98,14 +91,14 @@ class Objective(LossModule):
         return report.output(valid, totals)
 
     def count(self, batch: TensorDictBase, process_group: Group = None) -> Totals:
-        """The denominators of `batch`, or of all ranks' batches together. Runs no network."""
+        """Returns the denominators of `batch`, or of all ranks' batches together. Runs no network."""
         _, valid = self._select(batch)
         counts = torch.stack([part.dense(device_of(batch)).sum() for part in (valid, valid.of_sequences())])
         counts = sum_over(counts, process_group)
         return Totals(counts[0], counts[1], world_size(process_group))
 
     def merge(self, outs: Iterable[TensorDictBase], process_group: Group = None) -> TensorDictBase:
-        """The output of the whole batch, from those of its parts on this rank or on all."""
+        """Returns the output of the whole batch, from those of its parts on this rank or on all."""
         return merge(list(outs), process_group)
 
     def decisions(self, batch: TensorDictBase) -> Decisions:

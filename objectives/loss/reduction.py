@@ -18,6 +18,12 @@ class Totals:
         decisions: How many decisions are trained on.
         sequences: How many sequences have such a decision.
         world_size: How many ranks will average their gradients.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> o.grpo(None).count(TensorDict(token_mask=[[1, 1], [0, 0]], batch_size=[2]))
+        Totals(decisions=tensor(2), sequences=tensor(1), world_size=1)
     """
 
     decisions: Tensor

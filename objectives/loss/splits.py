@@ -32,6 +32,18 @@ def accumulate(
         micro_batch_size: The most rows in a part.
         max_tokens: The most rows times columns in a part. A row that is longer makes a part alone.
         process_group: The ranks that share the batch. Default: a DDP-wrapped loss's own group.
+
+    Returns:
+        The output that `loss(batch)` would have given, on all ranks' batches, without gradient.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> log_prob = torch.zeros(4, requires_grad=True)
+        >>> batch = TensorDict(log_prob=log_prob, advantage=[4.0, 1.0, 1.0, 1.0], batch_size=[4])
+        >>> batch["old_log_prob"] = torch.zeros(4)
+        >>> o.accumulate(o.ppo(None, None), batch, micro_batch_size=3)["total"], log_prob.grad
+        (tensor(-1.7500), tensor([-1.0000, -0.2500, -0.2500, -0.2500]))
     """
     objective = unwrap(loss)
     process_group = process_group or getattr(loss, "process_group", None)
@@ -61,7 +73,7 @@ def accumulate(
         outs.append(out.detach())
     reached = [(entry, leaf.grad) for entry, leaf in cuts if leaf.grad is not None]
     if reached:
-        torch.autograd.backward(*zip(*reached, strict=True))
+        torch.autograd.backward([entry for entry, _ in reached], [gradient for _, gradient in reached])
     return objective.merge(outs, process_group)
 
 

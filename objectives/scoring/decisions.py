@@ -24,6 +24,13 @@ class Decisions:
     Attributes:
         layout: The loss's layout, whose keys `read` takes.
         view: The batch, and `valid` the decisions that count, as a filter sees them.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(log_prob=[0.0, 5.0], collector={"mask": [True, False]}, batch_size=[2])
+        >>> o.ppo(None, None).decisions(batch).log_prob
+        tensor([0., 0.])
     """
 
     def __init__(

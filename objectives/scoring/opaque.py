@@ -8,6 +8,7 @@ from tensordict.nn import CompositeDistribution
 from objectives._utils.keys import Key, leaf_keys, overlap, show_all
 from objectives.scoring.draws import Draw, Prepare
 from objectives.scoring.heads import Head
+from objectives.scoring.modules import keys_out
 from objectives.scoring.workspace import Workspace
 
 

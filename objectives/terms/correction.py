@@ -16,12 +16,23 @@ from objectives.scoring.decisions import Decisions
 class Correction(Choices):
     """Multiplies the policy term by the constant w = exp(old_log_prob - generation_log_prob).
 
+    Called with a loss's `Decisions`, it returns w for each. Give it to a preset or a `PolicyTerm`.
+
     Attributes:
         level: `"action"` takes each decision's own w, `"sequence"` the product over its sequence, and
             `"geometric"` their geometric mean.
         mode: Beyond a bound, `"truncate"` clamps w and `"mask"` makes it 0. Denominators stay as they are.
         min_weight: The lower bound.
         max_weight: The upper bound.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(token_mask=[[1, 1, 0], [1, 0, 0]], advantage=[1.0, -4.0], batch_size=[2])
+        >>> batch["log_prob"] = batch["old_log_prob"] = -torch.ones(2, 3)
+        >>> batch["generation_log_prob"] = torch.tensor([[-1.0, -4.0, 0.0], [-1.0, 0.0, 0.0]])
+        >>> o.grpo(None, correction=o.Correction(max_weight=2.0))(batch)["total"]  # -(1 + 2 - 4) / 3
+        tensor(0.3333)
     """
 
     level: str = "action"

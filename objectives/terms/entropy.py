@@ -21,6 +21,13 @@ class EntropyTerm(NamedTerm):
     Args:
         coef: One coefficient, or one for each head by its action key.
         name: In place of `"entropy"`. The metric is then `<name>_entropy`.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(log_prob=[0.0], entropy=[2.0], batch_size=[1])
+        >>> o.Objective(None, terms=[o.EntropyTerm(0.1)])(batch)["loss_entropy"]
+        tensor(-0.2000)
     """
 
     name = "entropy"

@@ -23,6 +23,14 @@ class KLTerm(NamedTerm):
         weighted: Puts the live policy first and multiplies by each decision's live ratio. Only this gives
             k1 and k3 the gradient of KL(live ‖ ref); plain k3 has that of KL(ref ‖ live), and plain k1 none.
         name: Stands for `kl` in the output keys, so that a loss can hold two penalties.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(log_prob=[-1.0], ref_log_prob=[-3.0], batch_size=[1])
+        >>> out = o.Objective(None, terms=[o.KLTerm(o.KL(0.1, estimator="k2"))])(batch)
+        >>> out["kl"], out["loss_kl"]
+        (tensor(2.), tensor(0.2000))
     """
 
     name = "kl"

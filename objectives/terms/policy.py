@@ -31,6 +31,13 @@ class PolicyTerm(NamedTerm):
         advantage: The key in place of the layout's, such as that of a cost.
         coef: The coefficient.
         name: In place of `"objective"`. The metrics are then `<name>_clip_fraction` and so on.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(log_prob=[1.0], old_log_prob=[0.0], advantage=[2.0], batch_size=[1])
+        >>> o.Objective(None, terms=[o.PolicyTerm(o.Clip(0.2))])(batch)["loss_objective"]
+        tensor(-2.4000)
     """
 
     name = "objective"

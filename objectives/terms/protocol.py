@@ -18,6 +18,11 @@ class TermOutput:
         loss: One number per decision.
         metrics: What to report, by name.
         coef: `coef * loss` is minimised. The reduction applies it, which is cheaper than a product here.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> nll = torch.tensor([1.0, 3.0])
+        >>> out = o.TermOutput(nll, {"worst": o.Max(nll)}, coef=0.1)
     """
 
     loss: Tensor
@@ -35,6 +40,18 @@ class Term(Protocol):
         reports: The names of its metrics, for the loss's `out_keys`.
         on_policy: True if the detached live log-prob is to stand for the old one, in every term.
         critic: Its value network. The first one is the loss's `critic_network`.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> class Likelihood:
+        ...     name = "likelihood"
+        ...
+        ...     def __call__(self, step):
+        ...         return o.TermOutput(-step.log_prob)
+        >>> batch = TensorDict(log_prob=[-1.0, -3.0], batch_size=[2])
+        >>> o.Objective(None, terms=[Likelihood()])(batch)["loss_likelihood"]
+        tensor(2.)
     """
 
     name: str

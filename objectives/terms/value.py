@@ -36,6 +36,15 @@ class ValueTerm(NamedTerm):
         value: The key in place of the layout's `state_value`, for a second critic.
         target: The key in place of its `value_target`.
         name: In place of `"critic"`. The metric is then `<name>_explained_variance`.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> from torchrl.modules import ValueOperator
+        >>> critic = ValueOperator(torch.nn.Identity(), in_keys=["guess"])
+        >>> batch = TensorDict(guess=[1.0], value_target=[3.0], batch_size=[1])
+        >>> o.Objective(None, terms=[o.ValueTerm(critic)])(batch)["loss_critic"]
+        tensor(2.)
     """
 
     name = "critic"

@@ -29,6 +29,11 @@ class LawResult:
         name: Its name.
         status: `"holds"`, `"broken"`, or `"n/a"` where the subject has nothing that the law speaks of.
         message: On which input it broke and what changed, or why it does not apply.
+
+    Examples:
+        >>> from objectives import Clip
+        >>> check_laws(Clip(), laws=3).results
+        [LawResult(law=3, name='Padding is free', status='holds', message='')]
     """
 
     law: int
@@ -39,7 +44,13 @@ class LawResult:
 
 @dataclass(frozen=True, repr=False)
 class LawReport:
-    """The results of `check_laws`, one for each law. It is true when none is broken."""
+    """The results of `check_laws`, one for each law. It is true when none is broken.
+
+    Examples:
+        >>> from objectives import Clip
+        >>> check_laws(Clip(), laws=[2, 3]).ok
+        True
+    """
 
     results: list[LawResult]
 
@@ -79,6 +90,9 @@ def check_laws(
         laws: The numbers of the laws to check. Left out, all are, those after 12 too.
         seed: Chooses the masks and splits.
 
+    Returns:
+        A `LawReport`, which is true when no law is broken.
+
     Examples:
         >>> from objectives import Surrogate
         >>> def centred(step):  # looks at other decisions, padding included
@@ -103,7 +117,18 @@ def check_laws(
 
 
 def law_table(reports: Mapping[str, LawReport]) -> str:
-    """A Markdown table with a row for each law and a column for each report."""
+    """A Markdown table with a row for each law and a column for each report.
+
+    Returns:
+        The table as text.
+
+    Examples:
+        >>> from objectives import Clip
+        >>> print(law_table({"Clip": check_laws(Clip(), laws=3)}))
+        | law | Clip |
+        | --- | --- |
+        | 3. Padding is free | holds |
+    """
     rows = [["law", *reports], ["---"] * (len(reports) + 1)]
     for results in zip(*(report.results for report in reports.values()), strict=True):
         cells = ["**broken**" if result.status == "broken" else result.status for result in results]

@@ -19,6 +19,14 @@ class Agents(Steps):
     Each key is looked up under the group first, so `("next", "reward")` finds
     `("next", "agents", "reward")`. An entry at the root with one value per step is shared by the team.
     By default `(group, "mask")` is a mask too: PettingZoo's wrapper sets it false where an agent is absent.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> from tensordict import TensorDict
+        >>> team = TensorDict(mask=[[True, False, True]], advantage=[[1.0, 9.0, 3.0]], batch_size=[1, 3])
+        >>> team["log_prob"] = team["old_log_prob"] = torch.zeros(1, 3)
+        >>> o.ppo(None, None, layout=o.Agents("team"))(TensorDict(team=team, batch_size=[1]))["total"]
+        tensor(-2.)
     """
 
     group: Key = "agents"

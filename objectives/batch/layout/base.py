@@ -40,6 +40,11 @@ class Layout:
         old_log_prob: The log-prob under the policy that the update starts from.
         ref_log_prob: The log-prob under a fixed reference policy.
         generation_log_prob: The log-prob that the sampler saw.
+
+    Examples:
+        >>> from objectives import Steps
+        >>> Steps(advantage=("cost", "advantage")).advantage
+        ('cost', 'advantage')
     """
 
     mask: Keys | None = DEFAULT

@@ -22,6 +22,10 @@ class Steps(Layout):
         traj_ids: Advantages stop where it changes. Optional like `mask`; default
             `("collector", "traj_ids")`.
         head_masks: `{action key: flag key}`. A head is left out of the steps where its flag is false.
+
+    Examples:
+        >>> Steps(mask="valid").mask_keys()
+        ['valid']
     """
 
     action: Keys | None = None

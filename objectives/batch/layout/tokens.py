@@ -24,6 +24,14 @@ class Tokens(Layout):
         token_mask: True on the tokens that the policy chose.
         position_ids: For packed rows, `[B, T]`: a sequence begins at each 0, and an entry that is per sample
             is stored per token. Under this key it is read if it is there; any other is required.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(answer=[[0, 1, 0, 1, 1]], position_ids=[[0, 1, 0, 1, 2]], batch_size=[1])
+        >>> totals = o.grpo(None, layout=o.Tokens(token_mask="answer")).count(batch)
+        >>> totals.decisions, totals.sequences
+        (tensor(3), tensor(2))
     """
 
     tokens: Key = "tokens"

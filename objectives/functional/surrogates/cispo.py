@@ -9,7 +9,18 @@ from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 @dataclass
 class CISPO:
-    """sg(clip(r))·A·log π (MiniMax, 2025): a clipped token keeps its gradient, at a bounded weight."""
+    """sg(clip(r))·A·log π (MiniMax, 2025): a clipped token keeps its gradient, at a bounded weight.
+
+    Attributes:
+        eps: How far the weight may go from 1, or a pair `(below, above)`. `None` is unbounded.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> ratio, advantage = torch.tensor([0.5, 1.0, 2.0]), torch.tensor([-1.0, 1.0, 1.0])
+        >>> step = o.PolicyInputs(ratio.log(), ratio.log(), ratio, advantage, torch.mean)
+        >>> o.CISPO(0.2)(step).gain
+        tensor([0.5545, 0.0000, 0.8318])
+    """
 
     eps: Range
 

@@ -19,6 +19,13 @@ class Clip:
         eps: How far the ratio may go from 1, or a pair `(below, above)`. `None` is the plain r·A.
         dual: Where A < 0, the gain is at least `dual`·A (Ye et al., 2020).
         max_ratio: Caps r first, which bounds the loss where A < 0.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> ratio, advantage = torch.tensor([0.5, 1.0, 2.0]), torch.tensor([-1.0, 1.0, 1.0])
+        >>> step = o.PolicyInputs(ratio.log(), ratio.log(), ratio, advantage, torch.mean)
+        >>> o.Clip(0.2)(step).gain
+        tensor([-0.8000,  1.0000,  1.2000])
     """
 
     eps: Range = 0.2

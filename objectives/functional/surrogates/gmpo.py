@@ -15,6 +15,13 @@ class GMPO:
 
     Attributes:
         log_eps: How far a log-ratio may go from 0, or a pair `(below, above)`.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> ratio, advantage = torch.tensor([0.5, 1.0, 2.0]), torch.tensor([-1.0, 1.0, 1.0])
+        >>> step = o.PolicyInputs(ratio.log(), ratio.log(), ratio, advantage, torch.mean)
+        >>> o.GMPO(0.4)(step).gain
+        tensor([-1.,  1.,  1.])
     """
 
     log_eps: Range

@@ -21,6 +21,12 @@ class PolicyInputs:
         sequence_mean: Averages a tensor over the valid decisions of each sequence, and keeps its shape.
         old_log_prob: The joint log-prob before the update, a constant.
         sequence_sum: Like `sequence_mean`, for the sum.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> ratio, advantage = torch.tensor([1.5]), torch.tensor([2.0])
+        >>> o.Clip(0.2)(o.PolicyInputs(ratio.log(), ratio.log(), ratio, advantage, torch.mean)).gain
+        tensor([2.4000])
     """
 
     log_prob: Tensor
@@ -41,6 +47,15 @@ class Surrogate:
         clipped: True where the ratio was out of range. Its mean is reported as `clip_fraction`.
         metrics: What else to report, by name, each in a `Mean`, `Sum`, `Max` or `Min`. List the names in
             the surrogate's attribute `reports`, and the loss's `out_keys` has them.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> def squared(step):
+        ...     return o.Surrogate(step.advantage * step.ratio - (step.ratio - 1) ** 2)
+        >>> batch = TensorDict(log_prob=[0.0], old_log_prob=[0.0], advantage=[2.0], batch_size=[1])
+        >>> o.Objective(None, terms=[o.PolicyTerm(squared)])(batch)["total"]
+        tensor(-2.)
     """
 
     gain: Tensor

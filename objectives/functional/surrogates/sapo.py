@@ -15,6 +15,13 @@ class SAPO:
     Attributes:
         tau_pos: τ where A > 0.
         tau_neg: τ elsewhere.
+
+    Examples:
+        >>> import torch, objectives as o
+        >>> ratio, advantage = torch.tensor([0.5, 1.0, 2.0]), torch.tensor([-1.0, 1.0, 1.0])
+        >>> step = o.PolicyInputs(ratio.log(), ratio.log(), ratio, advantage, torch.mean)
+        >>> o.SAPO()(step).gain
+        tensor([-1.4159,  2.0000,  2.9242])
     """
 
     tau_pos: Scalar = 1.0
