@@ -1,6 +1,6 @@
-"""For code written against TorchRL: its two PPO losses by their own names, and a hook for its trainers."""
+"""For code written against TorchRL: its PPO losses by their own names, and a hook for its trainers."""
 
 from objectives.compat.hooks import AdaptKL
-from objectives.compat.ppo import ClipPPOLoss, KLPENPPOLoss
+from objectives.compat.ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
 
-__all__ = ["AdaptKL", "ClipPPOLoss", "KLPENPPOLoss"]
+__all__ = ["AdaptKL", "ClipPPOLoss", "IPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "PPOLoss"]

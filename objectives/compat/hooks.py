@@ -17,6 +17,15 @@ class AdaptKL(TrainerHookBase):
         kl: The penalty of the trainer's loss. Its coefficient is saved with that loss.
         key: The output that measures it. The trainer averages it over the last epoch.
         steps: Passed on to `kl.update`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from objectives import KL, Band
+        >>> from objectives.compat import AdaptKL
+        >>> kl = KL(0.2, adapt=Band(0.01))
+        >>> AdaptKL(kl)(1, TensorDict(kl=0.05))  # as the trainer calls it
+        >>> round(float(kl.coef), 2)
+        0.3
     """
 
     def __init__(self, kl: KL, *, key: str = "kl", steps: float = 1) -> None:

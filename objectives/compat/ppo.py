@@ -1,171 +1,213 @@
-"""TorchRL's PPO losses with an `Objective` inside.
+"""TorchRL's PPO losses. They inherit its constructors, buffers, keys and value estimators."""
 
-They inherit the constructor, buffers, keys and value estimator, and replace only `forward`.
-"""
-
-import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import CompositeDistribution, dispatch
+import torch
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl import objectives as rl
 
-from objectives._utils.keys import Key, join, path
-from objectives.advantages.whiten import whiten
+from objectives._utils.checks import check_choice
 from objectives.batch.layout import Agents, Steps
-from objectives.batch.view import BatchView
-from objectives.compat import terms
+from objectives.batch.metrics import EffectiveSampleSize, Max
+from objectives.compat import actors, advice, batches, weights
+from objectives.compat.base import Base
+from objectives.functional.kl import KL
 from objectives.functional.surrogates import Clip
 from objectives.loss.objective import Objective
-from objectives.terms import Term
+from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
 
-# option: the values of it that are supported
-_LIMITED: dict[str, tuple[Any, ...]] = {
-    "reduction": (None, "mean"),
-    "separate_losses": (False,),
-    "delay_actor": (False,),
-    "max_importance_ratio": (None,),
-}
+_REMOVED = {"critic_coef", "entropy_coef"}  # TorchRL refuses these itself, with their new names
 
 
-class _Wrapped(rl.PPOLoss):
-    """What the two losses share."""
+class PPOLoss(Base):
+    """`torchrl.objectives.PPOLoss`: minus ratio · advantage, with no clip or penalty. The others' base.
 
-    _left_out: tuple[str, ...] = ()
+    All five losses have TorchRL's arguments, defaults, methods, `state_dict` and output keys. Masks hold for
+    the metrics and the normalisation too, every metric is a scalar, and a misspelt option is refused.
+
+    A call reads the action, its stored log-prob, `advantage` and `value_target`, and computes the last two
+    if they are missing. It returns `loss_objective`, `loss_entropy` and `loss_critic`, to add up, and the
+    metrics `kl_approx`, `entropy` and `explained_variance`.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl.modules import SafeProbabilisticModule
+        >>> from objectives.compat import PPOLoss
+        >>> actor = SafeProbabilisticModule(
+        ...     ["logits"], ["action"], distribution_class=torch.distributions.Categorical
+        ... )
+        >>> batch = TensorDict(
+        ...     logits=torch.tensor([[0.75, 0.25]]).log(),
+        ...     action=torch.tensor([0]),
+        ...     action_log_prob=torch.tensor([0.5]).log(),
+        ...     advantage=torch.ones(1, 1),
+        ...     batch_size=[1],
+        ... )
+        >>> PPOLoss(actor, None)(batch)["loss_objective"]
+        tensor(-1.5000)
+    """
 
     def __init__(self, actor_network: Any = None, critic_network: Any = None, **options: Any) -> None:
-        parents: list[Any] = [kind for kind in type(self).__mro__ if kind.__module__ == rl.PPOLoss.__module__]
+        parents: list[Any] = [kind for kind in type(self).__mro__ if kind.__module__.startswith("torchrl.")]
         known = {name for kind in parents for name in inspect.signature(kind.__init__).parameters}
-        for name, value in options.items():
-            if name not in known - {"self", "kwargs"}:
-                raise TypeError(f"{type(self).__name__} has no option {name!r}. Check its spelling.")
-            if name in _LIMITED and value not in _LIMITED[name]:
-                raise ValueError(
-                    f"{name}={value!r} is not supported, only {_LIMITED[name][-1]!r}. "
-                    "Leave it out, or keep TorchRL's own loss."
-                )
+        for name in options.keys() - (known - {"self", "args", "kwargs"}) - _REMOVED:
+            raise TypeError(f"{type(self).__name__} has no option {name!r}. Check its spelling.")
+        check_choice("reduction", options.get("reduction") or "mean", ("mean", "sum", "none"))
         super().__init__(actor_network, critic_network, **options)
+        self._follow_networks()
 
-    @dispatch
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch, keys = tensordict.copy(), self.tensor_keys
-        computed = batch.get(keys.advantage, None) is None
-        if computed and self.critic_network is not None:
-            self.value_estimator(
-                batch,
-                params=self._cached_critic_network_params_detached,
-                target_params=self.target_critic_network_params,
-            )
-        objective = self.as_objective(batch)
-        self._normalise(BatchView(batch, objective.layout), computed)
-        with self._weights_of("actor_network"), self._weights_of("critic_network"):
-            return self._outputs(objective(batch))
-
-    def _weights_of(self, name: str) -> contextlib.AbstractContextManager:
-        """A functional loss keeps the parameters apart from the network."""
-        weights = getattr(self, f"{name}_params")
-        if weights is None:
-            return contextlib.nullcontext()
-        return weights.to_module(getattr(self, name), preserve_module_state=False)
-
-    def _policy_terms(self) -> list[Term]:
-        raise NotImplementedError
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
+        """The parameters of the networks as they are now."""
+        if "_seen" in vars(self):
+            self._follow_networks()
+        return super().named_parameters(prefix, recurse)
 
     def as_objective(self, batch: TensorDictBase) -> Objective:
-        """The loss with its settings as they are now."""
-        keys, group = self.tensor_keys, _agent_group(batch, self.tensor_keys.action)
-        masks = [key for key in self._loss_mask_keys() if batch.get(key, None) is not None]
+        """An `Objective` that reads the same entries of `batch` with the same networks, for `audit`."""
+        keys, group = self.tensor_keys, batches.group_of(batch, self.tensor_keys)
+        alive = batches.alive_key(batch, group) if self.loss_mask_key == "auto" else None
+        masks = [*self._masks(batch).found, *([alive] if alive else [])]
         named = {"advantage": keys.advantage, "value_target": keys.value_target, "state_value": keys.value}
         named |= {"old_log_prob": keys.sample_log_prob, "mask": masks or None, "weight": None}
-        layout = (Steps(**named) if group is None else Agents(group, **named)).with_keys(action=keys.action)
-        return Objective(
-            self.actor_network, terms=[*self._policy_terms(), *self._other_terms()], layout=layout
-        )
-
-    def _other_terms(self) -> list[Term]:
-        found: list[Term] = []
+        layout = Steps(**named) if group is None else Agents(group, **named)
+        ends = {name: getattr(keys, name) for name in ("reward", "done", "terminated")}
+        ends = {name: key for name, key in ends.items() if not isinstance(key, list)}
+        terms = self._policy_terms()
         if self.entropy_bonus:
-            per_head = {_head(key): coef for key, coef in (self._entropy_coeff_map or {}).items()}
-            found.append(terms.Entropy(per_head or self.entropy_coeff, self.samples_mc_entropy))
-        if self._has_critic:
-            clip = self.clip_value if self.clip_value else None
-            found.append(
-                terms.Value(
-                    self.critic_network, coef=self.critic_coeff, loss=self.loss_critic_type, clip=clip
-                )
-            )
-        return found
+            terms.append(EntropyTerm(self.entropy_coeff))
+        if self._trains_critic():
+            options = {"loss": self.loss_critic_type, "clip": self.clip_value or None}
+            terms.append(ValueTerm(self.critic_network, coef=self.critic_coeff, **options))
+        return Objective(self.actor_network, terms=terms, layout=layout.with_keys(action=keys.action, **ends))
 
-    def _normalise(self, view: BatchView, computed: bool) -> None:
-        key, valid = self.tensor_keys.advantage, view.decisions()
-        if valid.mask is None or not self.normalize_advantage:
-            advantage = self._maybe_normalize_advantage(view.tensor(key), view.batch, update_norm=computed)
-        else:  # TorchRL would count the padding
-            apart = [dim % (len(view.shape) + 1) for dim in self.normalize_advantage_exclude_dims]
-            dims = tuple(dim for dim in range(len(view.shape)) if dim not in apart)
-            advantage = whiten(view.number(key), valid, dims, None)
-        view.batch.set(view.find(key), advantage)
+    def reword(self, message: str) -> str:
+        """A message about `as_objective`, with advice that this loss can take."""
+        return advice.reworded(message)
 
-    def _outputs(self, out: TensorDictBase) -> TensorDictBase:
-        left_out = {"total", "num_valid", *self._left_out}
-        if not self.log_explained_variance:
-            left_out.add("explained_variance")
-        composite = _is_composite(self.actor_network)
-        kept = {key: value for key, value in out.items() if key not in left_out}
-        shown = {
-            tuple(key.split("/")): kept[key]
-            for key in kept
-            if composite or not key.startswith(terms.HEAD_ENTROPY)
-        }
-        return TensorDict(shown, batch_size=())
+    def _policy_terms(self) -> list[Term]:
+        return [PolicyTerm(Clip(None))]
+
+    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+        return {"loss_objective": -(step.log_weight + step.correction).exp() * step.advantage}
 
 
-class ClipPPOLoss(_Wrapped, rl.ClipPPOLoss):
-    """`torchrl.objectives.ClipPPOLoss`, with its arguments, defaults, `state_dict` and output keys.
+class ClipPPOLoss(PPOLoss, rl.ClipPPOLoss):
+    """`torchrl.objectives.ClipPPOLoss`: minus min(ratio · A, clip(ratio, 1 ± `clip_epsilon`) · A).
 
-    Masks hold for the metrics and the normalisation too, every output is a scalar, and an option that is
-    misspelt or not supported is refused.
+    It reads and returns what `PPOLoss` does, and `clip_fraction`, `ESS`, `max_ratio` and `mean_ratio`.
+
+    Examples:
+        >>> from objectives.compat import ClipPPOLoss
+        >>> from objectives.recipes.ppo import make_actor, make_critic
+        >>> from objectives_envs import Golf
+        >>> env = Golf(4)
+        >>> actor = make_actor(env)
+        >>> loss = ClipPPOLoss(actor, make_critic(env), clip_epsilon=0.2)
+        >>> loss.clip_epsilon = 0.1  # as a schedule does
+        >>> out = loss(env.rollout(5, actor).detach())
+        >>> (out["loss_objective"] + out["loss_entropy"] + out["loss_critic"]).backward()
+        >>> out["clip_fraction"]
+        tensor(0.)
     """
 
     def _policy_terms(self) -> list[Term]:
-        eps = (self.clip_epsilon_low, self.clip_epsilon_high) if self._asymmetric_clip else self.clip_epsilon
-        return [terms.Policy(Clip(eps))]
+        low, high = self._log_clip_range()
+        return [PolicyTerm(Clip((-low.expm1(), high.expm1())))]
+
+    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+        low, high = self._log_clip_range()
+        held = step.log_weight.clamp(low.nan_to_num(-torch.inf), high)  # an epsilon above 1 has no floor
+        ratio, masks = (step.log_weight + step.correction).exp(), step.masks
+        gain = torch.minimum(ratio * step.advantage, (held + step.correction).exp() * step.advantage)
+        return {
+            "loss_objective": -gain,
+            "clip_fraction": masks.mean((held != step.log_weight).to(ratio.dtype)),
+            "ESS": masks.measure(EffectiveSampleSize(ratio)),
+            "max_ratio": masks.measure(Max(ratio)),
+            "mean_ratio": masks.mean(ratio),
+        }
 
 
-class KLPENPPOLoss(_Wrapped, rl.KLPENPPOLoss):
-    """`torchrl.objectives.KLPENPPOLoss`, likewise. As there, each call adapts `beta`."""
+class KLPENPPOLoss(PPOLoss, rl.KLPENPPOLoss):
+    """`torchrl.objectives.KLPENPPOLoss`: `beta` · KL(old ‖ live) - ratio · A. Each call adapts `beta`.
 
-    _left_out = ("clip_fraction", "ESS", "max_ratio", "mean_ratio", "kl_coef", "loss_kl")
+    It reads what `PPOLoss` does and the stored parameters of the distribution, and also returns `kl`.
+
+    Examples:
+        >>> from objectives.compat import KLPENPPOLoss
+        >>> from objectives.recipes.ppo import make_actor, make_critic
+        >>> from objectives_envs import Golf
+        >>> env = Golf(4)
+        >>> actor = make_actor(env)
+        >>> loss = KLPENPPOLoss(actor, make_critic(env), beta=1.0, dtarg=0.01)
+        >>> out = loss(env.rollout(5, actor).detach())
+        >>> loss.beta  # halved, since the actor has not moved
+        tensor(0.5000)
+    """
 
     def _policy_terms(self) -> list[Term]:
-        return [terms.Policy(Clip(None)), terms.Penalty(self.beta, self.actor_network, self.samples_mc_kl)]
+        penalty = [] if self.delay_actor else [KLTerm(KL(self.beta, estimator="exact"), against="old")]
+        return [*super()._policy_terms(), *penalty]
 
-    def _outputs(self, out: TensorDictBase) -> TensorDictBase:
-        kl, penalty = out["kl"], out["loss_kl"]
-        factor = self.increment if kl > self.dtarg * 1.5 else self.decrement if kl < self.dtarg / 1.5 else 1
-        self.beta.mul_(factor)
-        # TorchRL changes beta under autograd's feet: the value has the old one, the gradient the new.
-        penalty = penalty.detach() + factor * (penalty - penalty.detach())
-        return super()._outputs(out.set("loss_objective", out["loss_objective"] + penalty))
+    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+        old, shape = self._old_distribution(step), step.log_weight.shape[:-1]
+        kl = step.masks.fill(actors.divergence(old, step.dist, self.samples_mc_kl, shape).unsqueeze(-1))
+        loss, mean = super()._policy_outputs(step)["loss_objective"] + self.beta * kl, step.masks.mean(kl)
+        # As in TorchRL, this changes beta under autograd's feet: the gradient has the new one.
+        if mean > self.dtarg * 1.5:
+            self.beta.data *= self.increment
+        elif mean < self.dtarg / 1.5:
+            self.beta.data *= self.decrement
+        return {"loss_objective": loss, "kl": mean}
 
-
-def _agent_group(batch: TensorDictBase, actions: Key | list[Key]) -> Key | None:
-    """The sub-TensorDict around the action, if it has a dimension of agents."""
-    names = path(actions[0] if isinstance(actions, list) else actions)
-    for depth in range(1, len(names)):
-        group = batch.get(names[:depth], None)
-        if group is not None and group.ndim > batch.ndim:
-            return join(names[:depth])
-    return None
-
-
-def _head(entropy_key: Key) -> Key:
-    *parents, last = path(entropy_key)
-    return join(tuple(parents), last.removesuffix("_entropy"))
+    def _old_distribution(self, step: batches.Step) -> Any:
+        actor, actions = self.actor_network, batches.keys_of(self.tensor_keys.action)
+        if not self.delay_actor:
+            return actors.stored_distribution(actor, step.stored, step.masks)
+        with torch.no_grad(), weights.lent(self.target_actor_network_params, actor):
+            return actors.live_distribution(actor, step.stored.copy(), actions, step.masks)
 
 
-def _is_composite(actor: nn.Module) -> bool:
-    kinds = [getattr(module, "distribution_class", None) for module in actor.modules()]
-    return CompositeDistribution in kinds or len(getattr(actor, "dist_sample_keys", ())) > 1
+class MAPPOLoss(ClipPPOLoss, rl.MAPPOLoss):
+    """`torchrl.objectives.MAPPOLoss`: `ClipPPOLoss` with a ratio for each agent, and `value_norm=`.
+
+    It normalises each agent's advantages on their own, and computes missing ones with `MultiAgentGAE`.
+    An agent is left out of the steps where `(group, "mask")` is false, unless you set `loss_mask_key`.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from tensordict.nn import TensorDictModule
+        >>> from torchrl.modules import PopArtValueNorm, ProbabilisticActor
+        >>> from objectives.compat import MAPPOLoss
+        >>> def head(key, size):
+        ...     return TensorDictModule(torch.nn.Linear(4, size), [("agents", "seen")], [("agents", key)])
+        >>> actor = ProbabilisticActor(
+        ...     head("logits", 2),
+        ...     [("agents", "logits")],
+        ...     [("agents", "action")],
+        ...     distribution_class=torch.distributions.Categorical,
+        ...     return_log_prob=True,
+        ... )
+        >>> loss = MAPPOLoss(actor, head("state_value", 1), value_norm=PopArtValueNorm())
+        >>> loss.set_keys(value=("agents", "state_value"))
+        >>> agents = TensorDict(seen=torch.randn(8, 3, 4), batch_size=[8, 3])
+        >>> after = {"agents": agents.clone(), "reward": torch.ones(8, 1), "done": torch.zeros(8, 1).bool()}
+        >>> batch = actor(TensorDict(agents=agents, next=after, batch_size=[8])).detach()
+        >>> loss(batch)["mean_ratio"]
+        tensor(1.)
+    """
+
+
+class IPPOLoss(MAPPOLoss, rl.IPPOLoss):
+    """`torchrl.objectives.IPPOLoss`: `MAPPOLoss`, for a critic that sees only its own agent's observation.
+
+    Examples:
+        >>> from objectives.compat import IPPOLoss, MAPPOLoss
+        >>> issubclass(IPPOLoss, MAPPOLoss)  # so MAPPOLoss's example holds for it
+        True
+    """

@@ -1,0 +1,146 @@
+"""An actor's distribution as an object, which TorchRL's methods pass to each other."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributions as D
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictSequential,
+)
+from torch import Tensor, nn
+from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl, sample_and_log_prob
+
+from objectives._utils.internals import uncompiled
+from objectives._utils.keys import Key, missing, overlap, show, with_suffix
+from objectives._utils.numerics import add_up, constant, same_but_for_ones
+from objectives.compat.masks import Masks
+from objectives.scoring.heads import Head
+from objectives.scoring.modules import chained
+from objectives.scoring.scores import THE_ACTION, fit_action
+
+NO_PARAMETERS = "The parameters of the distribution were not found. Keep those that the collector stored."
+
+
+def live_distribution(actor: nn.Module, batch: TensorDictBase, actions: list[Key], masks: Masks) -> Any:
+    """As `actor.get_dist`, but later heads see the stored actions, and `batch` gets all that is written."""
+    found, stages = [], _stages(actor)
+    for stage in stages:
+        drawn = getattr(stage, "dist_sample_keys", ())
+        named = any(overlap(key, action) for key in drawn for action in actions)
+        if hasattr(stage, "get_dist") and (named or stage is stages[-1] or _is_composite(actor)):
+            found.append((drawn, stage.get_dist(_with_parameters(stage, batch, masks.guard))))
+            if stage is not stages[-1]:
+                _bring_in_range(heads_of(found[-1][1], drawn[0]), batch, masks)
+        elif (out := stage(batch)) is not batch:
+            batch.update(out)
+    if len(found) < 2 and not _is_composite(actor):
+        return found[0][1] if found else None
+    heads = {key: head for drawn, dist in found for key, head in heads_of(dist, drawn[0]).items()}
+    return CompositeDistribution.from_distributions(batch, heads)
+
+
+def stored_distribution(actor: nn.Module, batch: TensorDictBase, masks: Masks) -> Any:
+    """The distribution that the collector drew from. Padding has a scale of 0, so it gets ones."""
+    last = _stages(actor)[-1]
+    return last.build_dist_from_params(
+        _with_parameters(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), 1)))
+    )
+
+
+def heads_of(dist: Any, action: Key) -> Mapping[Key, Any]:
+    return dist.dists if isinstance(dist, CompositeDistribution) else {action: dist}
+
+
+def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Tensor:
+    """The log-prob of the action that is stored under `key`."""
+    action = stored(batch, key, THE_ACTION)
+    if isinstance(action, Tensor):
+        action = masks.fill(constant(action) if action.is_floating_point() else action)
+        # Only the libraries' own classes can be trusted to state their shapes.
+        if isinstance(dist, D.Distribution) and type(dist).__module__.startswith("torch"):
+            shape = Head(dist).action_shape
+            action = fit_action(key, action, shape) if shape[: batch.ndim] == batch.shape else action
+    return dist.log_prob(action)
+
+
+def stored(batch: TensorDictBase, key: Key, advice: str) -> Any:
+    """An entry. Rows of unequal lengths are padded as TorchRL pads them."""
+    entry = batch.get(key, None, as_padded_tensor=True, padding_side="left", padding_value=0)
+    if entry is None:
+        raise missing([key], batch, advice)
+    return entry
+
+
+def summed(name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
+    """One number for each element of `shape`: the sum over all heads and further dimensions."""
+    if isinstance(x, TensorDictBase):
+        return add_up([summed(key, leaf, shape) for key, leaf in x.items(True, True)])
+    if x.shape[: len(shape)] != shape and not same_but_for_ones(shape, x.shape):
+        raise ValueError(
+            f"{show(name)} has shape {list(x.shape)}, which does not begin with {list(shape)}. "
+            "Give the advantage and the log-probs the same leading dimensions."
+        )
+    return x.reshape(*shape, -1).sum(-1)
+
+
+def drawn_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase:
+    """TorchRL's estimates where a head has neither an entropy nor `rsample`, under its names.
+
+    Their gradient would be 0 on average, for every head. So they get the exact one, or the score function.
+    """
+    found = {}
+    for key, head in dist.dists.items():
+        _, log_prob = sample_and_log_prob(head, (samples,))
+        fixed = log_prob.detach()
+        slope = head.entropy() if has_analytic_entropy(head) else -(fixed * log_prob).mean(0)
+        found[with_suffix(key, "_log_prob")] = slope - slope.detach() - fixed.mean(0)
+    return TensorDict(found)
+
+
+def divergence(old: Any, live: Any, samples: int, shape: tuple[int, ...]) -> Tensor:
+    """KL(old ‖ live), from the same random numbers as TorchRL's where that draws any."""
+    if has_analytic_kl(old, live):
+        return summed("kl", D.kl_divergence(old, live), shape)
+    gaps = []
+    for then, now in zip(heads_of(old, "").values(), heads_of(live, "").values(), strict=True):
+        action, log_prob = sample_and_log_prob(then, (samples,))
+        gaps.append(summed("kl", (log_prob - now.log_prob(action)).mean(0), shape))
+    return add_up(gaps)
+
+
+def _stages(actor: Any) -> list[Any]:
+    """The modules that the actor runs in turn, with each one that draws on its own."""
+    bare, usual = uncompiled(actor), ProbabilisticTensorDictSequential.get_dist
+    plain = isinstance(bare, TensorDictSequential) and getattr(type(bare), "get_dist", usual) is usual
+    if plain and not bare.partial_tolerant and any(hasattr(part, "get_dist") for part in bare.modules()):
+        return [stage for child in chained(bare) for stage in _stages(child)]
+    return [actor]
+
+
+def _is_composite(actor: nn.Module) -> bool:
+    return getattr(actor, "return_composite", False) and len(_stages(actor)) > 1
+
+
+def _with_parameters(stage: Any, batch: TensorDictBase, prepare: Callable[[Tensor], Tensor]) -> Any:
+    if not isinstance(stage, ProbabilisticTensorDictModule):
+        return batch  # it runs its networks itself
+    entries = batch.copy()
+    for key in stage.in_keys:
+        entry = batch.get(key, None)
+        if isinstance(entry, Tensor | TensorDictBase):
+            entries.set(key, prepare(entry) if isinstance(entry, Tensor) else entry.apply(prepare))
+        elif entry is None and key == stage.in_keys[0]:  # the others may be optional
+            raise missing([key], batch, NO_PARAMETERS)
+    return entries
+
+
+def _bring_in_range(heads: Mapping[Key, Any], batch: TensorDictBase, masks: Masks) -> None:
+    """A later network may look a padded action up in a table."""
+    for key, head in heads.items():
+        action = stored(batch, key, THE_ACTION)
+        if masks.found and isinstance(head, D.Categorical):
+            batch.set(key, masks.fill(action, action.clamp(0, head.param_shape[-1] - 1)))

@@ -1,0 +1,245 @@
+"""Our `forward`, and the methods of TorchRL's PPO losses that we replace.
+
+Each method keeps TorchRL's signature and is called where TorchRL calls it, so a subclass's override runs.
+No other file touches a private name of those losses; `tests/compat/test_internals.py` watches each.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributions as D
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import CompositeDistribution, dispatch, set_composite_lp_aggregate
+from torch import Tensor
+from torchrl.modules.distributions.utils import has_analytic_entropy
+from torchrl.objectives import PPOLoss, distance_loss
+from torchrl.objectives.ppo import _broadcast_advantage_to_log_weight, _check_advantage_broadcast
+
+from objectives._utils.keys import Key, as_key, join, path, with_suffix
+from objectives._utils.numerics import clamp_log_ratio, widen, within
+from objectives.advantages.whiten import whiten
+from objectives.batch.metrics import ExplainedVariance
+from objectives.compat import actors, batches, weights
+from objectives.compat.masks import Masks, fitted
+from objectives.scoring.modules import keys_out
+
+
+class Base(PPOLoss):
+    """The policy's loss is `_policy_outputs`; all else is the same for every form."""
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._follow_networks()
+        batch = batches.working_copy(tensordict, self.tensor_keys, self.loss_mask_key == "auto")
+        masks = self._masks(batch)
+        masks.make_finite(batch)
+        advantage, stored = self._advantage(batch), batch.copy()
+        shape = advantage.shape[:-1]
+        log_weight, dist, kl_approx, log_is_weight = self._log_weight(batch, adv_shape=shape)
+        advantage = _broadcast_advantage_to_log_weight(masks.fill(advantage), log_weight)
+        _check_advantage_broadcast(advantage, log_weight)
+        correction = 0 if log_is_weight is None else log_is_weight
+        out = self._policy_outputs(batches.Step(stored, masks, advantage, log_weight, correction, dist))
+        out["kl_approx"] = masks.mean(kl_approx)
+        if self.entropy_bonus:
+            out |= self._entropy_outputs(self._get_entropy(dist, adv_shape=shape), masks, shape)
+        if self._trains_critic():
+            if self.clip_value:  # the actor may have written over the old value
+                batch.update(stored.select(self.tensor_keys.value, strict=False))
+            names = ("loss_critic", "value_clip_fraction", "explained_variance")
+            out |= {name: x for name, x in zip(names, self.loss_critic(batch), strict=True) if x is not None}
+        reduced = TensorDict(out).named_apply(
+            lambda name, x: self._reduce_loss(x, batch).squeeze(-1) if name.startswith("loss_") else x
+        )
+        held = [f"{kind}{name}_params" for kind in ("", "target_") for name in weights.NETWORKS]
+        self._clear_weakrefs(batch, reduced, *held)
+        return reduced
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Any, ...]:
+        """The critic's loss at each step, and the scalars `value_clip_fraction` and `explained_variance`."""
+        batch, masks = tensordict.detach() if self.separate_losses else tensordict, self._masks(tensordict)
+        with weights.of_critic(self):
+            values = batches.critic_values(self.critic_network, batch, self.tensor_keys, self.clip_value)
+        inputs = self._normalised(*values, masks)
+        if isinstance(inputs[0], Tensor):
+            return self._value_outputs(masks, *inputs)
+        heads = {
+            key: self._value_outputs(masks, *(None if x is None else x[key] for x in inputs))
+            for key in inputs[0].keys(True, True)
+        }
+        columns = [dict(zip(heads, column, strict=True)) for column in zip(*heads.values(), strict=True)]
+        return tuple(None if any(x is None for x in each.values()) else TensorDict(each) for each in columns)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        built = "_seen" in self.__dict__
+        if built and name in weights.NETWORKS:
+            weights.repoint(self._value_estimator, getattr(self, name), value)
+            if self.functional:
+                self.__dict__[name] = value
+                return self._follow_networks()
+        if built and name == "entropy_coeff" and isinstance(value, Mapping):
+            self._entropy_coeff_map, value = {key: float(coef) for key, coef in value.items()}, 0.0
+        elif built and name == "entropy_coeff" and isinstance(value, int | float):
+            self._entropy_coeff_map = None
+        return super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_networks()
+        return _without_caches(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_without_caches(state))
+        self._follow_networks()
+
+    def _follow_networks(self) -> None:
+        if weights.follow(self, self.__dict__.setdefault("_seen", {})):
+            self._erase_cache()
+
+    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _log_clip_range(self) -> tuple[Tensor, Tensor]:
+        return self._clip_bounds
+
+    def _trains_critic(self) -> bool:
+        """TorchRL decides once, so it ignores a coefficient that rises from 0."""
+        return self.critic_network is not None and (self._has_critic or bool(self.critic_coeff))
+
+    def _masks(self, batch: TensorDictBase) -> Masks:
+        return Masks(batch, self._loss_mask_keys())
+
+    def _loss_mask_keys(self) -> tuple[Key, ...]:
+        return (*super()._loss_mask_keys(), batches.PRESENT)
+
+    @staticmethod
+    def _expand_loss_mask(mask: Tensor, loss: Tensor) -> Tensor:
+        return PPOLoss._expand_loss_mask(fitted(mask, loss), loss)
+
+    def _advantage(self, batch: TensorDictBase) -> Tensor:
+        keys = self.tensor_keys
+        computed = batch.get(keys.advantage, None, as_padded_tensor=True) is None
+        if computed and self.critic_network is None:
+            raise batches.no_advantage(batch, keys)
+        if computed:
+            params = self._cached_critic_network_params_detached
+            self.value_estimator(batch, params=params, target_params=self.target_critic_network_params)
+        advantage = batches.as_column(batch.get(keys.advantage, as_padded_tensor=True), batch, keys)
+        advantage = self._maybe_normalize_advantage(widen(advantage), batch, update_norm=computed)
+        return batches.for_each_agent(advantage, batch, keys)
+
+    def _standardize_advantage(self, advantage: Tensor, tensordict: TensorDictBase) -> Tensor:
+        masks, apart = self._masks(tensordict), self.normalize_advantage_exclude_dims
+        dims = tuple(dim for dim in range(advantage.ndim) if not {dim, dim - advantage.ndim} & set(apart))
+        if set(masks.found) <= {"shifted_valid"} or not dims:  # the one mask that TorchRL heeds here
+            return super()._standardize_advantage(advantage, tensordict)
+        return whiten(advantage, masks.over(advantage), dims, None)
+
+    def _scale_advantage(self, advantage: Tensor, tensordict: TensorDictBase, *, update: bool) -> Tensor:
+        key = self.tensor_keys.value_target
+        target = tensordict.get(key, None) if update else None
+        if target is not None and (rows := self._masks(tensordict).rows(target)) is not None:
+            tensordict, update = TensorDict({key: target[rows]}), bool(rows.any())
+        return super()._scale_advantage(advantage, tensordict, update=update)
+
+    def _get_cur_log_prob(self, tensordict: TensorDictBase, params: Any = None) -> tuple[Any, Any, bool]:
+        actor, masks = self.actor_network, self._masks(tensordict)
+        actions = batches.keys_of(self.tensor_keys.action)
+        with weights.lent(self.actor_network_params if params is None else params, actor):
+            dist = actors.live_distribution(actor, tensordict, actions, masks)
+        if dist is None and "log_prob" in keys_out(actor):
+            return tensordict.get("log_prob"), None, False
+        if dist is None:
+            return super()._get_cur_log_prob(tensordict, params)  # refuses it
+        if not isinstance(dist, CompositeDistribution):
+            return actors.log_prob_of(dist, tensordict, actions[0], masks), dist, False
+        places = batches.action_places(actor, list(dist.dists), actions, tensordict)
+        log_probs = {
+            with_suffix(key, "_log_prob"): actors.log_prob_of(head, tensordict, places[key], masks)
+            for key, head in dist.dists.items()
+        }
+        return TensorDict(log_probs, tensordict.shape), dist, True
+
+    def _log_weight(self, tensordict: TensorDictBase, adv_shape: torch.Size) -> tuple[Any, ...]:
+        masks, stored = self._masks(tensordict), tensordict.copy()
+        live, dist, _ = self._get_cur_log_prob(tensordict)
+        old = batches.old_log_prob(stored, self.tensor_keys, live, adv_shape)
+        for mask in masks.found.values():  # refuses one that is finer than the log-probs
+            PPOLoss._expand_loss_mask(mask, old)
+        if isinstance(live, Tensor) and live.ndim > old.ndim and isinstance(dist, D.Distribution):
+            dist = D.Independent(dist, live.ndim - old.ndim)
+
+        def column(log_prob: Any) -> Tensor:
+            return masks.fill(widen(actors.summed("log_prob", log_prob, old.shape)).unsqueeze(-1))
+
+        behaviour = proximal = column(old)
+        if self.delay_actor:
+            with torch.no_grad():  # on a copy, or a value head would read the delayed actor's features
+                proximal = column(self._get_cur_log_prob(stored, params=self.target_actor_network_params)[0])
+        log_weight = clamp_log_ratio(column(live) - proximal)
+        correction = clamp_log_ratio(proximal - behaviour) if self.delay_actor else None
+        if self.max_importance_ratio is not None:
+            room = torch.as_tensor(self.max_importance_ratio).log() - log_weight.detach()
+            correction = room.clamp_max(0 if correction is None else correction)
+        return log_weight, dist, -log_weight, correction
+
+    def _get_entropy(self, dist: Any, adv_shape: torch.Size) -> Any:
+        if dist is None:
+            raise ValueError("An actor without get_dist has no entropy. Pass entropy_bonus=False.")
+        if not isinstance(dist, CompositeDistribution):
+            return super()._get_entropy(dist, adv_shape)
+        if all(has_analytic_entropy(head) or head.has_rsample for head in dist.dists.values()):
+            with set_composite_lp_aggregate(False):  # the aggregate would sum the agents
+                heads = super()._get_entropy(dist, adv_shape)
+        else:
+            heads = actors.drawn_entropies(dist, self.samples_mc_entropy)
+        sums = {key: actors.summed(key, entropy, adv_shape) for key, entropy in heads.items(True, True)}
+        return TensorDict(sums, adv_shape).unsqueeze(-1)
+
+    def _weighted_loss_entropy(self, entropy: Any) -> Tensor:
+        if self._entropy_coeff_map is not None:  # under either of the names that TorchRL gives a head
+            names = {_head(key): key for key in self._entropy_coeff_map}
+            alone = isinstance(entropy, Tensor)
+            heads = [(self.tensor_keys.action, entropy)] if alone else entropy.items(True, True)
+            entropy = TensorDict({names.get(_head(key), key): each for key, each in heads})
+        return super()._weighted_loss_entropy(entropy)
+
+    def _entropy_outputs(self, entropy: Any, masks: Masks, shape: torch.Size) -> dict[str, Any]:
+        out = {"loss_entropy": self._weighted_loss_entropy(entropy)}
+        if isinstance(entropy, Tensor):
+            return {"entropy": masks.mean(entropy), **out}
+        heads = {key: masks.mean(actors.summed(key, x, shape)) for key, x in entropy.items(True, True)}
+        return {"composite_entropy": TensorDict(heads), "entropy": sum(heads.values()), **out}
+
+    def _normalised(self, target: Any, value: Any, old: Any, masks: Masks) -> tuple[Any, ...]:
+        """`value_norm` learns from all the targets that it is shown, so it is shown those that count."""
+        rows = masks.rows(target) if getattr(self, "value_norm", None) is not None else None
+        if rows is None:
+            return self._critic_loss_inputs(target, value, old)
+        if not rows.any():
+            return target, value, old
+        kept = self._critic_loss_inputs(*(None if x is None else x[rows] for x in (target, value, old)))
+        return tuple(None if x is None else x.new_zeros(target.shape).index_put((rows,), x) for x in kept)
+
+    def _value_outputs(self, masks: Masks, target: Tensor, value: Tensor, old: Any) -> tuple[Any, ...]:
+        target, value = masks.fill(target), masks.fill(value)
+        loss, clipped, explained = distance_loss(target, value, self.loss_critic_type), None, None
+        if self.clip_value:
+            old = masks.fill(old)
+            held = old + within(value - old, self.clip_value)
+            loss = torch.maximum(loss, distance_loss(target, held, self.loss_critic_type))
+            clipped = masks.mean(((value - old).abs() > self.clip_value).to(value.dtype))
+        if self.log_explained_variance:
+            explained = masks.measure(ExplainedVariance(value - target, target=target))
+        return self.critic_coeff * loss if self._trains_critic() else loss, clipped, explained
+
+
+def _head(key: Key) -> Key:
+    *parents, last = path(as_key("A head of entropy_coeff", key))
+    return join(tuple(parents), last.removesuffix("_entropy").removesuffix("_log_prob"))
+
+
+def _without_caches(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickle of format 1 holds an `Objective` as one."""
+    return {key: value for key, value in state.items() if not key.startswith("_cache") and key != "_seen"}

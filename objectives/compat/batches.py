@@ -1,0 +1,164 @@
+"""Reading a batch by the `tensor_keys` of a TorchRL loss."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from objectives._utils.checks import check_type
+from objectives._utils.keys import Key, as_key, join, missing, overlap, show, show_all
+from objectives._utils.numerics import add_up, constant, same_but_for_ones, widen
+from objectives.batch.layout import Agents, Steps
+from objectives.batch.view import device_of, stand_in
+from objectives.compat.actors import stored, summed
+from objectives.compat.masks import Masks, agent_group
+from objectives.scoring.modules import keys_out
+
+PRESENT = "_present"
+"""One more mask in a working copy: false for an absent agent, and in the stand-in for an empty batch."""
+
+
+@dataclass
+class Step:
+    """What the policy's loss is made of. The tensors end in a dimension of 1, as TorchRL's do.
+
+    Attributes:
+        stored: The batch before the actor wrote into it.
+        log_weight: The log-ratio that is clipped.
+        correction: The constant to add to it, under `delay_actor` or `max_importance_ratio`.
+        dist: The live distribution.
+    """
+
+    stored: TensorDictBase
+    masks: Masks
+    advantage: Tensor
+    log_weight: Tensor
+    correction: Tensor | float
+    dist: Any
+
+
+def keys_of(keys: Any) -> list[Key]:
+    return [as_key("A key", key) for key in ([keys] if isinstance(keys, str | tuple) else keys)]
+
+
+def group_of(batch: TensorDictBase, keys: Any) -> Key | None:
+    return agent_group(batch, keys_of(keys.action))
+
+
+def alive_key(batch: TensorDictBase, group: Key | None) -> Key | None:
+    """The agents' own mask, if the batch has one."""
+    if group is None:
+        return None
+    key = join(group, "mask")
+    return key if key in Agents(group).masks_in(batch) else None
+
+
+def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> TensorDictBase:
+    """A shallow copy, with what the agents' group holds under the loss's keys too."""
+    check_type("The batch", given, TensorDictBase, "a TensorDict")
+    batch = stand_in(given, Steps()) if 0 in given.shape else given.copy()
+    group = group_of(batch, keys)
+    for key in () if group is None else (keys.advantage, keys.value_target, keys.value):
+        if key not in batch and join(group or (), key) in batch:
+            batch.set(key, batch.get(join(group or (), key)))
+    if 0 in given.shape:
+        batch.set(PRESENT, torch.zeros(batch.shape, dtype=torch.bool, device=device_of(batch)))
+    elif default_masks and (alive := alive_key(batch, group)) is not None:
+        batch.set(PRESENT, batch.get(alive))
+    return batch
+
+
+def as_column(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
+    """`entry` with the last dimension of 1 that TorchRL's estimators give it."""
+    group = group_of(batch, keys)
+    flat = entry.shape == batch.shape or (group is not None and entry.shape == batch.get(group).shape)
+    return entry.unsqueeze(-1) if flat else entry
+
+
+def for_each_agent(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
+    """A team's column, repeated for its agents."""
+    group = group_of(batch, keys)
+    if group is None or entry.shape != (*batch.shape, 1):
+        return entry
+    return entry.unsqueeze(-1).expand(*batch.get(group).shape[: batch.ndim + 1], 1)
+
+
+def no_advantage(batch: TensorDictBase, keys: Any) -> Exception:
+    advice = "Critic network is not specified, cannot compute advantage within forward. Run GAE first."
+    return _NoAdvantage(*missing([keys.advantage], batch, advice).args)
+
+
+class _NoAdvantage(KeyError, RuntimeError):
+    """A missing key here, and a `RuntimeError` in TorchRL."""
+
+
+def action_places(actor: Any, heads: list[Key], named: list[Key], batch: TensorDictBase) -> dict[Key, Key]:
+    """Where each head's action is: under its own key, unless `set_keys` has named others."""
+    own = keys_of(getattr(actor, "dist_sample_keys", heads))
+    renamed = set(own) == set(heads) != set(named) and len(named) == len(own)
+    if renamed and all(isinstance(batch.get(key, None), Tensor) for key in named):
+        return dict(zip(own, named, strict=True))
+    return dict(zip(heads, heads, strict=True))
+
+
+def old_log_prob(batch: TensorDictBase, keys: Any, live: Any, shape: torch.Size) -> Tensor:
+    """One for each ratio: as it is stored, but for a composite action summed to the advantage's `shape`."""
+    advice = "Build the actor with return_log_prob=True, or name its key: set_keys(sample_log_prob=...)."
+    named = keys_of(keys.sample_log_prob)
+    if isinstance(live, Tensor) and len(named) == 1:
+        old = constant(stored(batch, named[0], advice))
+        if same_but_for_ones(old.shape, live.shape):
+            return old.reshape(live.shape)
+        if old.shape == live.shape[: old.ndim] and old.ndim >= len(shape):
+            return old
+        if same_but_for_ones(old.shape, shape) and live.shape[: len(shape)] == shape:
+            return old.reshape(shape)
+        raise ValueError(
+            f"{show(named[0])} has shape {list(old.shape)}, but the actor gives {list(live.shape)}. "
+            "Store the log-prob as the actor wrote it."
+        )
+    heads = named if isinstance(live, Tensor) else list(live.keys(True, True))
+    if len(named) != len(heads):
+        joint = len(named) == 1 and named[0] not in heads and stored(batch, named[0], advice)
+        # An aggregated log-prob has summed the agents too, and then cannot serve.
+        named = named if joint is not False and joint.shape[: len(shape)] == shape else heads
+    return add_up([constant(summed(key, stored(batch, key, advice), shape)) for key in named])
+
+
+def critic_values(critic: nn.Module, batch: TensorDictBase, keys: Any, clip: Any) -> tuple[Any, Any, Any]:
+    """The target, the live value and, with a `clip`, the stored value: tensors of one shape, or several."""
+    target = stored(batch, keys.value_target, "Run GAE first, or name its key: set_keys(value_target=...).")
+    old = batch.get(keys.value, None) if clip else None
+    if clip and old is None:
+        raise KeyError(
+            f"clip_value is set to {clip}, but the key {keys.value} was not found in the input tensordict. "
+            "Make sure that the value key passed to PPO exists in the input tensordict."
+        )
+    old = old if old is None else old.detach()  # a nested one is also copied, before the critic writes there
+    value = stored(critic(batch), _value_key(critic, batch, keys), "The critic must write it.")
+    if not isinstance(value, Tensor):
+        return target, value, old
+    found = [widen(as_column(x, batch, keys)) for x in (target, value, value if old is None else old)]
+    if len({x.shape for x in found}) > 1:
+        found = [for_each_agent(x, batch, keys) for x in found]
+    for key, entry in ((keys.value_target, found[0]), (keys.value, found[2])):
+        if entry.shape != found[1].shape:
+            raise ValueError(
+                f"{show(key)} has shape {list(entry.shape)}, but the critic gives {list(value.shape)}. "
+                "Compute it with this critic."
+            )
+    return found[0], found[1], None if old is None else found[2]
+
+
+def _value_key(critic: nn.Module, batch: TensorDictBase, keys: Any) -> Key:
+    """Never a key that the critic does not write: the stored value would be taken for the live one."""
+    written, key = keys_out(critic), as_key("value", keys.value)
+    for place in (key, join(group_of(batch, keys) or (), key)):
+        if not written or any(overlap(place, name) for name in written):
+            return place
+    raise KeyError(
+        f"The critic does not write {show(key)}; its out_keys are {show_all(written)}. "
+        "Name the key that it does write: set_keys(value=...)."
+    )
