@@ -34,7 +34,6 @@ MOVED = {
 }
 
 RETIRED = (
-    "objectives.compat.terms",
     *(f"objectives.scoring.{module}" for module in ("drawn", "joint", "plan", "written")),
     *(
         f"objectives.scoring.heads._{head}"

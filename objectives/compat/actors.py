@@ -22,6 +22,7 @@ from objectives.scoring.heads import Head
 from objectives.scoring.modules import chained
 from objectives.scoring.scores import THE_ACTION, fit_action
 
+Prepare = Callable[[Tensor], Tensor]
 NO_PARAMETERS = "The parameters of the distribution were not found. Keep those that the collector stored."
 
 
@@ -29,26 +30,33 @@ def live_distribution(actor: nn.Module, batch: TensorDictBase, actions: list[Key
     """As `actor.get_dist`, but later heads see the stored actions, and `batch` gets all that is written."""
     found, stages = [], _stages(actor)
     for stage in stages:
-        drawn = getattr(stage, "dist_sample_keys", ())
+        drawn = getattr(stage, "dist_sample_keys", None) or actions
         named = any(overlap(key, action) for key in drawn for action in actions)
         if hasattr(stage, "get_dist") and (named or stage is stages[-1] or _is_composite(actor)):
-            found.append((drawn, stage.get_dist(_with_parameters(stage, batch, masks.guard))))
+            known = isinstance(stage, ProbabilisticTensorDictModule)  # any other runs its networks itself
+            found.append((drawn[0], _built(stage, batch, masks.guard) if known else stage.get_dist(batch)))
             if stage is not stages[-1]:
                 _bring_in_range(heads_of(found[-1][1], drawn[0]), batch, masks)
         elif (out := stage(batch)) is not batch:
             batch.update(out)
     if len(found) < 2 and not _is_composite(actor):
         return found[0][1] if found else None
-    heads = {key: head for drawn, dist in found for key, head in heads_of(dist, drawn[0]).items()}
+    heads = {key: head for action, dist in found for key, head in heads_of(dist, action).items()}
     return CompositeDistribution.from_distributions(batch, heads)
 
 
 def stored_distribution(actor: nn.Module, batch: TensorDictBase, masks: Masks) -> Any:
     """The distribution that the collector drew from. Padding has a scale of 0, so it gets ones."""
-    last = _stages(actor)[-1]
-    return last.build_dist_from_params(
-        _with_parameters(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), 1)))
-    )
+    last = [stage for stage in _stages(actor) if hasattr(stage, "get_dist")][-1]
+    if not isinstance(last, ProbabilisticTensorDictModule):
+        return last.build_dist_from_params(batch)
+    return _built(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), 1)))
+
+
+def leaves_features_apart(actor: nn.Module, dist: Any) -> bool:
+    """Whether it is a `Normal` or the like without `Independent`, whose features are no tokens."""
+    bare = hasattr(actor, "dist_sample_keys") and isinstance(dist, D.Distribution) and not dist.event_shape
+    return bare and not isinstance(dist, CompositeDistribution) and Head(dist).is_continuous()
 
 
 def heads_of(dist: Any, action: Key) -> Mapping[Key, Any]:
@@ -103,6 +111,8 @@ def drawn_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase
 
 def divergence(old: Any, live: Any, samples: int, shape: tuple[int, ...]) -> Tensor:
     """KL(old ‖ live), from the same random numbers as TorchRL's where that draws any."""
+    if isinstance(live, D.Independent) and (joined := len(live.event_shape) - len(old.event_shape)):
+        old = D.Independent(old, joined)
     if has_analytic_kl(old, live):
         return summed("kl", D.kl_divergence(old, live), shape)
     gaps = []
@@ -125,17 +135,20 @@ def _is_composite(actor: nn.Module) -> bool:
     return getattr(actor, "return_composite", False) and len(_stages(actor)) > 1
 
 
-def _with_parameters(stage: Any, batch: TensorDictBase, prepare: Callable[[Tensor], Tensor]) -> Any:
-    if not isinstance(stage, ProbabilisticTensorDictModule):
-        return batch  # it runs its networks itself
-    entries = batch.copy()
+def _built(stage: ProbabilisticTensorDictModule, batch: TensorDictBase, prepare: Prepare) -> Any:
+    entries, absent = batch.copy(), []
     for key in stage.in_keys:
         entry = batch.get(key, None)
         if isinstance(entry, Tensor | TensorDictBase):
             entries.set(key, prepare(entry) if isinstance(entry, Tensor) else entry.apply(prepare))
-        elif entry is None and key == stage.in_keys[0]:  # the others may be optional
-            raise missing([key], batch, NO_PARAMETERS)
-    return entries
+        elif entry is None:
+            absent.append(key)
+    try:
+        return stage.get_dist(entries)
+    except Exception as error:
+        if absent:  # not refused at once, since a parameter may be optional
+            raise missing(absent[:1], batch, NO_PARAMETERS) from error
+        raise
 
 
 def _bring_in_range(heads: Mapping[Key, Any], batch: TensorDictBase, masks: Masks) -> None:

@@ -97,6 +97,12 @@ class Base(PPOLoss):
         if weights.follow(self, self.__dict__.setdefault("_seen", {})):
             self._erase_cache()
 
+    def _set_in_keys(self) -> None:
+        if hasattr(self.actor_network, "in_keys"):
+            super()._set_in_keys()
+        else:  # a plain module does not say what it reads
+            self._in_keys: list[Key] = []
+
     def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -165,6 +171,8 @@ class Base(PPOLoss):
         masks, stored = self._masks(tensordict), tensordict.copy()
         live, dist, _ = self._get_cur_log_prob(tensordict)
         old = batches.old_log_prob(stored, self.tensor_keys, live, adv_shape)
+        if actors.leaves_features_apart(self.actor_network, dist) and old.numel() > adv_shape.numel():
+            old = actors.summed("log_prob", old, adv_shape)
         for mask in masks.found.values():  # refuses one that is finer than the log-probs
             PPOLoss._expand_loss_mask(mask, old)
         if isinstance(live, Tensor) and live.ndim > old.ndim and isinstance(dist, D.Distribution):

@@ -47,26 +47,19 @@ def group_of(batch: TensorDictBase, keys: Any) -> Key | None:
     return agent_group(batch, keys_of(keys.action))
 
 
-def alive_key(batch: TensorDictBase, group: Key | None) -> Key | None:
-    """The agents' own mask, if the batch has one."""
-    if group is None:
-        return None
-    key = join(group, "mask")
-    return key if key in Agents(group).masks_in(batch) else None
-
-
 def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> TensorDictBase:
     """A shallow copy, with what the agents' group holds under the loss's keys too."""
     check_type("The batch", given, TensorDictBase, "a TensorDict")
     batch = stand_in(given, Steps()) if 0 in given.shape else given.copy()
     group = group_of(batch, keys)
-    for key in () if group is None else (keys.advantage, keys.value_target, keys.value):
-        if key not in batch and join(group or (), key) in batch:
-            batch.set(key, batch.get(join(group or (), key)))
+    if group is not None:
+        for key in keys_of([keys.advantage, keys.value_target, keys.value]):
+            if key not in batch and join(group, key) in batch:
+                batch.set(key, batch.get(join(group, key)))
+        if default_masks and join(group, "mask") in Agents(group).masks_in(batch):
+            batch.set(PRESENT, batch.get(join(group, "mask")))
     if 0 in given.shape:
         batch.set(PRESENT, torch.zeros(batch.shape, dtype=torch.bool, device=device_of(batch)))
-    elif default_masks and (alive := alive_key(batch, group)) is not None:
-        batch.set(PRESENT, batch.get(alive))
     return batch
 
 

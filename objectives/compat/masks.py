@@ -15,7 +15,7 @@ from objectives.batch.selection import Selection
 def fitted(mask: Tensor, x: Tensor) -> Tensor:
     """`mask` over the leading dimensions of `x`. What several decisions share counts if any of them does."""
     mask = mask.bool()
-    while mask.shape != x.shape[: mask.ndim]:
+    while mask.shape != x.shape[: mask.ndim] or (mask.ndim > 1 and mask.shape[-1] == 1):
         mask = mask.any(-1)
     return mask
 

@@ -11,6 +11,7 @@ from torchrl import objectives as rl
 
 from objectives._utils.checks import check_choice
 from objectives.batch.layout import Agents, Steps
+from objectives.batch.layout.base import DEFAULT
 from objectives.batch.metrics import EffectiveSampleSize, Max
 from objectives.compat import actors, advice, batches, weights
 from objectives.compat.base import Base
@@ -69,10 +70,9 @@ class PPOLoss(Base):
     def as_objective(self, batch: TensorDictBase) -> Objective:
         """An `Objective` that reads the same entries of `batch` with the same networks, for `audit`."""
         keys, group = self.tensor_keys, batches.group_of(batch, self.tensor_keys)
-        alive = batches.alive_key(batch, group) if self.loss_mask_key == "auto" else None
-        masks = [*self._masks(batch).found, *([alive] if alive else [])]
+        mask = DEFAULT if self.loss_mask_key == "auto" else list(self._masks(batch).found) or None
         named = {"advantage": keys.advantage, "value_target": keys.value_target, "state_value": keys.value}
-        named |= {"old_log_prob": keys.sample_log_prob, "mask": masks or None, "weight": None}
+        named |= {"old_log_prob": keys.sample_log_prob, "mask": mask, "weight": None}
         layout = Steps(**named) if group is None else Agents(group, **named)
         ends = {name: getattr(keys, name) for name in ("reward", "done", "terminated")}
         ends = {name: key for name, key in ends.items() if not isinstance(key, list)}

@@ -69,6 +69,8 @@ def _take(loss: Any, name: str, network: nn.Module | None) -> None:
     apart = name == "critic_network" and loss.separate_losses
     shared = list(loss.actor_network.parameters()) if apart else None
     vars(loss).pop(f"target_{name}_params", None)
-    seen = vars(loss).pop("_seen")  # the conversion asks for the loss's parameters, which would come back here
+    seen = vars(loss).pop(
+        "_seen"
+    )  # the conversion asks for the loss's parameters, which would come back here
     loss.convert_to_functional(network, name, compare_against=shared)
     vars(loss)["_seen"] = seen

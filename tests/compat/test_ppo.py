@@ -20,13 +20,10 @@ from torchrl.objectives.value import GAE
 
 from objectives import compat as ours
 from tests.actors import build
+from tests.compat.sides import total
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def total(out):
-    return sum(value for key, value in out.items() if key.startswith("loss"))
 
 
 def script(library, name, with_gae, **options):
@@ -161,11 +158,12 @@ def test_a_copy_and_a_cast_follow_their_own_buffers():
     [
         ("clip_eps", 0.1, TypeError),
         ("dtarg", 0.1, TypeError),
-        ("reduction", "none", ValueError),
-        ("separate_losses", True, ValueError),
+        ("value_norm", None, TypeError),
+        ("entropy_coef", 0.1, TypeError),
+        ("reduction", "average", ValueError),
     ],
 )
-def test_a_misspelt_or_unsupported_option_is_refused_by_name(option, value, error):
+def test_a_misspelt_option_is_refused_by_name(option, value, error):
     setup = build("categorical")
     with pytest.raises(error, match=option):
         ours.ClipPPOLoss(setup.actor, setup.critic, **{option: value})
