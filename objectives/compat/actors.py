@@ -12,6 +12,7 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from torch import Tensor, nn
+from torchrl.modules.distributions import LLMMaskedCategorical
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl, sample_and_log_prob
 
 from objectives._utils.internals import uncompiled
@@ -50,7 +51,7 @@ def stored_distribution(actor: nn.Module, batch: TensorDictBase, masks: Masks) -
     last = [stage for stage in _stages(actor) if hasattr(stage, "get_dist")][-1]
     if not isinstance(last, ProbabilisticTensorDictModule):
         return last.build_dist_from_params(batch)
-    return _built(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), 1)))
+    return _built(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), True)))
 
 
 def leaves_features_apart(actor: nn.Module, dist: Any) -> bool:
@@ -68,8 +69,7 @@ def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Ten
     action = stored(batch, key, THE_ACTION)
     if isinstance(action, Tensor):
         action = masks.fill(constant(action) if action.is_floating_point() else action)
-        # Only the libraries' own classes can be trusted to state their shapes.
-        if isinstance(dist, D.Distribution) and type(dist).__module__.startswith("torch"):
+        if _states_its_shape(dist):
             shape = Head(dist).action_shape
             action = fit_action(key, action, shape) if shape[: batch.ndim] == batch.shape else action
     return dist.log_prob(action)
@@ -95,6 +95,14 @@ def summed(name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
     return x.reshape(*shape, -1).sum(-1)
 
 
+def in_order(heads: Mapping[Key, Tensor], shape: tuple[int, ...] = ()) -> TensorDictBase:
+    """TensorDict's constructor would put the nested keys last."""
+    ordered = TensorDict(batch_size=shape)
+    for key, entry in heads.items():
+        ordered.set(key, entry)
+    return ordered
+
+
 def drawn_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase:
     """TorchRL's estimates where a head has neither an entropy nor `rsample`, under its names.
 
@@ -106,7 +114,7 @@ def drawn_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase
         fixed = log_prob.detach()
         slope = head.entropy() if has_analytic_entropy(head) else -(fixed * log_prob).mean(0)
         found[with_suffix(key, "_log_prob")] = slope - slope.detach() - fixed.mean(0)
-    return TensorDict(found)
+    return in_order(found)
 
 
 def divergence(old: Any, live: Any, samples: int, shape: tuple[int, ...]) -> Tensor:
@@ -129,6 +137,12 @@ def _stages(actor: Any) -> list[Any]:
     if plain and not bare.partial_tolerant and any(hasattr(part, "get_dist") for part in bare.modules()):
         return [stage for child in chained(bare) for stage in _stages(child)]
     return [actor]
+
+
+def _states_its_shape(dist: Any) -> bool:
+    """A user's class may not have told its base what it draws."""
+    theirs = isinstance(dist, D.Distribution) and type(dist).__module__.startswith(("torch.", "torchrl."))
+    return theirs and not isinstance(dist, LLMMaskedCategorical)
 
 
 def _is_composite(actor: nn.Module) -> bool:

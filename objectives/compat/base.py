@@ -4,7 +4,6 @@ Each method keeps TorchRL's signature and is called where TorchRL calls it, so a
 No other file touches a private name of those losses; `tests/compat/test_internals.py` watches each.
 """
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,8 +34,9 @@ class Base(PPOLoss):
         batch = batches.working_copy(tensordict, self.tensor_keys, self.loss_mask_key == "auto")
         masks = self._masks(batch)
         masks.make_finite(batch)
-        advantage, stored = self._advantage(batch), batch.copy()
-        shape = advantage.shape[:-1]
+        stored = batch.copy()  # V-trace runs the actor, which writes over the old distribution
+        advantage = self._advantage(batch)
+        shape, old_value = advantage.shape[:-1], batch.get(self.tensor_keys.value, None)
         log_weight, dist, kl_approx, log_is_weight = self._log_weight(batch, adv_shape=shape)
         advantage = _broadcast_advantage_to_log_weight(masks.fill(advantage), log_weight)
         _check_advantage_broadcast(advantage, log_weight)
@@ -46,8 +46,8 @@ class Base(PPOLoss):
         if self.entropy_bonus:
             out |= self._entropy_outputs(self._get_entropy(dist, adv_shape=shape), masks, shape)
         if self._trains_critic():
-            if self.clip_value:  # the actor may have written over the old value
-                batch.update(stored.select(self.tensor_keys.value, strict=False))
+            if self.clip_value and isinstance(old_value, Tensor):  # the actor may have written over it
+                batch.set(self.tensor_keys.value, old_value)
             names = ("loss_critic", "value_clip_fraction", "explained_variance")
             out |= {name: x for name, x in zip(names, self.loss_critic(batch), strict=True) if x is not None}
         reduced = TensorDict(out).named_apply(
@@ -203,7 +203,7 @@ class Base(PPOLoss):
         else:
             heads = actors.drawn_entropies(dist, self.samples_mc_entropy)
         sums = {key: actors.summed(key, entropy, adv_shape) for key, entropy in heads.items(True, True)}
-        return TensorDict(sums, adv_shape).unsqueeze(-1)
+        return actors.in_order(sums, adv_shape).unsqueeze(-1)
 
     def _weighted_loss_entropy(self, entropy: Any) -> Tensor:
         if self._entropy_coeff_map is not None:  # under either of the names that TorchRL gives a head
@@ -218,7 +218,7 @@ class Base(PPOLoss):
         if isinstance(entropy, Tensor):
             return {"entropy": masks.mean(entropy), **out}
         heads = {key: masks.mean(actors.summed(key, x, shape)) for key, x in entropy.items(True, True)}
-        return {"composite_entropy": TensorDict(heads), "entropy": sum(heads.values()), **out}
+        return {"composite_entropy": actors.in_order(heads), "entropy": sum(heads.values()), **out}
 
     def _normalised(self, target: Any, value: Any, old: Any, masks: Masks) -> tuple[Any, ...]:
         """`value_norm` learns from all the targets that it is shown, so it is shown those that count."""

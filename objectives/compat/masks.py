@@ -7,9 +7,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.keys import Key, join, path
-from objectives._utils.numerics import align, widen
+from objectives._utils.numerics import align
 from objectives.batch.metrics import Mean, Metric, moments
-from objectives.batch.selection import Selection
+from objectives.batch.selection import Selection, at_least_one
 
 
 def fitted(mask: Tensor, x: Tensor) -> Tensor:
@@ -38,11 +38,10 @@ class Masks:
         rows = self.rows(x)
         return Selection(None if rows is None else align(rows, x), x.shape)
 
-    def fill(self, x: Tensor, other: Tensor | float = 0) -> Tensor:
-        """`x`, with `other` wherever it does not count."""
-        if not self.found:
-            return x
-        return torch.where(self.over(x).dense(x.device), x, torch.as_tensor(other).to(x))
+    def fill(self, x: Tensor, other: Tensor | bool = False) -> Tensor:
+        """`x`, with `other` wherever it does not count. A bool stands for 0 or 1 of any dtype."""
+        rows = self.rows(x)
+        return x if rows is None else torch.where(align(rows, x), x, other)
 
     def guard(self, parameter: Tensor) -> Tensor:
         """A distribution's parameter, from which no NaN comes back where it does not count."""
@@ -56,16 +55,17 @@ class Masks:
             if isinstance(entry, Tensor) and entry.is_floating_point():
                 batch.set(key, self.fill(entry, entry.nan_to_num(0.0, 0.0, 0.0)))
 
-    @torch.no_grad()
     def measure(self, metric: Metric) -> Tensor:
         """The metric's scalar, over what counts."""
-        values = widen(metric.values)
-        if isinstance(metric, Mean):
-            return metric.result(moments({"": metric}, self.over(values), values.dtype)[""])
-        return metric.result([metric.measure(values, self.over(values))])
+        values, valid = metric.values, self.over(metric.values)
+        with torch.no_grad():
+            if isinstance(metric, Mean):
+                return metric.result(moments({"": metric}, valid, values.dtype)[""])
+            return metric.result([metric.measure(values, valid)])
 
     def mean(self, x: Tensor) -> Tensor:
-        return self.measure(Mean(x))
+        valid = self.over(x)
+        return valid.sum(x.detach()) / at_least_one(valid.count())
 
 
 def agent_group(batch: TensorDictBase, actions: list[Key]) -> Key | None:

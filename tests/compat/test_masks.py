@@ -44,7 +44,15 @@ def test_padding_changes_no_loss_metric_or_gradient(name, kind, filler):
 def test_masked_losses_are_torchrls(key, reduction):
     setup = build("tanh_normal")
     options = {"reduction": reduction, "normalize_advantage": key == "shifted_valid"}
-    metrics = "clip_fraction ESS kl_approx entropy explained_variance max_ratio mean_ratio".split()
+    metrics = [
+        "clip_fraction",
+        "ESS",
+        "kl_approx",
+        "entropy",
+        "explained_variance",
+        "max_ratio",
+        "mean_ratio",
+    ]
     batch = setup.batch.set(key, torch.arange(11) % 3 > 0)
     agree(lambda library: library.ClipPPOLoss(setup.actor, setup.critic, **options), batch, but=metrics)
 

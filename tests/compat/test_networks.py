@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributions as D
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, set_composite_lp_aggregate
+from tensordict.nn import TensorDictModule, TensorDictSequential, set_composite_lp_aggregate
 from torch import nn
 from torchrl import modules as rl
 from torchrl import objectives as theirs
@@ -201,3 +201,31 @@ def test_weights_that_are_lent_to_the_loss_are_used():
     loss = ours.PPOLoss(setup.actor, setup.critic)
     with TensorDict.from_module(loss, as_module=True).apply(torch.zeros_like).to_module(loss):
         same(loss(setup.batch)["entropy"], torch.tensor(4.0).double().log())
+
+
+def test_a_value_that_the_actor_writes_too_is_clipped_around_the_stored_one():
+    value = linear("observation", "state_value", 1)
+    actor = single(TensorDictSequential(value, linear("observation", "logits", 4)), D.Categorical, ["logits"])
+    batch = collected(actor, value)
+    found = ours.ClipPPOLoss(actor, value, clip_value=0.01, loss_critic_type="l2", critic_coeff=0.5)(batch)
+    same(found["loss_critic"], o.ppo(actor, value, value_clip=0.01)(batch)["loss_critic"], 1e-6)
+    assert found["value_clip_fraction"] > 0.5
+
+
+def test_an_actor_that_writes_its_log_prob_needs_no_distribution():
+    actor = TensorDictModule(nn.Sequential(nn.Linear(WIDTH, 1), nn.Flatten(0)), "observation", "log_prob")
+    batch = collected(actor, linear("observation", "state_value", 1))
+    batch["action_log_prob"] = batch["log_prob"]
+    ratio = (actor(batch.copy())["log_prob"] - batch["log_prob"]).exp()
+    expected = -(ratio * batch["advantage"][:, 0]).mean()
+    same(ours.PPOLoss(actor, None, entropy_bonus=False)(batch)["loss_objective"], expected, 1e-6)
+    with pytest.raises(ValueError, match="entropy_bonus=False"):
+        ours.PPOLoss(actor, None)(batch)
+
+
+def test_actions_may_be_stored_under_other_keys():
+    setup = build("composite")
+    loss = ours.PPOLoss(setup.actor, setup.critic)
+    expected = loss(setup.batch)
+    loss.set_keys(action=["taken_tool", "taken_move"])
+    same(loss(setup.batch.rename_key_("tool", "taken_tool").rename_key_("move", "taken_move")), expected)

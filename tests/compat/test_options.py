@@ -6,11 +6,11 @@ import inspect
 import pytest
 import torch
 from torchrl import objectives as theirs
-from torchrl.modules import PopArtValueNorm, RunningValueNorm
+from torchrl.modules import PopArtValueNorm, RunningValueNorm, TanhNormal
 from torchrl.objectives import ValueEstimators
 
 from objectives import compat as ours
-from tests.actors import build
+from tests.actors import build, normal, single
 from tests.compat.sides import MULTI, SINGLE, UNDER_AGENTS, agree, result, with_next
 from tests.tools import same
 
@@ -105,10 +105,14 @@ def test_a_loss_is_an_instance_of_what_torchrls_is(name):
 
 @pytest.mark.parametrize(
     ("name", "estimator"),
-    [("ClipPPOLoss", ValueEstimators.TD0), ("PPOLoss", ValueEstimators.TDLambda), ("MAPPOLoss", None)],
+    [("ClipPPOLoss", ValueEstimators.TD0), ("KLPENPPOLoss", ValueEstimators.VTrace), ("MAPPOLoss", None)],
 )
 def test_a_missing_advantage_comes_from_make_value_estimator(name, estimator):
     setup = with_next("agents" if name in MULTI else "categorical")
+    if name == "KLPENPPOLoss":  # V-trace writes into nested parameters
+        setup.actor = single(normal("observation", "params"), TanhNormal).double()
+        setup.batch = setup.actor(setup.batch).detach()
+        setup.batch["params", "loc"] = setup.batch["params", "loc"] + 0.2
 
     def make(library):
         loss = maker(name, setup)(library)
@@ -171,3 +175,10 @@ def test_tensors_may_be_passed_by_keyword():
     expected = loss(batch)
     found = loss(**batch.flatten_keys("_").to_dict())
     same(list(found), [expected[key] for key in loss.out_keys])
+
+
+def test_a_call_compiles_as_one_graph():
+    setup = build("independent_normal")
+    loss = ours.ClipPPOLoss(setup.actor, setup.critic, normalize_advantage=True, entropy_bonus=False)
+    batch = setup.batch.set(("collector", "mask"), torch.arange(11) < 8)
+    same(torch.compile(loss, backend="eager", fullgraph=True)(batch), loss(batch))
