@@ -28,6 +28,8 @@ from objectives.scoring.modules import keys_out
 class Base(PPOLoss):
     """The policy's loss is `_policy_outputs`; all else is the same for every form."""
 
+    _entropy_coeff_map: dict[Key, float] | None
+
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._follow_networks()
@@ -36,10 +38,12 @@ class Base(PPOLoss):
         masks.make_finite(batch)
         stored = batch.copy()  # V-trace runs the actor, which writes over the old distribution
         advantage = self._advantage(batch)
-        shape, old_value = advantage.shape[:-1], batch.get(self.tensor_keys.value, None)
+        shape = batches.for_each_agent(advantage, batch, self.tensor_keys).shape[:-1]
+        old_value = batch.get(self.tensor_keys.value, None)
         log_weight, dist, kl_approx, log_is_weight = self._log_weight(batch, adv_shape=shape)
         advantage = _broadcast_advantage_to_log_weight(masks.fill(advantage), log_weight)
         _check_advantage_broadcast(advantage, log_weight)
+        batches.check_aligned(self.tensor_keys.advantage, advantage, log_weight)
         correction = 0 if log_is_weight is None else log_is_weight
         out = self._policy_outputs(batches.Step(stored, masks, advantage, log_weight, correction, dist))
         out["kl_approx"] = masks.mean(kl_approx)
@@ -132,8 +136,7 @@ class Base(PPOLoss):
             params = self._cached_critic_network_params_detached
             self.value_estimator(batch, params=params, target_params=self.target_critic_network_params)
         advantage = batches.as_column(batch.get(keys.advantage, as_padded_tensor=True), batch, keys)
-        advantage = self._maybe_normalize_advantage(widen(advantage), batch, update_norm=computed)
-        return batches.for_each_agent(advantage, batch, keys)
+        return self._maybe_normalize_advantage(widen(advantage), batch, update_norm=computed)
 
     def _standardize_advantage(self, advantage: Tensor, tensordict: TensorDictBase) -> Tensor:
         masks, apart = self._masks(tensordict), self.normalize_advantage_exclude_dims
@@ -230,7 +233,7 @@ class Base(PPOLoss):
         kept = self._critic_loss_inputs(*(None if x is None else x[rows] for x in (target, value, old)))
         return tuple(None if x is None else x.new_zeros(target.shape).index_put((rows,), x) for x in kept)
 
-    def _value_outputs(self, masks: Masks, target: Tensor, value: Tensor, old: Any) -> tuple[Any, ...]:
+    def _value_outputs(self, masks: Masks, target: Any, value: Any, old: Any) -> tuple[Any, ...]:
         target, value = masks.fill(target), masks.fill(value)
         loss, clipped, explained = distance_loss(target, value, self.loss_critic_type), None, None
         if self.clip_value:

@@ -78,6 +78,15 @@ def for_each_agent(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
     return entry.unsqueeze(-1).expand(*batch.get(group).shape[: batch.ndim + 1], 1)
 
 
+def check_aligned(key: Key, advantage: Tensor, log_weight: Tensor) -> None:
+    """With another number of dimensions, broadcasting would pair the wrong ones."""
+    if advantage.ndim != log_weight.ndim:
+        raise ValueError(
+            f"{show(key)} has shape {list(advantage.shape)}, but the ratios have {list(log_weight.shape)}. "
+            "Give it one value for each log-prob, or for each sample, and a last dimension of 1."
+        )
+
+
 def no_advantage(batch: TensorDictBase, keys: Any) -> Exception:
     advice = "Critic network is not specified, cannot compute advantage within forward. Run GAE first."
     return _NoAdvantage(*missing([keys.advantage], batch, advice).args)

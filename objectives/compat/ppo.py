@@ -67,6 +67,16 @@ class PPOLoss(Base):
             self._follow_networks()
         return super().named_parameters(prefix, recurse)
 
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        """Likewise their state, and the coefficients."""
+        self._follow_networks()
+        return super().state_dict(*args, **options)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **options: Any) -> Any:
+        """Load into the networks as they are now."""
+        self._follow_networks()
+        return super().load_state_dict(state_dict, *args, **options)
+
     def as_objective(self, batch: TensorDictBase) -> Objective:
         """An `Objective` that reads the same entries of `batch` with the same networks, for `audit`."""
         keys, group = self.tensor_keys, batches.group_of(batch, self.tensor_keys)

@@ -74,3 +74,10 @@ def test_a_last_dimension_of_one_makes_no_outer_product():
     other.update(other.select("advantage", "value_target", "state_value").apply(lambda x: x[:, 0]))
     other.update(other.select("action", "action_log_prob").apply(lambda x: x[:, None]))
     same(loss(other), loss(setup.batch))
+
+
+def test_an_advantage_with_more_dimensions_than_the_ratio_is_refused():
+    setup = build("categorical")
+    batch = setup.batch.set("advantage", torch.zeros(11, 11, 1))
+    with pytest.raises(ValueError, match='"advantage" has shape'):
+        ours.PPOLoss(setup.actor, None)(batch)

@@ -229,3 +229,12 @@ def test_actions_may_be_stored_under_other_keys():
     expected = loss(setup.batch)
     loss.set_keys(action=["taken_tool", "taken_move"])
     same(loss(setup.batch.rename_key_("tool", "taken_tool").rename_key_("move", "taken_move")), expected)
+
+
+def test_a_replaced_part_is_saved_and_loaded_before_any_call():
+    setup, other = build("categorical"), build("categorical")
+    saving, loading = (ours.PPOLoss(each.actor, None) for each in (setup, other))
+    for each in (setup, other):
+        each.actor.module[0] = linear("observation", "logits", 4)
+    loading.load_state_dict(saving.state_dict())
+    same(list(other.actor.parameters()), list(setup.actor.parameters()))
