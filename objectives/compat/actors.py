@@ -75,9 +75,12 @@ def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Ten
     return dist.log_prob(action)
 
 
-def stored(batch: TensorDictBase, key: Key, advice: str) -> Any:
+def stored(batch: TensorDictBase, key: Key, advice: str, side: str = "left") -> Any:
     """An entry. Rows of unequal lengths are padded as TorchRL pads them."""
-    entry = batch.get(key, None, as_padded_tensor=True, padding_side="left", padding_value=0)
+    try:
+        entry = batch.get(key, None)
+    except RuntimeError:  # padding at once would fail on a lazy stack of scalars
+        entry = batch.get(key, as_padded_tensor=True, padding_side=side, padding_value=0)
     if entry is None:
         raise missing([key], batch, advice)
     return entry

@@ -111,7 +111,14 @@ class Base(PPOLoss):
         raise NotImplementedError
 
     def _log_clip_range(self) -> tuple[Tensor, Tensor]:
-        return self._clip_bounds
+        low, high = self._clip_bounds
+        return low.masked_fill(low.isnan(), -torch.inf), high  # an epsilon above 1 leaves no floor
+
+    def _entropy_coefficients(self) -> Any:
+        """One, or one for each action key."""
+        return {
+            _head(key): coef for key, coef in (self._entropy_coeff_map or {}).items()
+        } or self.entropy_coeff
 
     def _trains_critic(self) -> bool:
         """TorchRL decides once, so it ignores a coefficient that rises from 0."""
@@ -129,13 +136,14 @@ class Base(PPOLoss):
 
     def _advantage(self, batch: TensorDictBase) -> Tensor:
         keys = self.tensor_keys
-        computed = batch.get(keys.advantage, None, as_padded_tensor=True) is None
+        computed = keys.advantage not in batch
         if computed and self.critic_network is None:
             raise batches.no_advantage(batch, keys)
         if computed:
             params = self._cached_critic_network_params_detached
             self.value_estimator(batch, params=params, target_params=self.target_critic_network_params)
-        advantage = batches.as_column(batch.get(keys.advantage, as_padded_tensor=True), batch, keys)
+        advantage = actors.stored(batch, keys.advantage, "The value estimator must write it.", side="right")
+        advantage = batches.as_column(advantage, batch, keys)
         return self._maybe_normalize_advantage(widen(advantage), batch, update_norm=computed)
 
     def _standardize_advantage(self, advantage: Tensor, tensordict: TensorDictBase) -> Tensor:

@@ -88,7 +88,7 @@ class PPOLoss(Base):
         ends = {name: key for name, key in ends.items() if not isinstance(key, list)}
         terms = self._policy_terms()
         if self.entropy_bonus:
-            terms.append(EntropyTerm(self.entropy_coeff))
+            terms.append(EntropyTerm(self._entropy_coefficients()))
         if self._trains_critic():
             options = {"loss": self.loss_critic_type, "clip": self.clip_value or None}
             terms.append(ValueTerm(self.critic_network, coef=self.critic_coeff, **options))
@@ -129,8 +129,7 @@ class ClipPPOLoss(PPOLoss, rl.ClipPPOLoss):
         return [PolicyTerm(Clip((-low.expm1(), high.expm1())))]
 
     def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
-        low, high = self._log_clip_range()
-        held = step.log_weight.clamp(low.nan_to_num(-torch.inf), high)  # an epsilon above 1 has no floor
+        held = step.log_weight.clamp(*self._log_clip_range())
         ratio, masks = (step.log_weight + step.correction).exp(), step.masks
         gain = torch.minimum(ratio * step.advantage, (held + step.correction).exp() * step.advantage)
         return {

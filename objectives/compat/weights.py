@@ -29,18 +29,18 @@ def follow(loss: Any, seen: dict[str, list]) -> bool:
 
     Else the old part's weights would be lent to the new one. `seen` holds the parts of the last time.
     """
-    changed = False
-    for name in NETWORKS if loss.functional else ():
-        network, before = getattr(loss, name), seen.get(name)
-        parts = [] if network is None else [*network.modules(), *network.parameters()]
-        if name == "critic_network":
-            parts.append(bool(loss.separate_losses))
-        if before is not None and (len(parts) != len(before) or any(map(_differ, parts, before))):
-            _take(loss, name, network)
-            changed = True
-        if before is None or changed:
-            seen[name] = parts
-    return changed
+    now = {name: _parts(loss, name) for name in NETWORKS if loss.functional}
+    changed = [name for name, parts in seen.items() if not _same(parts, now[name])]
+    if "actor_network" in changed and loss.delay_actor:
+        raise ValueError(
+            "The actor's modules were replaced, but under delay_actor=True the loss and its updater hold a "
+            "delayed copy of the old ones. Build both again."
+        )
+    if changed or not seen:
+        seen.update(now)  # first, since the conversion asks for the loss's parameters and so comes back here
+    for name in changed:
+        _take(loss, name)
+    return bool(changed)
 
 
 def repoint(estimator: nn.Module | None, old: nn.Module | None, new: nn.Module | None) -> None:
@@ -53,24 +53,23 @@ def repoint(estimator: nn.Module | None, old: nn.Module | None, new: nn.Module |
                 setattr(estimator, name, new)
 
 
-def _differ(a: Any, b: Any) -> bool:
-    return a is not b
+def _parts(loss: Any, name: str) -> list[Any]:
+    network = getattr(loss, name)
+    return [] if network is None else [*network.modules(), *network.parameters(), *_apart(loss, name)]
 
 
-def _take(loss: Any, name: str, network: nn.Module | None) -> None:
-    if name == "actor_network" and loss.delay_actor:
-        raise ValueError(
-            "The actor's modules were replaced, but under delay_actor=True the loss and its updater hold a "
-            "delayed copy of the old ones. Build both again."
-        )
-    if network is None:
+def _apart(loss: Any, name: str) -> list[nn.Parameter]:
+    """The parameters that this network must not train."""
+    return list(loss.actor_network.parameters()) if name == "critic_network" and loss.separate_losses else []
+
+
+def _same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(a is b for a, b in zip(these, those, strict=True))
+
+
+def _take(loss: Any, name: str) -> None:
+    if getattr(loss, name) is None:
         setattr(loss, f"{name}_params", None)
-        return
-    apart = name == "critic_network" and loss.separate_losses
-    shared = list(loss.actor_network.parameters()) if apart else None
-    vars(loss).pop(f"target_{name}_params", None)
-    seen = vars(loss).pop(
-        "_seen"
-    )  # the conversion asks for the loss's parameters, which would come back here
-    loss.convert_to_functional(network, name, compare_against=shared)
-    vars(loss)["_seen"] = seen
+    else:
+        vars(loss).pop(f"target_{name}_params", None)  # None, where the loss was built without the network
+        loss.convert_to_functional(getattr(loss, name), name, compare_against=_apart(loss, name))

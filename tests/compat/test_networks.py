@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributions as D
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule, TensorDictSequential, set_composite_lp_aggregate
 from torch import nn
 from torchrl import modules as rl
@@ -238,3 +238,25 @@ def test_a_replaced_part_is_saved_and_loaded_before_any_call():
         each.actor.module[0] = linear("observation", "logits", 4)
     loading.load_state_dict(saving.state_dict())
     same(list(other.actor.parameters()), list(setup.actor.parameters()))
+
+
+def test_a_lazy_stack_is_read_like_a_dense_one():
+    setup = build("composite")
+    loss, batch = ours.ClipPPOLoss(setup.actor, setup.critic), setup.batch
+    batch["collector", "mask"] = torch.arange(11) < 9
+    same(loss(lazy_stack(list(batch.unbind(0)))), loss(batch.lock_()))
+
+
+def test_rows_of_unequal_lengths_are_padded_as_in_torchrl():
+    actor = Plain(3)
+    actor.in_keys = ["observation"]
+    rows = [
+        TensorDict(
+            observation=torch.randn(WIDTH),
+            action=torch.randint(4, (length,)),
+            action_log_prob=-torch.rand(length),
+            advantage=torch.randn(length, 1),
+        )
+        for length in (3, 2)
+    ]
+    agree(lambda library: library.ClipPPOLoss(actor, None), lazy_stack(rows), but=["ESS"])

@@ -11,7 +11,7 @@ from torchrl.objectives import ValueEstimators
 
 from objectives import compat as ours
 from tests.actors import build, normal, single
-from tests.compat.sides import MULTI, SINGLE, UNDER_AGENTS, agree, result, with_next
+from tests.compat.sides import MULTI, SINGLE, UNDER_AGENTS, agree, result, total, with_next
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -182,3 +182,10 @@ def test_a_call_compiles_as_one_graph():
     loss = ours.ClipPPOLoss(setup.actor, setup.critic, normalize_advantage=True, entropy_bonus=False)
     batch = setup.batch.set(("collector", "mask"), torch.arange(11) < 8)
     same(torch.compile(loss, backend="eager", fullgraph=True)(batch), loss(batch))
+
+
+def test_as_objective_has_the_losss_settings_and_an_epsilon_above_one_has_no_floor():
+    setup = build("composite", drift=0.5)
+    coefficients = {"tool_entropy": 0.5, "move_log_prob": 0.25}
+    loss = ours.ClipPPOLoss(setup.actor, setup.critic, clip_epsilon=1.5, entropy_coeff=coefficients)
+    same(total(loss(setup.batch)), loss.as_objective(setup.batch)(setup.batch)["total"], 1e-6)
