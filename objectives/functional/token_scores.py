@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch.autograd.function import once_differentiable
 _CPU_LOGITS = 2**20
 _ACCELERATOR_LOGITS = 2**25
 _NARROWEST_SLICE = 256
+# Its exp is 0 in any precision, like that of -inf, but 0 times it is not NaN.
+_NEGLIGIBLE = -1e4
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,39 @@ def score_tokens(
     chosen = tokens[mask].long()
     check_token_ids(chosen, len(weight))
 
+    found = sliced_softmax(hidden[mask], weight, bias, chosen[:, None], temperature, entropy=entropy)
+    zeros = found.log_probs.new_zeros(mask.shape)
+    entropies = None if found.entropy is None else zeros.masked_scatter(mask, found.entropy)
+    return TokenScores(zeros.masked_scatter(mask, found.log_probs), entropies)
+
+
+class Softmax(NamedTuple):
+    """A few numbers of each of N distributions: `log_probs` at `ids`, both `[N, K]`, and `entropy`, `[N]`."""
+
+    log_probs: Tensor
+    ids: Tensor
+    entropy: Tensor | None
+
+
+def sliced_softmax(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    temperature: float,
+    *,
+    entropy: bool,
+    likeliest: int = 0,
+) -> Softmax:
+    """`score_tokens` on flat, checked inputs: at several `ids` each, followed by the `likeliest` ones."""
     dtype = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
     bias = hidden.new_zeros(len(weight)) if bias is None else bias
-    log_probs, entropies = _SlicedSoftmax.apply(
-        hidden[mask].to(dtype) / temperature, weight, bias.to(dtype) / temperature, chosen, entropy
-    )
-    return spread(TokenScores(log_probs, entropies), mask)
+    hidden, bias = hidden.to(dtype) / temperature, bias.to(dtype) / temperature
+    return Softmax(*_SlicedSoftmax.apply(hidden, weight, bias, ids, entropy, likeliest))
 
 
-def spread(scores: TokenScores, mask: Tensor) -> TokenScores:
-    """Lay a flat list of scores out over the true positions of `mask`, with 0 elsewhere."""
-    zeros = scores.log_prob.new_zeros(mask.shape)
-    entropy = None if scores.entropy is None else zeros.masked_scatter(mask, scores.entropy)
-    return TokenScores(zeros.masked_scatter(mask, scores.log_prob), entropy)
+def logits_at_once(device: torch.device) -> int:
+    return _CPU_LOGITS if device.type == "cpu" else _ACCELERATOR_LOGITS
 
 
 def check_temperature(temperature: float) -> None:
@@ -109,57 +131,76 @@ def _check_shapes(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor, 
 
 
 def _slices(hidden: Tensor, vocabulary: int) -> Iterator[slice]:
-    budget = _CPU_LOGITS if hidden.device.type == "cpu" else _ACCELERATOR_LOGITS
-    width = _NARROWEST_SLICE * max(budget // (_NARROWEST_SLICE * max(len(hidden), 1)), 1)
-    return (slice(start, start + width) for start in range(0, vocabulary, width))
+    blocks = logits_at_once(hidden.device) // (_NARROWEST_SLICE * max(len(hidden), 1))
+    width = _NARROWEST_SLICE * max(blocks, 1)
+    return (slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width))
+
+
+def _columns(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    """Each id's column in a slice of the logits, and whether it lies in that slice at all."""
+    inside = ids.clamp(part.start, part.stop - 1)
+    return inside - part.start, inside == ids
 
 
 class _SlicedSoftmax(torch.autograd.Function):
-    """With logits z: log p = z[token] - logsumexp(z), and entropy = logsumexp(z) - E[z].
+    """With z the logits less their maximum: log p = z[id] - log Σ exp z, and entropy = log Σ exp z - E[z].
 
     Slicing the vocabulary, and not the positions, reads each weight and writes its gradient only once.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, tokens: Tensor, entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        log_total = hidden.new_full((len(hidden), 1), -math.inf)
-        mean_logit = torch.zeros_like(log_total)
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, ids: Tensor, entropy: bool, likeliest: int
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        peak = hidden.new_full((len(hidden), 1), torch.finfo(hidden.dtype).min)
+        total, moment = torch.zeros_like(peak), torch.zeros_like(peak)  # Σ exp z and Σ z exp z so far
+        picked, best, best_ids = hidden.new_zeros(ids.shape), peak[:, :0], ids[:, :0]
         with torch.autocast(hidden.device.type, enabled=False):
             for part in _slices(hidden, len(weight)):
                 logits = torch.addmm(bias[part], hidden, weight[part].to(hidden.dtype).T)
-                earlier, log_total = log_total, log_total.logaddexp(logits.logsumexp(1, keepdim=True))
+                columns, inside = _columns(ids, part)
+                picked = torch.where(inside, logits.gather(1, columns), picked)
+                if likeliest:
+                    top, top_columns = logits.topk(min(likeliest, logits.shape[1]))
+                    best, order = torch.cat([best, top], 1).topk(min(likeliest, part.stop))
+                    best_ids = torch.cat([best_ids, top_columns + part.start], 1).gather(1, order)
+                earlier, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
+                shift, z = (earlier - peak).clamp_(min=_NEGLIGIBLE), logits.sub_(peak)
+                odds = z.exp() if entropy else z.exp_()
                 if entropy:
-                    mean_logit *= (earlier - log_total).exp()
-                    mean_logit += (logits - log_total).exp_().mul_(logits).sum(1, keepdim=True)
-        chosen_logit = (hidden * weight[tokens]).sum(1) + bias[tokens]
-        ctx.save_for_backward(hidden, weight, bias, tokens, log_total, mean_logit)
+                    moment = (moment + shift * total) * shift.exp()
+                    moment += z.clamp_(min=_NEGLIGIBLE).mul_(odds).sum(1, keepdim=True)
+                total = total * shift.exp() + odds.sum(1, keepdim=True)
+        ids, mean = torch.cat([ids, best_ids], 1), moment / total
+        ctx.save_for_backward(hidden, weight, bias, ids, peak, total, mean)
         ctx.set_materialize_grads(False)
-        return chosen_logit - log_total[:, 0], (log_total - mean_logit)[:, 0] if entropy else None
+        ctx.mark_non_differentiable(ids)
+        log_probs = torch.cat([picked, best], 1) - peak - total.log()
+        return log_probs, ids, (total.log() - mean)[:, 0] if entropy else None
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_log_prob: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, tokens, log_total, mean_logit = ctx.saved_tensors
-        d_chosen = torch.zeros_like(log_total) if d_log_prob is None else d_log_prob[:, None]
+    def backward(
+        ctx: Any, d_log_probs: Tensor | None, _: None, d_entropy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, ids, peak, total, mean = ctx.saved_tensors
+        d_picked = hidden.new_zeros(ids.shape) if d_log_probs is None else d_log_probs
         d_hidden, d_bias = torch.zeros_like(hidden), torch.zeros_like(bias)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for part in _slices(hidden, len(weight)):
                 rows = weight[part].to(hidden.dtype)
-                logits = torch.addmm(bias[part], hidden, rows.T)
+                z = torch.addmm(bias[part], hidden, rows.T).sub_(peak)
                 # d log p / dz = onehot - p, and d entropy / dz = -p (z - E[z]).
-                pull = (
-                    d_chosen if d_entropy is None else d_chosen + d_entropy[:, None] * (logits - mean_logit)
-                )
-                d_logits = logits.sub_(log_total).exp_().mul_(-pull)
-                column = tokens[:, None] - part.start
-                inside = column.clamp(0, len(rows) - 1)
-                d_logits.scatter_add_(1, inside, d_chosen * (column == inside))
+                pull = d_picked.sum(1, keepdim=True)
+                if d_entropy is not None:
+                    pull = pull + d_entropy[:, None] * (z.clamp_(min=_NEGLIGIBLE) - mean)
+                d_logits = z.exp_().mul_(pull / -total)
+                columns, inside = _columns(ids, part)
+                d_logits.scatter_add_(1, columns, d_picked * inside)
                 d_hidden.addmm_(d_logits, rows)
                 if d_weight is not None:
                     d_weight[part] = d_logits.T @ hidden
                 if ctx.needs_input_grad[2]:
                     d_bias[part] = d_logits.sum(0)
-        return d_hidden, d_weight, d_bias, None, None
+        return d_hidden, d_weight, d_bias, None, None, None

@@ -15,7 +15,7 @@ from objectives.lm._patches import replaced_forward
 
 PAD = -1
 
-Head = Callable[[Tensor], Tensor]
+StandIn = Callable[[Tensor], Tensor]
 """Stands in for the model's head: maps hidden states `[N, H]` to any `[N, *]`."""
 
 
@@ -26,7 +26,7 @@ class PlainReader:
         self.model = model
         self.text: Tensor | None = None
 
-    def read(self, tokens: Tensor, where: Tensor, head: Head | None = None) -> Tensor:
+    def read(self, tokens: Tensor, where: Tensor, head: StandIn | None = None) -> Tensor:
         """Append `tokens` `[B, T]` to the rows, and return the logits `[N, V]` where `where` is true."""
         self.text = _append(self.text, tokens)
         where = nn.functional.pad(where, (self.text.shape[1] - tokens.shape[1], 0))
@@ -55,7 +55,7 @@ class CachedReader:
         self.cache: Any = None
         self.real: Tensor | None = None
 
-    def read(self, tokens: Tensor, where: Tensor, head: Head | None = None) -> Tensor:
+    def read(self, tokens: Tensor, where: Tensor, head: StandIn | None = None) -> Tensor:
         self.real = _append(self.real, (tokens != PAD).long())
         inputs = {"input_ids": tokens.clamp(min=0), "attention_mask": self.real, self.cache_name: self.cache}
         if "position_ids" in self.arguments:
@@ -105,7 +105,7 @@ def _append(earlier: Tensor | None, later: Tensor) -> Tensor:
     return later if earlier is None else torch.cat([earlier, later], dim=1)
 
 
-def _logits_at(model: nn.Module, run: Callable[[], Tensor], where: Tensor, head: Head | None) -> Tensor:
+def _logits_at(model: nn.Module, run: Callable[[], Tensor], where: Tensor, head: StandIn | None) -> Tensor:
     """Run the model with only the wanted positions passing through its head.
 
     Whatever the model does before or after its head, such as scaling or soft-capping, it still does.

@@ -13,6 +13,17 @@ from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, 
 
 
 @dataclass(frozen=True)
+class Squash:
+    """logits = cap · tanh(scale · x / cap), or scale · x without a cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * self.scale if self.cap is None else (x * (self.scale / self.cap)).tanh() * self.cap
+
+
+@dataclass(frozen=True)
 class Shortcuts:
     """What a trial of the model showed.
 
@@ -20,18 +31,20 @@ class Shortcuts:
         returns_head_output: The model does nothing to the logits after its head.
         caches: Left-padded rows can be continued from a cache whose rows were repeated.
         caches_keys_and_values: That cache holds nothing that is overwritten, so gradients pass through it.
+        squash: What the model does to the logits after its head, if that is to scale or to cap them.
     """
 
     returns_head_output: bool
     caches: bool
     caches_keys_and_values: bool
+    squash: Squash | None = None
 
-    def plain_head(self, model: nn.Module) -> nn.Linear | None:
-        """The model's head, if the logits are exactly its `hidden @ weight.T + bias`."""
+    def after_head(self, model: nn.Module) -> Squash | None:
+        """What turns the head's output into the logits, if that is known."""
         head = transformer_of(model).get_output_embeddings()
-        linear = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
-        hooked = bool(head._forward_hooks) and not isinstance(head, FSDPModule)  # a hook expects logits
-        return head if linear and self.returns_head_output and not hooked else None
+        if head._forward_hooks and not isinstance(head, FSDPModule):  # a hook expects logits
+            return None
+        return Squash() if self.returns_head_output else self.squash
 
     def can_share_prompts(self, model: nn.Module) -> bool:
         # FSDP frees a layer's weights, and checkpointing runs it again, without knowing about the cache.
@@ -47,8 +60,10 @@ def find_shortcuts(model: Any) -> Shortcuts:
         expected = _continue(PlainReader(model), prompts)
         cache = _working_cache(model, prompts, expected)
         layers = {type(layer) for layer in getattr(cache, "layers", [None])}
+        squash = _find_squash(model, prompts, vocabulary=expected.shape[1])
         return Shortcuts(
-            returns_head_output=_returns_head_output(model, prompts),
+            returns_head_output=squash == Squash(),
+            squash=squash,
             caches=cache is not None,
             caches_keys_and_values=layers <= {DynamicLayer, DynamicSlidingWindowLayer},
         )
@@ -87,11 +102,22 @@ def _agree(model: nn.Module, found: Tensor, expected: Tensor) -> bool:
     return bool(error.max() < (5e-3 if full_precision else 0.25))
 
 
-def _returns_head_output(model: Any, prompts: Tensor) -> bool:
-    layer = transformer_of(model).get_output_embeddings()
-    if not isinstance(layer, nn.Linear):
-        return False
-    # Wide enough for any cap, scale, bias or rounding to show.
-    marker = torch.linspace(-999.9, 999.9, layer.out_features, device=prompts.device).repeat(len(prompts), 1)
-    logits = PlainReader(model).read(prompts, last_column(prompts), lambda hidden: marker.clone())
-    return logits.shape == marker.shape and bool((logits == marker).all())
+def _find_squash(model: Any, prompts: Tensor, vocabulary: int) -> Squash | None:
+    """Send known numbers on from the head. The tiny one shows a scale, and the huge one a cap."""
+    tiny, huge = 2.0**-40, 2.0**40
+    dtype = torch.promote_types(transformer_of(model).dtype, torch.float32)
+    marker = torch.linspace(-99.9, 99.9, vocabulary, dtype=dtype, device=prompts.device).repeat(2, 1)
+    marker[0, 0], marker[0, 1] = tiny, huge
+    sent = marker.clone()
+    try:
+        logits = PlainReader(model).read(prompts, last_column(prompts), lambda hidden: sent)
+    except Exception:  # The model needs its head's output in another shape.
+        return None
+    width = getattr(transformer_of(model).get_output_embeddings(), "out_features", vocabulary)
+    if width != vocabulary or logits.shape != marker.shape or not sent.equal(marker):
+        return None
+    scale, top = float(logits[0, 0]) / tiny, float(logits[0, 1])
+    if not (scale > 0 and top > 0):
+        return None
+    squash = Squash(scale, top if top < scale * huge / 2 else None)
+    return squash if torch.allclose(logits.to(dtype), squash(marker), rtol=1e-5, atol=0) else None

@@ -36,6 +36,22 @@ def read_mask(batch: TensorDictBase, key: NestedKey, tokens_key: NestedKey) -> T
     return mask.reshape(shape).bool()
 
 
+def read_ids(batch: TensorDictBase, key: NestedKey, chosen: Tensor, model: nn.Module) -> Tensor:
+    """Several token ids for each chosen token, `[N, K]`."""
+    ids = _read(batch, key)
+    if ids.ndim != 3 or ids.shape[:2] != chosen.shape or ids.is_floating_point():
+        raise ValueError(
+            f'"{key}" must hold integer token ids of shape [B, T, K] with [B, T] = {list(chosen.shape)}, but '
+            f"is {ids.dtype} of shape {list(ids.shape)}. Position t belongs to token t: do not shift it."
+        )
+    ids = ids[chosen].long()
+    try:
+        check_token_ids(ids, len(transformer_of(model).get_input_embeddings().weight))
+    except ValueError as error:
+        raise ValueError(f'In "{key}": {error}') from None
+    return ids
+
+
 def _read(batch: TensorDictBase, key: NestedKey) -> Tensor:
     value = batch.get(key, None)
     if value is None:

@@ -69,7 +69,8 @@ class TokenSampler(TensorDictModuleBase):
         self.scorer, self.max_new_tokens = scorer, max_new_tokens
         self.greedy, self.generator = greedy, generator
         self.in_keys = [prompt_key, prompt_mask_key]
-        self.out_keys = [*scorer.in_keys, scorer.layout.generation_log_prob]
+        layout = scorer.layout
+        self.out_keys = [layout.tokens, layout.attention_mask, layout.token_mask, layout.generation_log_prob]
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
@@ -101,7 +102,7 @@ class TokenSampler(TensorDictModuleBase):
         logits = reader.read(prompts, last_column(prompts))[prompt_of_row]
         reader.select(prompt_of_row)
         while True:
-            log_probs = self.scorer._log_softmax(logits)
+            log_probs = self.scorer._policy().log_softmax(logits)
             tokens = self._choose(log_probs)
             yield _Draw(rows, tokens[:, 0], log_probs.gather(1, tokens)[:, 0])
             writing = (tokens != end_tokens).all(1).nonzero()[:, 0]

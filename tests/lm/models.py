@@ -42,9 +42,13 @@ _ADAPTERS = {
 ARCHITECTURES = [*_CONFIGS, *_ADAPTERS]
 
 
-def tiny_model(name="llama"):
+def tiny_model(name="llama", **settings):
     """In training mode, with weights large enough for a wrong position or mask to show."""
-    model = hf.AutoModelForCausalLM.from_config(_CONFIGS.get(name, _CONFIGS["sliding window"])())
+    config = _CONFIGS.get(name, _CONFIGS["sliding window"])()
+    config.update(settings)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    if name == "hooked head":
+        model.lm_head.register_forward_hook(lambda module, args, logits: logits.roll(1, -1))
     if name in _ADAPTERS:
         model = get_peft_model(model, _ADAPTERS[name]())
     with torch.no_grad():
@@ -93,21 +97,24 @@ def prompts(*pictures):
     return TensorDict(prompt=batch["tokens"], prompt_mask=batch["attention_mask"], batch_size=batch.shape)
 
 
-def scored_one_by_one(model, batch, temperature=1.0):
+def log_softmax_one_by_one(model, batch, temperature=1.0):
     """Each row alone and unpadded, through the model's own logits. Leaves the model in eval mode."""
     model.eval()
-    log_prob, entropy = torch.zeros(batch["tokens"].shape), torch.zeros(batch["tokens"].shape)
+    dtype = torch.promote_types(model.dtype, torch.float32)
+    log_probs = torch.zeros(*batch["tokens"].shape, model.config.get_text_config().vocab_size, dtype=dtype)
     for index, row in enumerate(batch):
         columns = row["attention_mask"].nonzero()[:, 0]
         if len(columns) > 1:
             tokens = row["tokens"][columns]
             logits = model(input_ids=tokens[None], use_cache=False).logits[0, -len(tokens) : -1]
-            policy = torch.distributions.Categorical(logits=logits.float() / temperature)
-            log_prob[index, columns[1:]], entropy[index, columns[1:]] = (
-                policy.log_prob(tokens[1:]),
-                policy.entropy(),
-            )
-    chosen = batch["token_mask"]
+            log_probs[index, columns[1:]] = (logits.to(dtype) / temperature).log_softmax(1)
+    return log_probs
+
+
+def scored_one_by_one(model, batch, temperature=1.0):
+    log_probs, chosen = log_softmax_one_by_one(model, batch, temperature), batch["token_mask"]
+    log_prob = log_probs.gather(2, (batch["tokens"] * chosen)[..., None])[..., 0]
+    entropy = -(log_probs.exp() * log_probs).sum(2)
     return TensorDict(log_prob=log_prob * chosen, entropy=entropy * chosen, batch_size=batch.shape)
 
 

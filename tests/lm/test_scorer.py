@@ -51,7 +51,9 @@ def test_each_prompt_runs_once_whatever_the_order_and_padding(architecture):
     assert shapes == [(2, 4), (5, 2)]
 
 
-@pytest.mark.parametrize(("architecture", "logits"), [("llama", 0), ("head with a bias", 0), ("scaled", 3)])
+@pytest.mark.parametrize(
+    ("architecture", "logits"), [("llama", 0), ("head with a bias", 0), ("scaled", 0), ("soft-capped", 3)]
+)
 def test_a_plain_head_builds_no_logits_and_another_only_the_chosen_ones(architecture, logits, monkeypatch):
     scorer, built = TokenScorer(tiny_model(architecture)), []
     linear = torch.nn.functional.linear
@@ -147,7 +149,7 @@ def test_with_nothing_chosen_every_parameter_gets_a_zero_gradient(architecture, 
 def test_keys_follow_the_layout_and_entropy_is_written_only_on_request():
     scorer = TokenScorer(tiny_model(), layout=Tokens(tokens=("text", "ids"), log_prob="live"))
     batch = scorer(rows("34ab").rename_key_("tokens", ("text", "ids")))
-    assert scorer.out_keys == ["live"]
+    assert scorer.out_keys == ["live", "topk_log_prob"]
     assert set(batch.keys()) == {"text", "attention_mask", "token_mask", "live"}
 
 

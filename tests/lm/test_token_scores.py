@@ -1,9 +1,9 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from objectives.lm import score_tokens, token_scores
+from tests.lm.watch import LargestTensor
 
 
 @pytest.fixture(autouse=True)
@@ -80,17 +80,47 @@ def test_huge_logits_stay_finite():
     assert all(value.isfinite().all() for value in (scores.log_prob, scores.entropy, *gradients))
 
 
+def test_a_token_that_the_bias_forbids_adds_no_entropy():
+    hidden, bias = torch.ones(1, 2, requires_grad=True), torch.tensor([0, 0, -torch.inf])
+    scores = score_tokens(hidden, torch.ones(3, 2), torch.tensor([0]), bias=bias, entropy=True)
+    assert (scores.entropy.item(), scores.log_prob.item()) == pytest.approx((0.6931, -0.6931), abs=1e-4)
+    assert torch.autograd.grad(scores.entropy + scores.log_prob, hidden)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("where", "shift"),
+    [
+        (slice(None), -1000.0),
+        (slice(None), 1000.0),
+        (slice(0, 600), -torch.inf),
+        (slice(100, 690), -torch.inf),
+        (slice(0, 600), torch.finfo(torch.float32).min),
+    ],
+)
+def test_far_and_forbidden_logits_score_as_in_float64(where, shift):
+    (hidden, weight, bias), _, _ = inputs(torch.float32)
+    bias.data[where] += shift
+    tokens, leaves = torch.randint(690, 700, (3, 5)), (hidden, weight, bias)
+    scores = score_tokens(hidden, weight, tokens, bias=bias, entropy=True)
+    allowed = bias > -1e30
+    log_probs = (hidden.double() @ weight[allowed].double().T + bias[allowed]).log_softmax(2)
+    log_prob = log_probs[..., -10:].gather(2, tokens[..., None] - 690)[..., 0]
+    entropy = -(log_probs.exp() * log_probs).sum(2)
+
+    assert_close((scores.log_prob, scores.entropy), (log_prob.float(), entropy.float()), atol=1e-3, rtol=0)
+    found = torch.autograd.grad((scores.log_prob + 3 * scores.entropy).sum(), leaves)
+    assert_close(found, torch.autograd.grad((log_prob + 3 * entropy).sum(), leaves), atol=3e-3, rtol=0)
+
+
+def test_a_certain_token_has_a_log_prob_of_exactly_zero():
+    hidden, weight = 100 * torch.randn(50, 64), torch.randn(700, 64)
+    log_prob = score_tokens(hidden, weight, (hidden @ weight.T).argmax(1)).log_prob
+    assert log_prob.max() == 0
+
+
 def test_the_logits_are_never_held_whole():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
-            return result
-
     hidden, weight = torch.randn(100, 2, requires_grad=True), torch.randn(10_000, 2, requires_grad=True)
-    with Largest() as largest:
+    with LargestTensor() as largest:
         scores = score_tokens(hidden, weight, torch.zeros(100, dtype=torch.long), entropy=True)
         (scores.log_prob + scores.entropy).sum().backward()
     assert 0 < largest.size < 100 * 10_000 / 20

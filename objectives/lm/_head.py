@@ -1,0 +1,119 @@
+"""From the hidden states that reach a model's head to scores, holding few logits at a time."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from objectives._utils.numerics import widen
+from objectives.functional.token_scores import Softmax, logits_at_once, sliced_softmax
+from objectives.lm._patches import replaced_forward, without_dropout
+from objectives.lm._policy import Policy
+from objectives.lm._readers import StandIn, transformer_of
+from objectives.lm._shortcuts import Shortcuts, Squash
+
+Run = Callable[[StandIn], Tensor]
+"""Runs the model with a stand-in for its head, and gives what it returns as logits at N positions."""
+
+
+class Scored(NamedTuple):
+    """Of N positions: `log_probs` at `ids`, `[N, K]`; `entropy` and `value`, `[N, 1]`, or `[N, 0]` if off."""
+
+    ids: Tensor
+    log_probs: Tensor
+    entropy: Tensor
+    value: Tensor
+
+
+class Head:
+    """Scores in the place of the model's head, inside the model's call, where sharded weights are whole."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        shortcuts: Shortcuts,
+        policy: Policy,
+        entropy: bool,
+        likeliest: int,
+        value_head: nn.Module | None,
+    ) -> None:
+        self.transformer = transformer_of(model)
+        self.layer = self.transformer.get_output_embeddings()
+        self.project = self.layer.forward
+        self.linear = type(self.layer).forward is nn.Linear.forward and "forward" not in vars(self.layer)
+        self.squash = shortcuts.after_head(model)
+        self.policy, self.entropy, self.likeliest, self.value_head = policy, entropy, likeliest, value_head
+
+    def score(self, run: Run, ids: Tensor) -> Scored:
+        """The scores of `ids`, `[N, K]`, whose first column holds the chosen tokens."""
+        if self.squash is None:
+            all_ids, columns = self._from_the_models_logits(run, ids)
+        else:
+            all_ids, columns = self._from_hidden_states(run, ids, self.squash)
+        widths = [all_ids.shape[1], int(self.entropy), int(self.value_head is not None)]
+        return Scored(all_ids.to(ids.device), *columns.split(widths, 1))
+
+    def _from_hidden_states(self, run: Run, ids: Tensor, squash: Squash) -> tuple[Tensor, Tensor]:
+        kept: list[Tensor] = []
+        forward = self.transformer.forward
+
+        def stand_in(hidden: Tensor) -> Tensor:
+            found = self._softmax(hidden, ids.to(hidden.device), squash)
+            kept[:] = found.ids, self._columns(found, hidden)
+            return kept[1]
+
+        @wraps(forward)
+        def unsquashed(*args: Any, **kwargs: Any) -> Any:
+            # The scores leave as the model's output, because that is where FSDP and DDP wait for backward.
+            output = forward(*args, **kwargs)
+            if kept:
+                output.logits = kept[1][None]
+            return output
+
+        with replaced_forward(self.transformer, unsquashed):
+            columns = run(stand_in)
+        return kept[0], columns
+
+    def _from_the_models_logits(self, run: Run, ids: Tensor) -> tuple[Tensor, Tensor]:
+        seen: list[Tensor] = []
+
+        def stand_in(hidden: Tensor) -> Tensor:
+            seen.append(hidden)
+            return self.project(hidden)
+
+        found = self.policy.score(run(stand_in), ids, entropy=self.entropy, likeliest=self.likeliest)
+        return found.ids, self._columns(found, seen[-1] if seen else None)
+
+    def _softmax(self, hidden: Tensor, ids: Tensor, squash: Squash) -> Softmax:
+        wanted: dict[str, Any] = {"entropy": self.entropy, "likeliest": self.likeliest}
+        if self.linear and squash.cap is None and not self.policy.truncates:
+            temperature = self.policy.temperature / squash.scale
+            return sliced_softmax(hidden, self.layer.weight, self.layer.bias, ids, temperature, **wanted)
+
+        def score(hidden: Tensor, ids: Tensor) -> Softmax:
+            with without_dropout(self.layer):  # also when this runs again, during backward
+                return self.policy.score(squash(widen(self.project(hidden))), ids, **wanted)
+
+        # Each piece costs a whole gradient of the head's weights, so it may be a fair share of their size.
+        vocabulary = self.transformer.config.get_text_config().vocab_size
+        size = max(logits_at_once(hidden.device) // vocabulary, hidden.shape[1] // 4, 1)
+        if len(hidden) <= size:
+            return score(hidden, ids)
+        pairs = zip(hidden.split(size), ids.split(size), strict=True)
+        pieces = [checkpoint(score, *pair, use_reentrant=False) for pair in pairs]
+        log_probs, ids, entropies = zip(*pieces, strict=True)
+        return Softmax(torch.cat(log_probs), torch.cat(ids), torch.cat(entropies) if self.entropy else None)
+
+    def _columns(self, found: Softmax, hidden: Tensor | None) -> Tensor:
+        columns = [found.log_probs] + ([] if found.entropy is None else [found.entropy[:, None]])
+        if self.value_head is not None:
+            if hidden is None:
+                name = type(self.transformer).__name__
+                raise ValueError(f"{name} never calls its head, so value_head=True has nothing to read.")
+            weight = next(self.value_head.parameters())
+            with torch.autocast(weight.device.type, enabled=False):
+                columns.append(self.value_head(hidden.to(weight.device, weight.dtype)).to(found.log_probs))
+        return torch.cat(columns, 1)
