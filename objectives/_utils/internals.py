@@ -28,6 +28,10 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(hooks or module._backward_pre_hooks) or "forward" in module.__dict__
 
 
+def output_is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def clear_pre_hooks(module: nn.Module) -> None:
     module._forward_pre_hooks.clear()
 

@@ -61,9 +61,14 @@ def score_tokens(
     check_token_ids(chosen, len(weight))
 
     found = sliced_softmax(hidden[mask], weight, bias, chosen[:, None], temperature, entropy=entropy)
-    zeros = found.log_probs.new_zeros(mask.shape)
-    entropies = None if found.entropy is None else zeros.masked_scatter(mask, found.entropy)
-    return TokenScores(zeros.masked_scatter(mask, found.log_probs), entropies)
+    return spread(TokenScores(found.log_probs[:, 0], found.entropy), mask)
+
+
+def spread(scores: TokenScores, mask: Tensor) -> TokenScores:
+    """Lay a flat list of scores out over the true positions of `mask`, with 0 elsewhere."""
+    zeros = scores.log_prob.new_zeros(mask.shape)
+    entropy = None if scores.entropy is None else zeros.masked_scatter(mask, scores.entropy)
+    return TokenScores(zeros.masked_scatter(mask, scores.log_prob), entropy)
 
 
 class Softmax(NamedTuple):

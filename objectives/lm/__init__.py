@@ -9,9 +9,19 @@ require("transformers", "lm")
 
 from objectives.functional.token_scores import TokenScores, score_tokens  # noqa: E402
 from objectives.lm.adapter import from_torchrl  # noqa: E402
+from objectives.lm.balance import BalanceTerm  # noqa: E402
+from objectives.lm.chats import from_chats  # noqa: E402
 from objectives.lm.sampler import TokenSampler  # noqa: E402
 from objectives.lm.scorer import TokenScorer  # noqa: E402
 
-__all__ = ["TokenSampler", "TokenScorer", "TokenScores", "from_torchrl", "score_tokens"]
+__all__ = [
+    "BalanceTerm",
+    "TokenSampler",
+    "TokenScorer",
+    "TokenScores",
+    "from_chats",
+    "from_torchrl",
+    "score_tokens",
+]
 
 __getattr__ = functools.partial(moved, __name__)

@@ -57,25 +57,25 @@ class Head:
         return Scored(all_ids.to(ids.device), *columns.split(widths, 1))
 
     def _from_hidden_states(self, run: Run, ids: Tensor, squash: Squash) -> tuple[Tensor, Tensor]:
-        kept: list[Tensor] = []
+        kept: dict[str, Tensor] = {}
         forward = self.transformer.forward
 
         def stand_in(hidden: Tensor) -> Tensor:
             found = self._softmax(hidden, ids.to(hidden.device), squash)
-            kept[:] = found.ids, self._columns(found, hidden)
-            return kept[1]
+            kept["ids"] = found.ids
+            return self._columns(found, hidden)
 
         @wraps(forward)
         def unsquashed(*args: Any, **kwargs: Any) -> Any:
-            # The scores leave as the model's output, because that is where FSDP and DDP wait for backward.
-            output = forward(*args, **kwargs)
-            if kept:
-                output.logits = kept[1][None]
+            # The scores leave as the head's output and the model's, where FSDP and DDP wait for backward.
+            with self.layer.register_forward_hook(lambda _, __, columns: kept.update(columns=columns)):
+                output = forward(*args, **kwargs)
+            output.logits = kept["columns"]
             return output
 
         with replaced_forward(self.transformer, unsquashed):
             columns = run(stand_in)
-        return kept[0], columns
+        return kept["ids"], columns
 
     def _from_the_models_logits(self, run: Run, ids: Tensor) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
@@ -104,8 +104,9 @@ class Head:
             return score(hidden, ids)
         pairs = zip(hidden.split(size), ids.split(size), strict=True)
         pieces = [checkpoint(score, *pair, use_reentrant=False) for pair in pairs]
-        log_probs, ids, entropies = zip(*pieces, strict=True)
-        return Softmax(torch.cat(log_probs), torch.cat(ids), torch.cat(entropies) if self.entropy else None)
+        log_probs, all_ids, entropies = zip(*pieces, strict=True)
+        entropy = torch.cat(entropies) if self.entropy else None
+        return Softmax(torch.cat(log_probs), torch.cat(all_ids), entropy)
 
     def _columns(self, found: Softmax, hidden: Tensor | None) -> Tensor:
         columns = [found.log_probs] + ([] if found.entropy is None else [found.entropy[:, None]])
@@ -117,3 +118,14 @@ class Head:
             with torch.autocast(weight.device.type, enabled=False):
                 columns.append(self.value_head(hidden.to(weight.device, weight.dtype)).to(found.log_probs))
         return torch.cat(columns, 1)
+
+
+def new_value_head(model: nn.Module) -> nn.Linear:
+    """In full precision, and small, so that the first values are near 0 however wide the model is."""
+    transformer = transformer_of(model)
+    layer = transformer.get_output_embeddings()
+    dtype = torch.promote_types(transformer.dtype, torch.float32)
+    head = nn.Linear(layer.in_features, 1, device=layer.weight.device, dtype=dtype)
+    nn.init.normal_(head.weight, std=1 / (layer.in_features + 1))
+    nn.init.zeros_(head.bias)
+    return head

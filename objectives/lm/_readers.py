@@ -19,6 +19,16 @@ StandIn = Callable[[Tensor], Tensor]
 """Stands in for the model's head: maps hidden states `[N, H]` to any `[N, *]`."""
 
 
+def run_whole(
+    model: nn.Module, tokens: Tensor, where: Tensor, head: StandIn | None = None, **arguments: Any
+) -> tuple[Tensor, Any]:
+    """The logits `[N, V]` where `where` is true, and the model's output, for rows padded on the right."""
+    ids = tokens.clamp(min=0)
+    # No real token sees the padding after it, and without a mask attention takes its fastest kernel.
+    arguments = {"attention_mask": torch.ones_like(ids), **arguments}
+    return _call(model, where, head, input_ids=ids, use_cache=False, **arguments)
+
+
 class PlainReader:
     """Runs the whole text each time, padded on the right, which is right for every causal model."""
 
@@ -31,13 +41,7 @@ class PlainReader:
         self.text = _append(self.text, tokens)
         where = nn.functional.pad(where, (self.text.shape[1] - tokens.shape[1], 0))
         columns = packed_columns(self.text != PAD, "left")
-        ids = self.text.gather(1, columns).clamp(min=0)
-
-        def run() -> Tensor:
-            # No real token sees the padding after it, and without a mask attention takes its fastest kernel.
-            return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-
-        return _logits_at(self.model, run, where.gather(1, columns), head)
+        return run_whole(self.model, self.text.gather(1, columns), where.gather(1, columns), head)[0]
 
     def select(self, rows: Tensor) -> None:
         """Go on with these rows, which may repeat."""
@@ -60,13 +64,9 @@ class CachedReader:
         inputs = {"input_ids": tokens.clamp(min=0), "attention_mask": self.real, self.cache_name: self.cache}
         if "position_ids" in self.arguments:
             inputs["position_ids"] = (self.real.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-
-        def run() -> Tensor:
-            output = self.model(**inputs, use_cache=True)
-            self.cache = output[self.cache_name]
-            return output.logits
-
-        return _logits_at(self.model, run, where, head)
+        logits, output = _call(self.model, where, head, **inputs, use_cache=True)
+        self.cache = output[self.cache_name]
+        return logits
 
     def select(self, rows: Tensor) -> None:
         assert self.real is not None
@@ -105,12 +105,15 @@ def _append(earlier: Tensor | None, later: Tensor) -> Tensor:
     return later if earlier is None else torch.cat([earlier, later], dim=1)
 
 
-def _logits_at(model: nn.Module, run: Callable[[], Tensor], where: Tensor, head: StandIn | None) -> Tensor:
+def _call(model: nn.Module, where: Tensor, head: StandIn | None, **arguments: Any) -> tuple[Tensor, Any]:
     """Run the model with only the wanted positions passing through its head.
 
     Whatever the model does before or after its head, such as scaling or soft-capping, it still does.
     """
-    layer = transformer_of(model).get_output_embeddings()
+    transformer = transformer_of(model)
+    if getattr(transformer.config.get_text_config(), "output_router_logits", False):
+        arguments.setdefault("output_router_logits", False)  # the model's balance loss fails with a cache
+    layer = transformer.get_output_embeddings()
     project = head or layer.forward
     picked = False
 
@@ -124,5 +127,5 @@ def _logits_at(model: nn.Module, run: Callable[[], Tensor], where: Tensor, head:
         return project(pick(hidden))[None]
 
     with replaced_forward(layer, project_picked):
-        logits = run()
-    return (logits[0] if picked else pick(logits)).to(where.device)
+        output = model(**arguments)
+    return (output.logits[0] if picked else pick(output.logits)).to(where.device), output

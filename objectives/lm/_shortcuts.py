@@ -1,5 +1,6 @@
 """Which fast paths are right for a model, found by trying them on a few tokens."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from objectives._utils.internals import output_is_hooked
 from objectives.lm._patches import checkpointed_layers, without_dropout
-from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, transformer_of
+from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, run_whole, transformer_of
 
 
 @dataclass(frozen=True)
@@ -32,24 +34,38 @@ class Shortcuts:
         caches: Left-padded rows can be continued from a cache whose rows were repeated.
         caches_keys_and_values: That cache holds nothing that is overwritten, so gradients pass through it.
         squash: What the model does to the logits after its head, if that is to scale or to cap them.
+        packs_under: The attention kernel with which `position_ids` kept packed sequences apart, if any.
     """
 
     returns_head_output: bool
     caches: bool
     caches_keys_and_values: bool
     squash: Squash | None = None
+    packs_under: str | None = None
 
     def after_head(self, model: nn.Module) -> Squash | None:
         """What turns the head's output into the logits, if that is known."""
         head = transformer_of(model).get_output_embeddings()
-        if head._forward_hooks and not isinstance(head, FSDPModule):  # a hook expects logits
+        if output_is_hooked(head) and not isinstance(head, FSDPModule):  # a hook expects logits
             return None
         return Squash() if self.returns_head_output else self.squash
 
     def can_share_prompts(self, model: nn.Module) -> bool:
+        if transformer_of(model).dtype is torch.float64:
+            return False  # Most norms work in float32, so a shared prompt's gradient would differ by 1e-8.
         # FSDP frees a layer's weights, and checkpointing runs it again, without knowing about the cache.
-        sharded = any(isinstance(module, FSDPModule) for module in model.modules())
-        return self.caches_keys_and_values and not sharded and not checkpointed_layers(model)
+        return self.caches_keys_and_values and not is_sharded(model) and not checkpointed_layers(model)
+
+    def can_pack(self, model: nn.Module) -> bool:
+        return self.packs_under == _attention_kernel(model)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def _attention_kernel(model: nn.Module) -> str:
+    return str(transformer_of(model).config.get_text_config()._attn_implementation)  # it has no public name
 
 
 @torch.no_grad()
@@ -60,12 +76,14 @@ def find_shortcuts(model: Any) -> Shortcuts:
         expected = _continue(PlainReader(model), prompts)
         cache = _working_cache(model, prompts, expected)
         layers = {type(layer) for layer in getattr(cache, "layers", [None])}
+        only_attention = layers <= {DynamicLayer, DynamicSlidingWindowLayer}
         squash = _find_squash(model, prompts, vocabulary=expected.shape[1])
         return Shortcuts(
             returns_head_output=squash == Squash(),
             squash=squash,
             caches=cache is not None,
-            caches_keys_and_values=layers <= {DynamicLayer, DynamicSlidingWindowLayer},
+            caches_keys_and_values=only_attention,
+            packs_under=_attention_kernel(model) if only_attention and _packs(model, prompts) else None,
         )
 
 
@@ -95,11 +113,33 @@ def _working_cache(model: Any, prompts: Tensor, expected: Tensor) -> Any:
     return reader.cache if _agree(model, found, expected) else None
 
 
+def _packs(model: nn.Module, like: Tensor) -> bool:
+    """Whether a packed sequence scores as it does alone, and the same whatever stands before it."""
+    # Two rows, because some kernels see where sequences begin only in a batch of one.
+    texts = like.new_tensor([[4, 7, 3, 6, 5, 3, 7], [6, 5, 4, 4, 7, 6, 3]])
+    positions = like.new_tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
+    second = (positions == 0).cumsum(1) == 2
+    try:
+        with warnings.catch_warnings(action="ignore"):  # some say that they ignore position_ids
+            found, after_another = (
+                run_whole(model, rows, second, position_ids=positions, attention_mask=None)[0]
+                for rows in (texts, torch.where(second, texts, texts.flip(0)))
+            )
+    except Exception:  # It takes no position_ids, or needs a mask.
+        return False
+    # Only a router's grouping of tokens may change the rounding. In half precision, nothing may.
+    rounding = 16 * torch.finfo(torch.promote_types(found.dtype, torch.float32)).eps * found.abs().max()
+    alone = run_whole(model, texts[:, 3:], second[:, 3:])[0]
+    return bool((found - after_another).abs().max() <= rounding) and _agree(model, found, alone)
+
+
 def _agree(model: nn.Module, found: Tensor, expected: Tensor) -> bool:
     """Whether two sets of logits give the same distributions, up to the model's rounding."""
     full_precision = torch.finfo(transformer_of(model).dtype).bits >= 32
     error = (found.softmax(1, dtype=torch.float32) - expected.softmax(1, dtype=torch.float32)).abs().sum(1)
-    return bool(error.max() < (5e-3 if full_precision else 0.25))
+    # The logits of an untrained model are close together, and so are its mistakes.
+    spread = expected.float().std(1).nan_to_num(1.0).clamp(max=1)
+    return bool((error <= spread * (5e-3 if full_precision else 0.25)).all())
 
 
 def _find_squash(model: Any, prompts: Tensor, vocabulary: int) -> Squash | None:

@@ -9,6 +9,8 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
+from objectives.lm._inputs import input_names
+from objectives.lm._lengths import Lengths, lengths_of
 from objectives.lm._patches import without_dropout
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, packed_columns, transformer_of
 from objectives.lm._text import read_text
@@ -27,14 +29,14 @@ class TokenSampler(TensorDictModuleBase):
     """Answers prompts by sampling from the very distribution that `scorer` scores.
 
     It reads `prompt` and `prompt_mask`, `[B, P]`, and writes `tokens`, `attention_mask`, `token_mask` and
-    `generation_log_prob`, `[B, P + max_new_tokens]`. An answer includes its end token. Equal prompts run
-    once, and finished rows leave the batch. The sampling settings in the model's `generation_config` are
-    not used: the scorer's are.
+    `generation_log_prob`, `[B, P + max_new_tokens]`. An answer includes its end token, and `ended`,
+    `[B, 1]`, says whether it has one. Equal prompts run once, and finished rows leave the batch. The
+    sampling settings in the model's `generation_config` are not used: the scorer's are.
 
     Args:
         scorer: Gives the model, the temperature, any truncation, and the keys to write.
         max_new_tokens: The longest answer.
-        end_tokens: The ids that end an answer. By default the model's end-of-sequence tokens.
+        end_tokens: The ids that end an answer. By default all those in the model's `generation_config`.
         greedy: Take the likeliest token, for evaluation.
         generator: A source of randomness on the model's device, in place of torch's global one.
         prompt_key: Where the prompts' token ids are.
@@ -69,49 +71,94 @@ class TokenSampler(TensorDictModuleBase):
         self.scorer, self.max_new_tokens = scorer, max_new_tokens
         self.greedy, self.generator = greedy, generator
         self.in_keys = [prompt_key, prompt_mask_key]
-        layout = scorer.layout
-        self.out_keys = [layout.tokens, layout.attention_mask, layout.token_mask, layout.generation_log_prob]
+        self.out_keys = [key for key in self._keys() if key is not None]
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        prompts = self._prompts(batch)
+        start = prompts.shape[1]
+        text = torch.nn.functional.pad(prompts, (0, self.max_new_tokens), value=PAD)
+        dtype = torch.promote_types(transformer_of(self.scorer.model).dtype, torch.float32)
+        log_prob = torch.zeros_like(text, dtype=dtype)
+        lengths = lengths_of(self.scorer.model)
+        with without_dropout(self.scorer.model):
+            for rows in self._groups(prompts, lengths):
+                draws = self._draws(prompts[rows], rows, lengths)
+                for column, draw in zip(range(start, text.shape[1]), draws, strict=False):
+                    text[draw.rows, column], log_prob[draw.rows, column] = (
+                        draw.tokens,
+                        draw.log_prob.to(dtype),
+                    )
+        real = text != PAD
+        chosen = real & (torch.arange(text.shape[1], device=text.device) >= start)
+        ended = torch.isin(text[:, start:], text.new_tensor(self.end_tokens)).any(1, keepdim=True)
+        entries = [
+            text.masked_fill(~real, self.end_tokens[0] if self.end_tokens else 0),
+            real,
+            chosen,
+            log_prob,
+        ]
+        if self.scorer.layout.attention_mask is None:  # Only padding on the right does without a mask.
+            columns = (~real).argsort(dim=1, stable=True)
+            entries = [entry.gather(1, columns) for entry in entries]
+        named = zip(self._keys(), [*entries, ended], strict=True)
+        return batch.update({key: entry for key, entry in named if key is not None})
+
+    def _keys(self) -> list[NestedKey | None]:
+        layout = self.scorer.layout
+        return [layout.tokens, layout.attention_mask, layout.token_mask, layout.generation_log_prob, "ended"]
+
+    def _prompts(self, batch: TensorDictBase) -> Tensor:
         prompts = read_text(batch, self.in_keys[0], self.in_keys[1], self.scorer.model)
         empty = (prompts == PAD).all(1)
         if empty.any():
             raise ValueError(
                 f'Row {int(empty.nonzero()[0])} has no prompt: "{self.in_keys[1]}" is all false.'
             )
-        start = prompts.shape[1]
-        text = torch.nn.functional.pad(prompts, (0, self.max_new_tokens), value=PAD)
-        dtype = torch.promote_types(transformer_of(self.scorer.model).dtype, torch.float32)
-        log_prob = torch.zeros_like(text, dtype=dtype)
-        with without_dropout(self.scorer.model):
-            for column, draw in zip(range(start, text.shape[1]), self._draws(prompts), strict=False):
-                text[draw.rows, column], log_prob[draw.rows, column] = draw.tokens, draw.log_prob.to(dtype)
-        real = text != PAD
-        chosen = real & (torch.arange(text.shape[1], device=text.device) >= start)
-        tokens = text.masked_fill(~real, self.end_tokens[0] if self.end_tokens else 0)
-        return batch.update(dict(zip(self.out_keys, (tokens, real, chosen, log_prob), strict=True)))
+        for name in input_names(self.scorer.model):
+            if name in batch:
+                raise ValueError(
+                    f'The model takes "{name}", which the batch has, but TokenSampler reads only text. '
+                    "Sample with model.generate, and score the result with TokenScorer."
+                )
+        return prompts
 
-    def _draws(self, prompts: Tensor) -> Iterator[_Draw]:
-        cached = self.scorer.share_prompts and self.scorer._shortcuts.caches
-        reader = CachedReader(self.scorer.model) if cached else PlainReader(self.scorer.model)
-        end_tokens = prompts.new_tensor(self.end_tokens)
-        rows = torch.arange(len(prompts), device=prompts.device)
-        prompts = prompts.gather(1, packed_columns(prompts != PAD, "right"))
-        prompts, prompt_of_row = prompts.unique(dim=0, return_inverse=True)
-        logits = reader.read(prompts, last_column(prompts))[prompt_of_row]
-        reader.select(prompt_of_row)
+    def _groups(self, prompts: Tensor, lengths: Lengths) -> list[Tensor]:
+        """The rows that run together: all, or those that need no padding if a row may grow long."""
+        sizes = (prompts != PAD).sum(1)
+        if lengths.is_short(int(sizes.max()) + self.max_new_tokens - 1):
+            return [torch.arange(len(prompts), device=prompts.device)]
+        return [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
+
+    def _draws(self, text: Tensor, rows: Tensor, lengths: Lengths) -> Iterator[_Draw]:
+        lengths.forget(self.scorer.model)
+        end_tokens = text.new_tensor(self.end_tokens)
+        text = text.gather(1, packed_columns(text != PAD, "right"))
+        reader, logits = self._begin(text)
         while True:
             log_probs = self.scorer._policy().log_softmax(logits)
             tokens = self._choose(log_probs)
             yield _Draw(rows, tokens[:, 0], log_probs.gather(1, tokens)[:, 0])
+            text = torch.cat([text, tokens], 1)
             writing = (tokens != end_tokens).all(1).nonzero()[:, 0]
             if len(writing) == 0:
                 return
             if len(writing) < len(rows):
-                rows, tokens = rows[writing], tokens[writing]
+                rows, text = rows[writing], text[writing]
                 reader.select(writing)
-            logits = reader.read(tokens, last_column(tokens))
+            if lengths.kinds(torch.tensor([text.shape[1] - 1, text.shape[1]])).diff():
+                reader, logits = self._begin(text)  # The cache holds keys of the earlier frequencies.
+            else:
+                logits = reader.read(text[:, -1:], last_column(text[:, -1:]))
+
+    def _begin(self, text: Tensor) -> tuple[CachedReader | PlainReader, Tensor]:
+        """A reader that has read `text`, and the logits of each row's next token."""
+        cached = self.scorer.share_prompts and self.scorer._shortcuts.caches
+        reader = CachedReader(self.scorer.model) if cached else PlainReader(self.scorer.model)
+        text, text_of_row = text.unique(dim=0, return_inverse=True)
+        logits = reader.read(text, last_column(text))[text_of_row]
+        reader.select(text_of_row)
+        return reader, logits
 
     def _choose(self, log_probs: Tensor) -> Tensor:
         if log_probs[:, 0].isnan().any():

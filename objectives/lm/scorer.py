@@ -1,6 +1,7 @@
-"""A Hugging Face causal model as the actor of a loss."""
+"""A Hugging Face causal model as the actor of a loss, its critic, or its teacher."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -9,24 +10,30 @@ from torch import Tensor, nn
 
 from objectives._utils.checks import check_count
 from objectives.batch.layout import Tokens
-from objectives.lm._head import Head, Scored
+from objectives.lm._calls import Call, Planner
+from objectives.lm._head import Head, new_value_head
+from objectives.lm._inputs import input_names, read_inputs
+from objectives.lm._lengths import lengths_of
 from objectives.lm._patches import without_dropout
 from objectives.lm._policy import Policy
-from objectives.lm._readers import PAD, CachedReader, PlainReader, StandIn, packed_columns
 from objectives.lm._shortcuts import find_shortcuts
-from objectives.lm._text import read_ids, read_mask, read_text
+from objectives.lm._text import read_ids, read_sequences
+from objectives.lm.balance import BALANCE, check_balance, imbalance
 
-TEACHER_IDS, TEACHER_LOG_PROB, STUDENT_LOG_PROB = "teacher_topk_ids", "teacher_topk_log_prob", "topk_log_prob"
+_TEACHER_IDS, _TEACHER_LOG_PROB, _STUDENT = "teacher_topk_ids", "teacher_topk_log_prob", "topk_log_prob"
 
 
 class TokenScorer(TensorDictModuleBase):
-    """Writes the log-prob of each chosen token, and 0 at other positions.
+    """Writes the log-prob of each chosen token, as if its sequence were alone, and 0 at other positions.
 
     It reads `tokens`, `attention_mask` and `token_mask`, all `[B, T]`, with padding on any side. Dropout is
     off during the call, whatever the model's mode. Logits are computed at the chosen positions only, and
     rows that have the same prompt run it once. A `TokenSampler` draws from this same distribution.
 
-    If the batch has `teacher_topk_ids`, `[B, T, K]`, their log-probs are written as `topk_log_prob`.
+    These are read if they are there: `position_ids`, which mark packed sequences; entries that the model's
+    `forward` takes, such as `pixel_values`; and `teacher_topk_ids`, `[B, T, K]`, whose log-probs under the
+    softmax over all tokens are written as `topk_log_prob`. So select with
+    `batch.select(*scorer.in_keys, strict=False)`.
 
     Args:
         model: Any Hugging Face causal language model, also one wrapped by PEFT.
@@ -34,13 +41,23 @@ class TokenScorer(TensorDictModuleBase):
         top_k: Keep only this many of the likeliest tokens.
         top_p: Keep only the likeliest tokens that together reach this probability.
         entropy: Whether to write `entropy` too.
+        value_head: Whether to write `state_value` too, the value before each chosen token. It comes from
+            `self.value_head`, a new linear layer on the hidden state that predicts the token.
+        balance_loss: Whether to write a mixture of experts' `balance_loss` too, for `BalanceTerm`.
         teacher_top_k: Makes this scorer a teacher. It then runs without gradient, and also writes that many
             of the likeliest tokens as `teacher_topk_ids` and `teacher_topk_log_prob`, `[B, T, K]`.
         share_prompts: Whether to use the key-value cache, where the model allows. It changes only the cost.
         layout: The keys to read and write.
-    """
 
-    _likeliest = 0
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> scorer = TokenScorer(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1)), value_head=True)
+        >>> tokens = torch.tensor([[5, 6, 7, 8]])
+        >>> batch = TensorDict(tokens=tokens, attention_mask=tokens > 0, token_mask=tokens > 6, batch_size=1)
+        >>> scorer(batch)["log_prob"].round().detach()
+        tensor([[  0.,   0., -11., -11.]])
+    """
 
     def __init__(
         self,
@@ -50,75 +67,100 @@ class TokenScorer(TensorDictModuleBase):
         top_k: int | None = None,
         top_p: float | None = None,
         entropy: bool = False,
+        value_head: bool = False,
+        balance_loss: bool = False,
         teacher_top_k: int | None = None,
         share_prompts: bool = True,
         layout: Tokens = Tokens(),
     ) -> None:
         super().__init__()
-        Policy(temperature, top_k, top_p)
+        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self._policy()
         if teacher_top_k is not None:
             check_count("teacher_top_k", teacher_top_k)
-        self._likeliest = teacher_top_k or 0
         self._shortcuts = find_shortcuts(model)
+        if balance_loss:
+            check_balance(model)
         self.model, self.layout, self.share_prompts = model, layout, share_prompts
-        self.temperature, self.top_k, self.top_p, self._entropy = temperature, top_k, top_p, entropy
-        self.in_keys = [layout.tokens, layout.attention_mask, layout.token_mask]
-        self.out_keys = [layout.log_prob, layout.entropy] if entropy else [layout.log_prob]
-        self.in_keys += [] if teacher_top_k else [TEACHER_IDS]
-        self.out_keys += [TEACHER_IDS, TEACHER_LOG_PROB] if teacher_top_k else [STUDENT_LOG_PROB]
+        self.value_head = new_value_head(model) if value_head else None
+        self._entropy, self._balance, self._likeliest = entropy, balance_loss, teacher_top_k or 0
+        self._declare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_likeliest" not in state:  # pickled before there were these options
+            self.value_head, self._balance, self._likeliest = None, False, 0
+            self._declare()
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        text = read_text(batch, self.layout.tokens, self.layout.attention_mask, self.model)
-        chosen = read_mask(batch, self.layout.token_mask, self.layout.tokens)
-        unpredictable = chosen & ((text == PAD) | ((text != PAD).cumsum(1) == 1))
-        if unpredictable.any():
-            row, column = unpredictable.nonzero()[0].tolist()
-            raise ValueError(
-                f'"{self.layout.token_mask}" is true at row {row}, position {column}, which is padding or '
-                "the row's first token. Set it only on the tokens that the policy chose after its prompt."
-            )
-        ids = text[chosen][:, None]
-        if not self._likeliest and TEACHER_IDS in batch:
-            ids = torch.cat([ids, read_ids(batch, TEACHER_IDS, chosen, self.model)], 1)
-        head = Head(self.model, self._shortcuts, self._policy(), self._entropy, self._likeliest, None)
-        with (
-            without_dropout(self.model),
-            torch.set_grad_enabled(torch.is_grad_enabled() and not self._likeliest),
-        ):
-            found = head.score(partial(self._predict, text, chosen), ids)
-        for key, flat in self._entries(found).items():
-            batch.set(key, flat.new_zeros(*chosen.shape, *flat.shape[1:]).index_put((chosen,), flat))
+        text, chosen = read_sequences(batch, self.layout, self.model)
+        asked = None
+        if not self._likeliest and _TEACHER_IDS in batch:
+            asked = read_ids(batch, _TEACHER_IDS, chosen, self.model)
+        planner = Planner(
+            self.model,
+            text,
+            read_inputs(batch, self._inputs if len(text.starts) else [], chosen.shape),
+            lengths_of(self.model),
+            shares=self.share_prompts and self._shortcuts.can_share_prompts(self.model),
+            packs=self._shortcuts.can_pack(self.model),
+            whole=self._balance,
+        )
+        trains = torch.is_grad_enabled() and not self._likeliest
+        with without_dropout(self.model), torch.set_grad_enabled(trains):
+            planner.lengths.forget(self.model)
+            calls = planner.calls()
+            parts = [self._score(call, asked) for call in calls]
+        tokens = torch.cat([call.predicted() for call in calls])
+        for key in parts[0]:
+            flat = torch.cat([part[key] for part in parts])
+            zeros = flat.new_zeros(*chosen.shape, *flat.shape[1:])
+            batch.set(key, zeros.index_put((text.row[tokens], text.column[tokens]), flat))
         return batch
 
-    def _entries(self, found: Scored) -> dict[NestedKey, Tensor]:
+    def _score(self, call: Call, asked: Tensor | None) -> dict[NestedKey, Tensor]:
+        """Each entry, as a flat list over the tokens that the call predicts."""
+        text, tokens = call.text, call.predicted()
+        ids = text.ids[tokens, None]
+        if asked is not None:
+            ids = torch.cat([ids, asked[text.row[tokens], text.column[tokens]]], 1)
+        if self._balance:
+            call.arguments["output_router_logits"] = True
+        head = Head(
+            self.model, self._shortcuts, self._policy(), self._entropy, self._likeliest, self.value_head
+        )
+        found = head.score(partial(call.run, self.model), ids)
+
         entries = {self.layout.log_prob: found.log_probs[:, 0]}
         if self._entropy:
             entries[self.layout.entropy] = found.entropy[:, 0]
+        if self.value_head is not None:
+            entries[self.layout.state_value] = found.value[:, 0]
+        if self._balance:
+            entries[BALANCE] = imbalance(self.model, call.output, text.sequence[call.grid])[call.predicts()]
         if self._likeliest:
-            entries |= {TEACHER_IDS: found.ids[:, 1:], TEACHER_LOG_PROB: found.log_probs[:, 1:]}
-        elif found.ids.shape[1] > 1:
-            entries[STUDENT_LOG_PROB] = found.log_probs[:, 1:]
+            entries |= {_TEACHER_IDS: found.ids[:, 1:], _TEACHER_LOG_PROB: found.log_probs[:, 1:]}
+        if asked is not None:
+            entries[_STUDENT] = found.log_probs[:, 1:]
         return entries
 
     def _policy(self) -> Policy:
         return Policy(self.temperature, self.top_k, self.top_p)
 
-    def _predict(self, text: Tensor, chosen: Tensor, head: StandIn | None = None) -> Tensor:
-        """The head's output for each chosen token, at the token before it. This is the only shift."""
-        text, chosen = nn.functional.pad(text, (0, 1), value=PAD), nn.functional.pad(chosen, (0, 1))
-        columns = packed_columns(text != PAD, "left")
-        predicts = chosen.gather(1, columns).roll(-1, dims=1)
-        needed = predicts.flip(1).cumsum(1).flip(1) > 0
-        text = text.gather(1, columns).masked_fill(~needed, PAD)
-        if not (self.share_prompts and self._shortcuts.can_share_prompts(self.model)):
-            return PlainReader(self.model).read(text, predicts, head)
-
-        in_prompt = predicts.cumsum(1) == 0
-        prompts, answers = text.masked_fill(~in_prompt, PAD), text.masked_fill(in_prompt, PAD)
-        prompts = prompts.gather(1, packed_columns(prompts != PAD, "right"))
-        prompts, prompt_of_row = prompts.unique(dim=0, return_inverse=True)
-        reader = CachedReader(self.model)
-        reader.read(prompts, torch.zeros_like(prompts, dtype=torch.bool))
-        reader.select(prompt_of_row)
-        columns = packed_columns(answers != PAD, "left")
-        return reader.read(answers.gather(1, columns), predicts.gather(1, columns), head)
+    def _declare(self) -> None:
+        layout, teaches = self.layout, bool(self._likeliest)
+        self._inputs = input_names(self.model)
+        optional = [layout.position_ids, *self._inputs, None if teaches else _TEACHER_IDS]
+        reads = [layout.tokens, layout.attention_mask, layout.token_mask, *optional]
+        self.in_keys = [key for key in reads if key is not None]
+        self.optional_keys = [key for key in (layout.attention_mask, *optional) if key is not None]
+        writes = {
+            layout.log_prob: True,
+            layout.entropy: self._entropy,
+            layout.state_value: self.value_head is not None,
+            BALANCE: self._balance,
+            _TEACHER_IDS: teaches,
+            _TEACHER_LOG_PROB: teaches,
+            _STUDENT: not teaches,
+        }
+        self.out_keys = [key for key, written in writes.items() if written]

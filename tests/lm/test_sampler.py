@@ -4,9 +4,19 @@ import transformers as hf
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from objectives import grpo
+from objectives import Tokens, grpo
 from objectives.lm import TokenSampler, TokenScorer
-from tests.lm.models import ARCHITECTURES, END, SMOLLM, prompts, scored_one_by_one, tiny_model, tokens_run
+from objectives_envs.text import Example, TextEnv
+from tests.lm.models import (
+    ARCHITECTURES,
+    END,
+    SMOLLM,
+    prompts,
+    scored_one_by_one,
+    tiny_model,
+    tiny_tokenizer,
+    tokens_run,
+)
 
 UNEVEN = ("..3456", "789345", "3456..", ".....5", "789345", ".34.56")
 
@@ -66,6 +76,33 @@ def test_the_end_token_is_trained_although_it_is_also_the_padding():
         assert row["attention_mask"].tolist() == [column < 3 + length for column in range(7)]
         assert row["log_prob"][2 + length] < 0
     assert 0 < ended < 30
+
+
+def test_either_of_two_end_tokens_ends_an_answer_and_counts_as_finished():
+    model = tiny_model("head with a bias")
+    model.generation_config.eos_token_id = [END, 7]
+    model.lm_head.bias.data[[END, 7]] += 2
+    tokenizer = tiny_tokenizer()
+    env = TextEnv([Example("1+1=", "2")], tokenizer, prompts_per_batch=1, group_size=200, max_new_tokens=2)
+    batch = env.step(TokenSampler(TokenScorer(model), max_new_tokens=2)(env.reset()))
+
+    answers = [row["tokens"][row["token_mask"]].tolist() for row in batch]
+    ended = [answer[-1] in (END, 7) for answer in answers]
+    assert {(len(answer), answer[-1]) for answer in answers} > {(1, END), (1, 7), (2, END), (2, 7)}
+    assert not any(token in (END, 7) for answer in answers for token in answer[:-1])
+    assert batch["ended"][:, 0].tolist() == (~batch["next", "overlong"][:, 0]).tolist() == ended
+    assert "4" not in "".join(env.completions(batch))  # the text of token 7
+
+
+def test_without_an_attention_mask_answers_are_padded_on_the_right_only():
+    model = tiny_model()
+    scorer = TokenScorer(model, temperature=3.0, layout=Tokens(attention_mask=None))
+    sampler = TokenSampler(scorer, max_new_tokens=4, end_tokens=range(7))
+    batch = scorer(sampler(prompts(*UNEVEN)))
+    assert "attention_mask" not in batch and None not in (*sampler.out_keys, *scorer.in_keys)
+    assert batch["tokens"][[0, 5], :4].tolist() == [[3, 4, 5, 6]] * 2
+    expected = scored_one_by_one(model, batch.set("attention_mask", batch["tokens"] >= 0), 3.0)["log_prob"]
+    assert_close((batch["log_prob"], batch["generation_log_prob"]), (expected,) * 2, atol=2e-4, rtol=0)
 
 
 def test_greedy_answers_equal_those_of_generate():

@@ -38,13 +38,15 @@ class TextEnv(EnvBase):
         max_new_tokens: The longest answer.
         max_prompt_tokens: A longer prompt is an error.
         reward: Judges each answer.
-        end_tokens: The ids that end an answer. By default the tokenizer's end-of-sequence token.
+        end_tokens: The ids that end an answer. By default the tokenizer's end-of-sequence token, and any
+            at which the policy says, with `ended`, that it stopped.
         mask_overlong: Whether to set `mask_sample` on answers that were cut off, as DAPO does.
         seed: Fixes the order. None keeps the order of `examples`.
         rank: With `world_size`, selects this process's share of each batch's prompts.
     """
 
     batch_locked = True
+    _asks_policy = False
 
     def __init__(
         self,
@@ -73,6 +75,7 @@ class TextEnv(EnvBase):
         self.examples, self.tokenizer, self.group_size = examples, tokenizer, group_size
         self._reward, self._mask_overlong = reward, mask_overlong
         self._end_tokens = {tokenizer.eos_token_id} if end_tokens is None else set(end_tokens)
+        self._asks_policy = end_tokens is None
         self._prompts = tokenize_prompts(examples, tokenizer, max_prompt_tokens)
         self._width = max(map(len, self._prompts))
         self._prompts_per_batch = prompts_per_batch
@@ -159,7 +162,11 @@ class TextEnv(EnvBase):
 
     def _answers(self, batch: TensorDictBase) -> list[list[int]]:
         tokens, chosen = (batch[key].flatten(0, -2).cpu() for key in ("tokens", "token_mask"))
-        return [row[mask].tolist() for row, mask in zip(tokens, chosen, strict=True)]
+        answers = [row[mask].tolist() for row, mask in zip(tokens, chosen, strict=True)]
+        if self._asks_policy and "ended" in batch:  # A model may have more end tokens than its tokenizer.
+            ends = zip(answers, batch["ended"].flatten().tolist(), strict=True)
+            self._end_tokens = {self.tokenizer.eos_token_id, *(answer[-1] for answer, ended in ends if ended)}
+        return answers
 
     def _has_ended(self, answer: list[int]) -> bool:
         return bool(answer) and answer[-1] in self._end_tokens

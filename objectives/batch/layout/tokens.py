@@ -48,11 +48,11 @@ class Tokens(Layout):
                 f"The batch has size {list(batch.shape)}, but Tokens() needs [B], one row per sequence. "
                 "Flatten rows with batch.reshape(-1), or set batch.batch_size = [B] if the last is tokens."
             )
-        chosen = _dense(batch, self.token_mask)
+        chosen = dense_entry(batch, self.token_mask)
         if not isinstance(chosen, Tensor):
             advice = "Store a [B, T] tensor that is true on the tokens that the policy chose."
             raise missing([self.token_mask], batch, advice)
-        tokens = _dense(batch, self.tokens)
+        tokens = dense_entry(batch, self.tokens)
         shape = (tokens if isinstance(tokens, Tensor) else chosen).shape[:2]
         if len(shape) != 2 or not same_but_for_ones(chosen.shape, shape):
             wanted = f"{list(shape)} like {show(self.tokens)}" if len(shape) == 2 else "[B, T]"
@@ -99,7 +99,7 @@ class Tokens(Layout):
         return row
 
 
-def _dense(batch: TensorDictBase, key: Key) -> Any:
+def dense_entry(batch: TensorDictBase, key: Key) -> Any:
     try:
         entry = batch.get(key, None)
     except RuntimeError as error:  # a lazy stack cannot stack rows of different lengths

@@ -1,0 +1,143 @@
+"""Laying a batch's sequences out for the model, so that each is scored as if it were alone."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from objectives.lm._inputs import Inputs
+from objectives.lm._lengths import Lengths
+from objectives.lm._readers import CachedReader, StandIn, run_whole
+from objectives.lm._sequences import NOWHERE, Sequences
+from objectives.lm._shortcuts import is_sharded
+
+
+@dataclass
+class Call:
+    """One pass of the model over `grid`, `[R, W]`, which holds indices of the tokens in `text`.
+
+    Attributes:
+        arguments: What the model gets beside the tokens.
+        prompts: The grid of what comes before each row, padded on the left. Equal ones run once.
+        output: What the model returned, once it has run.
+    """
+
+    text: Sequences
+    grid: Tensor
+    arguments: dict[str, Any] = field(default_factory=dict)
+    prompts: Tensor | None = None
+    output: Any = None
+
+    def predicts(self) -> Tensor:
+        return self.text.predicts[self.grid]
+
+    def predicted(self) -> Tensor:
+        """The chosen tokens that the call gives logits for. This is the only shift."""
+        return self.grid[self.predicts()] + 1
+
+    def run(self, model: nn.Module, head: StandIn) -> Tensor:
+        tokens, where = self.text.ids[self.grid], self.predicts()
+        if self.prompts is None:
+            logits, self.output = run_whole(model, tokens, where, head, **self.arguments)
+            return logits
+        prompts, prompt_of_row = self.text.ids[self.prompts].unique(dim=0, return_inverse=True)
+        reader = CachedReader(model)
+        reader.read(prompts, torch.zeros_like(prompts, dtype=torch.bool))
+        reader.select(prompt_of_row)
+        return reader.read(tokens, where, head)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Chooses the cheapest calls that are known to be right.
+
+    Attributes:
+        shares: Whether prompts may run once, through the cache.
+        packs: Whether sequences may share a row.
+        whole: Whether the tokens after a sequence's last chosen one must run too.
+    """
+
+    model: nn.Module
+    text: Sequences
+    inputs: Inputs
+    lengths: Lengths
+    shares: bool
+    packs: bool
+    whole: bool
+
+    def calls(self) -> list[Call]:
+        text = self.text
+        if not len(text.starts):  # Still a call, so that every weight gets a gradient and no rank waits.
+            return [Call(text, text.starts.new_full((1, 1), NOWHERE))]
+        if self.inputs.per_row and text.is_packed:
+            raise ValueError(
+                f'"{next(iter(self.inputs.per_row))}" has one value per row, but a row holds several '
+                "sequences, so it is not known whose it is. Leave such a batch padded."
+            )
+        sizes = text.ends - text.starts
+        kinds = self.lengths.kinds(sizes)
+        calls = [call for kind in kinds.unique() for call in self._calls(kinds == kind, short=not kind)]
+        if len(calls) > 1 and is_sharded(self.model):
+            raise ValueError(
+                f"This model's rotary embedding changes with the length, so sequences of {int(sizes.min())} "
+                f"and {int(sizes.max())} tokens need separate calls, and under FSDP all ranks must make the "
+                "same number of calls. Use accumulate(micro_batch_size=1) on padded rows."
+            )
+        return calls
+
+    def _calls(self, among: Tensor, short: bool) -> list[Call]:
+        text, which = self.text, among.nonzero()[:, 0]
+        fast = short and not self.inputs
+        ends = text.last_chosen if fast and not self.whole else text.ends
+        if not text.is_packed:
+            return [self._padded(which, ends, fast)]
+        if fast and self.packs:
+            grid = _packed_grid(text.starts[which], ends[which], text.row[text.starts[which]])
+            if grid.shape[1] < self.lengths.limit:
+                return [Call(text, grid, {"position_ids": text.position[grid], "attention_mask": None})]
+        groups = [which] if is_sharded(self.model) else _of_like_length(which, (ends - text.starts)[which])
+        return [self._padded(group, ends, fast) for group in groups]
+
+    def _padded(self, which: Tensor, ends: Tensor, fast: bool) -> Call:
+        text = self.text
+        starts, ends = text.starts[which], ends[which]
+        if fast and self.shares and not self.whole:
+            middles = text.first_chosen[which] - 1
+            prompts, answers = _grid(starts, middles, pad_left=True), _grid(middles, ends)
+            if self.lengths.is_short(prompts.shape[1] + answers.shape[1]):
+                return Call(text, answers, prompts=prompts)
+        grid = _grid(starts, ends)
+        if not self.inputs:
+            return Call(text, grid)
+        # Attention within an image or a prefix goes both ways, so here the padding needs a mask.
+        arguments = self.inputs.at(text.row[starts], text.column[grid])
+        return Call(text, grid, {**arguments, "attention_mask": (grid != NOWHERE).long()})
+
+
+def _grid(starts: Tensor, ends: Tensor, pad_left: bool = False) -> Tensor:
+    """A row for each range, and at least one column."""
+    width = max(int((ends - starts).max()), 1)
+    grid = (ends - width if pad_left else starts)[:, None] + torch.arange(width, device=starts.device)
+    return grid.masked_fill((grid < starts[:, None]) | (grid >= ends[:, None]), NOWHERE)
+
+
+def _packed_grid(starts: Tensor, ends: Tensor, rows: Tensor) -> Tensor:
+    """The ranges one after the other, in their `rows`."""
+    lengths = ends - starts
+    shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
+    indices = shifts + torch.arange(len(shifts), device=starts.device)
+    counts = rows.repeat_interleave(lengths).unique_consecutive(return_counts=True)[1]
+    return pad_sequence(list(indices.split(counts.tolist())), batch_first=True, padding_value=NOWHERE)
+
+
+def _of_like_length(which: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Groups that are at most half padding, so that unpacking at most doubles the memory."""
+    lengths, order = lengths.sort(descending=True, stable=True)
+    which, groups = which[order], []
+    while len(which):
+        size = int(((2 * lengths - lengths[0]).cumsum(0) >= 0).sum())
+        groups.append(which[:size])
+        which, lengths = which[size:], lengths[size:]
+    return groups

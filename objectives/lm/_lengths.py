@@ -1,0 +1,76 @@
+"""The lengths at which a model starts to behave differently, read from its configuration."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from objectives.lm._readers import run_whole, transformer_of
+
+# From these lengths on, a token's column in the batch may matter, and not just its position in its sequence.
+# A sliding window is not among them: it goes by distances, which neither left padding nor packing changes.
+_LIMITS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "attention_chunk_size",
+    "floor_scale",
+    "log_scaling_n_floor",
+    "index_topk",
+    "keep_window_size",
+)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """What a short trial of the model cannot show.
+
+    Attributes:
+        limit: Left padding and packing are right in rows of fewer columns than this.
+        switches: Past each of these lengths, all positions of a call get other frequencies (LongRoPE).
+        stretch: Past this length, the frequencies differ for every length (dynamic NTK scaling).
+    """
+
+    limit: float
+    switches: tuple[int, ...]
+    stretch: int | None
+
+    def kinds(self, lengths: Tensor) -> Tensor:
+        """Only sequences of one kind may share a call. It grows with the length, and is 0 for short ones."""
+        kinds = sum((lengths > switch for switch in self.switches), torch.zeros_like(lengths))
+        return kinds if self.stretch is None else kinds + (lengths - self.stretch).clamp(min=0)
+
+    def is_short(self, width: int) -> bool:
+        return width < self.limit and not self.kinds(torch.tensor(width))
+
+    @torch.no_grad()
+    def forget(self, model: nn.Module) -> None:
+        """Dynamic scaling keeps the frequencies of its longest call until it sees a short one."""
+        if self.stretch is not None:
+            token = torch.zeros(1, 1, dtype=torch.long, device=transformer_of(model).device)
+            run_whole(model, token, token.bool())
+
+
+def lengths_of(model: nn.Module) -> Lengths:
+    config = transformer_of(model).config.get_text_config()
+    virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)  # prompt tuning
+    limits = [getattr(config, name, None) for name in _LIMITS]
+    ropes = _ropes(config)
+    switches = [
+        rope["original_max_position_embeddings"] - virtual
+        for rope in ropes
+        if rope.get("rope_type") == "longrope" or "long_mscale" in rope
+    ]
+    dynamic = any("dynamic" in rope.get("rope_type", "") for rope in ropes)
+    return Lengths(
+        limit=min((n for n in limits if isinstance(n, int | float) and n > 0), default=math.inf) - virtual,
+        switches=tuple(switches),
+        stretch=config.max_position_embeddings - virtual if dynamic else None,
+    )
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """The settings of the rotary embedding, which may differ between types of layer."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return [rope, *(entry for entry in rope.values() if isinstance(entry, dict))]

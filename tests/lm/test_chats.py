@@ -1,0 +1,123 @@
+import pytest
+import torch
+import transformers as hf
+
+from objectives import Tokens
+from objectives.lm import from_chats
+from tests.lm.models import SMOLLM
+
+CHAT = [
+    {"role": "user", "content": "What is 12 × 12? Say 144."},
+    {"role": "assistant", "content": "calc(12 × 12)"},
+    {"role": "tool", "content": "144"},
+    {"role": "assistant", "content": "144"},
+    {"role": "user", "content": "Thanks"},
+]
+ANSWERS = ["calc(12 × 12)<|im_end|>", "144<|im_end|>"]
+PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+
+def template(body="{{ m.content }}<|im_end|>", end=PROMPT):
+    return "{% for m in messages %}<|im_start|>{{ m.role }}\n" + body + "{{ '\\n' }}{% endfor %}" + end
+
+
+def marked(inside, after=""):
+    own = "{% generation %}" + inside + "{% endgeneration %}" + after
+    return template("{% if m.role == 'assistant' %}" + own + "{% else %}{{ m.content }}<|im_end|>{% endif %}")
+
+
+FORGETS_THOUGHTS = template("{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>")
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return hf.AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def turns(tokenizer, row):
+    """The text of each run of chosen tokens."""
+    flags, counts = row["token_mask"].unique_consecutive(return_counts=True)
+    runs = row["tokens"].split(counts.tolist())
+    return [tokenizer.decode(run) for run, chosen in zip(runs, flags, strict=True) if chosen]
+
+
+@pytest.mark.parametrize(
+    "chat_template",
+    [
+        None,
+        marked("{{ m.content }}<|im_end|>"),
+        marked("{{ m.content }}", after="<|im_end|>"),
+        template(end=""),
+        template(
+            end="{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}<|endoftext|>{% endif %}"
+        ),
+    ],
+    ids=["own", "markers", "markers without the end", "no generation prompt", "closes the text"],
+)
+def test_every_assistant_turn_and_its_end_token_is_chosen_and_nothing_else(tokenizer, chat_template):
+    chats = [CHAT, CHAT[:2], CHAT[:1]]
+    batch = from_chats(chats, tokenizer, chat_template=chat_template)
+    assert [turns(tokenizer, row) for row in batch] == [ANSWERS, ANSWERS[:1], []]
+    for row, chat in zip(batch, chats, strict=True):
+        own = tokenizer.apply_chat_template(chat, chat_template=chat_template)["input_ids"]
+        assert row["tokens"][row["attention_mask"]].tolist() == own
+
+
+def test_the_mask_equals_that_of_generation_markers(tokenizer):
+    options = {"chat_template": marked("{{ m.content }}<|im_end|>")}
+    own = tokenizer.apply_chat_template(CHAT, return_assistant_tokens_mask=True, **options)["assistant_masks"]
+    assert from_chats([CHAT], tokenizer, **options)["token_mask"][0].tolist() == own
+
+
+def test_tool_calls_empty_turns_and_an_end_token_that_is_not_the_tokenizers_are_chosen(tokenizer):
+    calls = template(
+        "{{ m.content or '' }}{% for c in m.tool_calls %}[{{ c.name }}]{% endfor %}<|endoftext|>"
+    )
+    chat = [CHAT[0], {"role": "assistant", "tool_calls": [{"name": "calc"}]}, CHAT[2]]
+    batch = from_chats([[*chat, {"role": "assistant", "content": ""}]], tokenizer, chat_template=calls)
+    assert turns(tokenizer, batch[0]) == ["[calc]<|endoftext|>", "<|endoftext|>"]
+
+
+def test_a_token_that_joins_the_prompts_last_space_to_the_answer_is_chosen(tokenizer):
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    plain += "{% if add_generation_prompt %}assistant: {% endif %}"
+    assert turns(tokenizer, from_chats([CHAT[:2]], tokenizer, chat_template=plain)[0]) == [" " + ANSWERS[0]]
+
+
+def test_a_template_that_rewrites_earlier_turns_is_refused_and_each_turn_can_have_a_row(tokenizer):
+    chat = [
+        {**m, "content": "<think>Hm</think>" + m["content"]} if m["role"] == "assistant" else m for m in CHAT
+    ]
+    with pytest.raises(ValueError, match=r"chats\[1\]: .* rewrites message 1 .* last_turn_only=True"):
+        from_chats([CHAT, chat], tokenizer, chat_template=FORGETS_THOUGHTS)
+
+    batch = from_chats([chat[:2], chat], tokenizer, last_turn_only=True, chat_template=FORGETS_THOUGHTS)
+    assert [turns(tokenizer, row) for row in batch] == [["<think>Hm</think>" + answer] for answer in ANSWERS]
+    assert tokenizer.decode(batch["tokens"][1]).count("Hm") == 1
+
+
+def test_a_generation_prompt_that_the_template_does_not_keep_is_refused(tokenizer):
+    thinks = template(end="{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}")
+    with pytest.raises(ValueError, match=r"rewrites its generation prompt, which ends in .*<think>"):
+        from_chats([CHAT], tokenizer, chat_template=thinks)
+
+
+def test_keys_follow_the_layout(tokenizer):
+    batch = from_chats([CHAT], tokenizer, layout=Tokens(tokens=("text", "ids"), token_mask="mine"))
+    assert set(batch.keys(True, True)) == {("text", "ids"), "attention_mask", "mine"}
+    assert batch["mine"].dtype == batch["attention_mask"].dtype == torch.bool
+
+
+@pytest.mark.parametrize(
+    ("chats", "message"),
+    [
+        ([], "chats is empty"),
+        (CHAT, r"chats\[0\] must be a list of messages.* a single chat"),
+        ([CHAT, []], r"chats\[1\] must be a list of messages"),
+        ([[{"from": "human"}]], "must be a list of messages"),
+        ([CHAT[1:]], "begins with an assistant turn"),
+    ],
+)
+def test_bad_chats_are_refused_with_their_place(tokenizer, chats, message):
+    with pytest.raises(ValueError, match=message):
+        from_chats(chats, tokenizer)
