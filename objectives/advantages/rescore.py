@@ -2,16 +2,20 @@
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
-from objectives._utils.checks import check_type
+from objectives._utils.checks import check_count, check_type
 from objectives._utils.keys import Key, as_key
 from objectives.advantages.module import BatchModule
-from objectives.batch.layout import Layout, Steps
-from objectives.batch.view import BatchView
+from objectives.batch.layout import Layout, Steps, Tokens
+from objectives.batch.view import BatchView, device_of
 from objectives.scoring.scorers import scorer_for
 from objectives.scoring.workspace import Workspace
+
+_UNNAMED = Steps()
+_PLACES = "_places_in_the_batch"
 
 
 class Rescore(BatchModule):
@@ -21,16 +25,31 @@ class Rescore(BatchModule):
 
     Args:
         actor: The policy to score with.
-        layout: The loss's layout.
+        layout: The loss's layout. If you name none, a `TokenScorer`'s own is taken.
         into: Where to write the joint log-prob, such as `"ref_log_prob"`. By default the old log-probs are
             replaced, and with them any stored distribution parameters.
+        max_tokens: The most rows times columns that are scored at once, as in `accumulate`.
     """
 
     _takes_packed_rows = True
+    max_tokens: int | None = None
 
-    def __init__(self, actor: nn.Module, *, layout: Layout = Steps(), into: Key | None = None) -> None:
-        super().__init__(layout)
+    def __init__(
+        self,
+        actor: nn.Module,
+        *,
+        layout: Layout = _UNNAMED,
+        into: Key | None = None,
+        max_tokens: int | None = None,
+    ) -> None:
         check_type("actor", actor, nn.Module, "a TensorDict module")
+        if layout is _UNNAMED:
+            own = (getattr(part, "layout", None) for part in actor.modules())
+            layout = next((found for found in own if isinstance(found, Tokens)), layout)
+        super().__init__(layout)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        self.max_tokens = max_tokens
         self.actor = actor
         self.into = None if into is None else as_key("into", into)
         self._declare()
@@ -44,10 +63,21 @@ class Rescore(BatchModule):
         return scorer.in_keys, scorer.old_keys if self.into is None else [self.into]
 
     def _write(self, view: BatchView) -> None:
+        for key, entry in (self._score(view) if self.max_tokens is None else self._in_parts(view)).items():
+            view.batch.set(key, entry)
+
+    def _score(self, view: BatchView) -> dict[Key, Tensor]:
         with set_recurrent_mode(True):
             scores = scorer_for(self.actor, self.layout).score(Workspace(view, view.decisions()))
-        if self.into is not None:
-            view.write(self.into, scores.log_prob)
-        else:
-            for key, entry in scores.stored_entries().items():
-                view.batch.set(key, entry)
+        return scores.stored_entries() if self.into is None else {self._place(self.into): scores.log_prob}
+
+    def _in_parts(self, view: BatchView) -> dict[Key, Tensor]:
+        # Parts lose columns, so each carries the places of those that it keeps.
+        places = torch.arange(view.shape.numel(), device=device_of(view.batch)).view(view.shape)
+        whole: dict[Key, Tensor] = {}
+        for part in BatchView(view.batch.copy().set(_PLACES, places), self.layout).cut(None, self.max_tokens):
+            for key, entry in self._score(BatchView(part, self.layout)).items():
+                if key not in whole:
+                    whole[key] = entry.new_zeros(view.shape)
+                whole[key].view(-1)[part.get(_PLACES)] = entry
+        return whole
