@@ -7,11 +7,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-Scalar = float | Tensor
-"""A number, or a 0-dim tensor that its owner changes in place to schedule it."""
-
-Range = Scalar | tuple[Scalar | None, Scalar | None] | None
-"""One distance for both sides, or a pair `(below, above)`. `None` is unbounded."""
+from objectives._utils.numerics import Range, sides
+from objectives._utils.numerics import Scalar as Scalar
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -74,13 +71,17 @@ def check_range(name: str, value: Range) -> None:
 
 def check_type(name: str, value: object, kind: type, example: str) -> None:
     if not isinstance(value, kind):
-        raise ValueError(f"{name} must be {example}, got {describe(value)}.")
+        raise wrong_type(name, value, example)
 
 
 def check_part(name: str, value: object, example: str) -> None:
     """Require an object that can be called, and catch a class that was never instantiated."""
     if isinstance(value, type) or not callable(value):
-        raise ValueError(f"{name} must be {example}, got {describe(value)}.")
+        raise wrong_type(name, value, example)
+
+
+def wrong_type(name: str, value: object, example: str) -> ValueError:
+    return ValueError(f"{name} must be {example}, got {describe(value)}.")
 
 
 def describe(value: object) -> str:
@@ -89,7 +90,3 @@ def describe(value: object) -> str:
     if isinstance(value, str | Real | None):
         return repr(value)
     return "a list" if isinstance(value, list) else f"a {type(value).__name__}"
-
-
-def sides(value: Range) -> tuple[Scalar | None, Scalar | None]:
-    return (value[0], value[1]) if isinstance(value, (tuple, list)) else (value, value)

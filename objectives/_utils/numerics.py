@@ -4,7 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
 
-from objectives._utils.checks import Scalar
+Scalar = float | Tensor
+"""A number, or a 0-dim tensor that its owner changes in place to schedule it."""
+
+Range = Scalar | tuple[Scalar | None, Scalar | None] | None
+"""One distance for both sides, or a pair `(below, above)`. `None` is unbounded."""
 
 MAX_LOG_RATIO = 20.0
 _WIDE = (torch.float32, torch.float64)
@@ -32,6 +36,10 @@ def bound(x: Tensor, low: Scalar | None, high: Scalar | None) -> Tensor:
             None if high is None else (zero + high).to(x.dtype),
         )
     return x if low is None and high is None else x.clamp(low, high)
+
+
+def sides(value: Range) -> tuple[Scalar | None, Scalar | None]:
+    return (value[0], value[1]) if isinstance(value, (tuple, list)) else (value, value)
 
 
 def within(x: Tensor, limit: Scalar | None) -> Tensor:

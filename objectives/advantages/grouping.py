@@ -10,6 +10,7 @@ from torch import Tensor
 from objectives._utils.distributed import Group, list_over, rank
 from objectives._utils.keys import Key, show
 from objectives.advantages.ids import group_ids
+from objectives.batch.rewards import sample_reward
 from objectives.batch.view import BatchView
 
 
@@ -100,7 +101,7 @@ BASELINES: dict[str, Callable[[Groups], Tensor]] = {
 def sample_rewards(view: BatchView, keys: Sequence[Key]) -> Tensor:
     """`[samples, len(keys)]`. A reward per decision is summed over its sample."""
     valid = view.decisions()
-    return torch.stack([view.sample_reward(key, valid).reshape(-1) for key in keys], 1)
+    return torch.stack([sample_reward(view, key, valid).reshape(-1) for key in keys], 1)
 
 
 def check_rewards(view: BatchView, rewards: Tensor, names: Sequence[Key]) -> None:

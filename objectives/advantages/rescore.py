@@ -50,7 +50,7 @@ class Rescore(BatchModule):
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         self.max_tokens = max_tokens
-        self.actor = actor
+        self.actor: Any = actor
         self.into = None if into is None else as_key("into", into)
         self._declare()
 
@@ -60,7 +60,8 @@ class Rescore(BatchModule):
 
     def _keys(self) -> tuple[list[Key], list[Key]]:
         scorer = scorer_for(self.actor, self.layout)
-        return scorer.in_keys, scorer.old_keys if self.into is None else [self.into]
+        reads = self.actor.in_keys if hasattr(self.actor, "optional_in_keys") else scorer.in_keys
+        return reads, scorer.old_keys if self.into is None else [self.into]
 
     def _write(self, view: BatchView) -> None:
         for key, entry in (self._score(view) if self.max_tokens is None else self._in_parts(view)).items():

@@ -15,6 +15,7 @@ from objectives.advantages.module import BatchModule
 from objectives.advantages.whiten import whiten
 from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.layout import Tokens
+from objectives.batch.rewards import credited
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.functional.kl import KL
@@ -73,7 +74,7 @@ class _TokenReturns(BatchModule):
         keys = [self.layout.reward]
         check_rewards(view, sample_rewards(view, keys), keys)
         reward = view.number(self.layout.reward)
-        return view.credited(reward) if reward.shape == view.shape else on_last_token(reward, valid)
+        return credited(view, reward) if reward.shape == view.shape else on_last_token(reward, valid)
 
     def _penalty(self, view: BatchView, valid: Selection) -> Tensor | float:
         if self.kl is None:

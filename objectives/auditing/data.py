@@ -10,6 +10,7 @@ from objectives.advantages.grouping import Groups, sample_rewards, unusable
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
 from objectives.batch.packing import unpacked
+from objectives.batch.rewards import rewarded
 from objectives.batch.view import BatchView
 from objectives.scoring.by_head import HeadScorer
 from objectives.scoring.workspace import Workspace
@@ -168,7 +169,7 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
     reward = probe.stored(layout.reward)
     if reward is not None and reward.shape[:2] == view.shape and view.shape[1] > 1:
         paid = (reward.reshape(*view.shape, -1).nan_to_num() != 0).any(-1) & real
-        lost = paid.any(1) & chosen.any(1) & ~(paid & view.rewarded(paid.device)).any(1)
+        lost = paid.any(1) & chosen.any(1) & ~(paid & rewarded(view, paid.device)).any(1)
         if lost.any():
             yield Finding(
                 "lost_reward",

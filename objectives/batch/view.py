@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._utils.checks import check_count, check_type, describe
+from objectives._utils.checks import check_count, describe, wrong_type
 from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, missing, ragged, show
 from objectives._utils.numerics import constant, same_but_for_ones
@@ -32,7 +32,8 @@ class BatchView:
     """
 
     def __init__(self, batch: TensorDictBase, layout: Layout) -> None:
-        check_type("The batch", batch, TensorDictBase, "a TensorDict: TensorDict({...}, batch_size=[B])")
+        if not isinstance(batch, TensorDictBase):
+            raise wrong_type("The batch", batch, "a TensorDict: TensorDict({...}, batch_size=[B])")
         dims = len(batch.batch_size)
         if dims == 0:
             raise ValueError("The batch has the batch size []. Build it with batch_size=[number of samples].")
@@ -145,33 +146,6 @@ class BatchView:
         for key in flags:
             found = found.only(self.flag(key))
         return found
-
-    def rewarded(self, device: torch.device) -> Tensor:
-        """Where a reward per decision counts: at the decisions, and on what follows one, such as tool output.
-
-        Without an attention mask, all that follows the last decision is taken for padding.
-        """
-        decisions = self.decisions()
-        counts = self.real().dense(device) & self.attended().dense(device) & (decisions.latest(device) >= 0)
-        if self.layout.padding_in(self.batch):
-            return counts
-        return counts & (decisions.dense(device).flip(-1).cumsum(-1).flip(-1) > 0)
-
-    def credited(self, reward: Tensor) -> Tensor:
-        """A reward per position, each moved to the last decision up to it. Only a decision's may be NaN."""
-        decisions = self.decisions()
-        passed = self.rewarded(reward.device) & ~decisions.dense(reward.device) & reward.isfinite()
-        owner = decisions.latest(reward.device).clamp_min(0)
-        return decisions.blank(reward).scatter_add(-1, owner, torch.where(passed, reward, 0))
-
-    def sample_reward(self, key: Key, decisions: Selection) -> Tensor:
-        """One reward per sequence: the stored one, or the sum of what is credited to its decisions."""
-        reward = self.number(key)
-        if reward.shape != self.shape or not self.has_sequences or self.shape[-1] == 1:
-            return reward
-        repeated = self.attended().is_repeated(reward)
-        total = decisions.sequence_sum(self.credited(reward))
-        return total if repeated is None else torch.where(repeated, reward, total)
 
     def counted(self, flag: Tensor, valid: Selection) -> Selection:
         """What to count a flag over: the valid sequences if it is per sample, or else the decisions."""

@@ -55,9 +55,9 @@ def stored_distribution(actor: nn.Module, batch: TensorDictBase, masks: Masks) -
 
 
 def leaves_features_apart(actor: nn.Module, dist: Any) -> bool:
-    """Whether it is a `Normal` or the like without `Independent`, whose features are no tokens."""
+    """Whether a probabilistic actor's head lacks `Independent`. Its features are one action."""
     bare = hasattr(actor, "dist_sample_keys") and isinstance(dist, D.Distribution) and not dist.event_shape
-    return bare and not isinstance(dist, CompositeDistribution) and Head(dist).is_continuous()
+    return bare and not isinstance(dist, CompositeDistribution)
 
 
 def heads_of(dist: Any, action: Key) -> Mapping[Key, Any]:

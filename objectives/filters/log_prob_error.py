@@ -10,6 +10,7 @@ from objectives._utils.keys import Key
 from objectives._utils.numerics import clamp_log_ratio
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Max, Mean, Min, Sum
+from objectives.batch.rewards import sample_reward
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.filters.protocol import FilterOutput
@@ -71,7 +72,7 @@ class LogProbError:
         )
         before = valid.of_sequences()
         kept, dropped = before.only(~too_far), before.only(too_far)
-        correct = too_far if self.threshold is None else view.sample_reward(view.layout.reward, valid) == 1
+        correct = too_far if self.threshold is None else sample_reward(view, view.layout.reward, valid) == 1
         summaries = [kind(error, over) for over in (before, kept) for kind in (Max, Mean, Min)]
         metrics = [*summaries, Sum(too_far, before), Mean(correct, dropped)]
         return FilterOutput(~too_far, dict(zip(self.reports, metrics, strict=True)))

@@ -32,8 +32,8 @@ class TokenScorer(TensorDictModuleBase):
 
     These are read if they are there: `position_ids`, which mark packed sequences; entries that the model's
     `forward` takes, such as `pixel_values`; and `teacher_topk_ids`, `[B, T, K]`, whose log-probs under the
-    softmax over all tokens are written as `topk_log_prob`. So select with
-    `batch.select(*scorer.in_keys, strict=False)`.
+    softmax over all tokens are written as `topk_log_prob`. They are in `optional_in_keys`, and in the
+    `in_keys` of a loss.
 
     Args:
         model: Any Hugging Face causal language model, also one wrapped by PEFT.
@@ -151,9 +151,11 @@ class TokenScorer(TensorDictModuleBase):
         layout, teaches = self.layout, bool(self._likeliest)
         self._inputs = input_names(self.model)
         optional = [layout.position_ids, *self._inputs, None if teaches else _TEACHER_IDS]
-        reads = [layout.tokens, layout.attention_mask, layout.token_mask, *optional]
-        self.in_keys = [key for key in reads if key is not None]
-        self.optional_keys = [key for key in (layout.attention_mask, *optional) if key is not None]
+        self.in_keys = [
+            key for key in (layout.tokens, layout.attention_mask, layout.token_mask) if key is not None
+        ]
+        self.optional_in_keys = [key for key in (layout.attention_mask, *optional) if key is not None]
+        self.optional_out_keys = [] if teaches else [_STUDENT]
         writes = {
             layout.log_prob: True,
             layout.entropy: self._entropy,
@@ -161,6 +163,5 @@ class TokenScorer(TensorDictModuleBase):
             BALANCE: self._balance,
             _TEACHER_IDS: teaches,
             _TEACHER_LOG_PROB: teaches,
-            _STUDENT: not teaches,
         }
         self.out_keys = [key for key, written in writes.items() if written]

@@ -13,6 +13,7 @@ from objectives.batch.metrics import (
 )
 from objectives.batch.selection import Selection
 from objectives.loss.merging import CARRIED
+from objectives.loss.merging import merge as merge  # it has always been importable from here
 from objectives.loss.reduction import Totals
 
 

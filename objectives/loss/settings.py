@@ -6,8 +6,9 @@ from typing import Any
 from objectives._utils.checks import check_type
 from objectives.batch.layout import Layout
 from objectives.batch.layout.base import DEFAULT
-from objectives.loss.parts import Terms, checked_filters
+from objectives.loss.parts import checked_filters
 from objectives.loss.reduction import check_reduction
+from objectives.loss.terms import Terms
 from objectives.scoring.modules import check_module
 from objectives.scoring.scorers import scorer_for
 

@@ -11,7 +11,7 @@ from objectives.scoring.modules import keys_in, state_keys
 def likely_cause(module: nn.Module, entries: TensorDictBase) -> Exception | None:
     """Name the input that made a network fail, where that is plain to see."""
     weights = [weight for weight in module.parameters() if weight.is_floating_point()]
-    optional = [key for part in module.modules() for key in getattr(part, "optional_keys", ())]
+    optional = [key for part in module.modules() for key in getattr(part, "optional_in_keys", ())]
     for key in (key for key in keys_in(module) if key not in optional):
         entry = entries.get(key, None)
         if entry is None and key not in state_keys(module):  # a missing state means zeros

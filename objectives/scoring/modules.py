@@ -27,13 +27,13 @@ def keys_in(module: Any) -> list[Key]:
         return module.in_keys
     if _is_chain(module):
         return read_by(chained(module))
-    return list(getattr(_unwrapped(module), "in_keys", ()))
+    return _declared(module, "in_keys")
 
 
 def keys_out(module: Any) -> list[Key]:
     if isinstance(module, ProbabilisticTensorDictModule):
         return module.dist_sample_keys  # its out_keys only answers under the setting that it was built with
-    return list(getattr(_unwrapped(module), "out_keys", ()))
+    return _declared(module, "out_keys")
 
 
 def read_by(modules: Iterable[Any], written: Iterable[Key] = ()) -> list[Key]:
@@ -91,5 +91,6 @@ def _is_chain(module: Any) -> bool:
     return getattr(type(module), "forward", None) in _PLAIN_FORWARDS and not module.partial_tolerant
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    return module.module if isinstance(module, DistributedDataParallel) else module
+def _declared(module: Any, keys: str) -> list[Key]:
+    module = module.module if isinstance(module, DistributedDataParallel) else module
+    return [*getattr(module, keys, ()), *getattr(module, f"optional_{keys}", ())]

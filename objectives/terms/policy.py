@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from objectives._utils.checks import Scalar, check_number, check_part, check_type
+from objectives._utils.checks import Scalar, check_number, check_part, wrong_type
 from objectives._utils.keys import Key, as_key
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import EffectiveSampleSize, Mean, Metric
@@ -84,7 +84,8 @@ class PolicyTerm(NamedTerm):
         advantage, compared = step.read(self.advantage or step.layout.advantage), step.has_old_log_prob
         inputs = self._inputs(step, advantage) if compared else _Uncompared(step, advantage)
         out = self.surrogate(inputs)
-        check_type("The surrogate's result", out, Surrogate, "a Surrogate(gain)")
+        if not isinstance(out, Surrogate):
+            raise wrong_type("The surrogate's result", out, "a Surrogate(gain)")
         gain = out.gain
         for weights in self.corrections:
             gain = gain * _checked(weights(step), advantage.shape)

@@ -7,6 +7,7 @@ from torch import Tensor
 from objectives._utils.keys import Key, leaf_keys
 from objectives._utils.numerics import align
 from objectives.batch.layout import Layout
+from objectives.batch.rewards import rewarded
 from objectives.batch.view import device_of
 from objectives.testing.subject import NotApplicable, Subject
 
@@ -45,7 +46,7 @@ def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float 
         if isinstance(entry, Tensor) and entry.is_floating_point() and fill is not None and key not in flags:
             used = valid if entry.shape[: valid.ndim] == valid.shape else valid.any(-1)
             if key == view.find(subject.layout.reward) and view.has_sequences and used is valid:
-                used = view.rewarded(valid.device)
+                used = rewarded(view, valid.device)
             out.set(key, entry.masked_fill(~align(used, entry), fill))
     return out
 

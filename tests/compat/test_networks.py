@@ -123,6 +123,17 @@ def test_the_features_of_a_bare_normal_are_summed_in_the_ratio_the_entropy_and_t
     same(total(found), expected(setup.batch)["total"], 1e-6)
 
 
+def test_the_choices_of_a_probabilistic_actors_one_head_share_a_ratio():
+    network = torch.nn.Sequential(torch.nn.Linear(WIDTH, 12), torch.nn.Unflatten(-1, (3, 4)))
+    actor = single(TensorDictModule(network, ["observation"], ["logits"]), D.Categorical)
+    batch = actor(
+        TensorDict(observation=torch.randn(7, WIDTH), advantage=torch.ones(7, 1), batch_size=[7])
+    ).detach()
+    batch["action_log_prob"] += torch.tensor([0.5, -0.5, -0.1])
+    out = ours.ClipPPOLoss(actor, None)(batch)
+    assert out["clip_fraction"] == 0 and out["loss_objective"].item() == pytest.approx(-1.10517, abs=1e-4)
+
+
 def mixture(loc, scale):
     """Has neither an entropy nor `rsample`."""
     return D.MixtureSameFamily(D.Categorical(logits=torch.zeros_like(loc)), D.Normal(loc, scale))

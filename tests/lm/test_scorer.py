@@ -150,7 +150,7 @@ def test_with_nothing_chosen_every_parameter_gets_a_zero_gradient(architecture, 
 def test_keys_follow_the_layout_and_entropy_is_written_only_on_request():
     scorer = TokenScorer(tiny_model(), layout=Tokens(tokens=("text", "ids"), log_prob="live"))
     batch = scorer(rows("34ab").rename_key_("tokens", ("text", "ids")))
-    assert scorer.out_keys == ["live", "topk_log_prob"]
+    assert scorer.out_keys == ["live"]
     assert set(batch.keys()) == {"text", "attention_mask", "token_mask", "live"}
 
 

@@ -64,7 +64,8 @@ def test_the_logits_of_the_batch_are_never_held(architecture, settings):
 
 def test_a_loss_asks_for_the_teachers_tokens_and_does_without():
     scorer = TokenScorer(tiny_model())
-    assert "teacher_topk_ids" in grpo(scorer).in_keys and "topk_log_prob" in scorer.out_keys
+    assert "teacher_topk_ids" in grpo(scorer).in_keys and "topk_log_prob" in scorer.optional_out_keys
+    assert scorer.in_keys == ["tokens", "attention_mask", "token_mask"]  # programs select these strictly
     assert "topk_log_prob" not in scorer(uneven_rows())
 
 

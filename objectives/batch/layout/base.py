@@ -1,28 +1,18 @@
 """What all layouts share."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.internals import lookup
-from objectives._utils.keys import Key, as_key, under_next
+from objectives._utils.keys import Key
+from objectives.batch.layout.spelling import DEFAULT, renamed, settle
 
 Keys = Key | list[Key]
-
-DEFAULT: Any = "<default>"
-_IF_PRESENT: dict[str, Key] = {
-    "mask": ("collector", "mask"),
-    "weight": "priority_weight",
-    "traj_ids": ("collector", "traj_ids"),
-}
-_MAY_BE_OFF = ("attention_mask", "position_ids")
-_LISTS = ("mask", "action", "old_log_prob")
-_TORCHRL_NAMES = {"value": "state_value", "sample_log_prob": "old_log_prob", "priority_weight": "weight"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,18 +57,7 @@ class Layout:
     per_agent: ClassVar[bool] = False  # whether the decisions of a sample stand side by side, not in a row
 
     def __post_init__(self) -> None:
-        for entry in dataclasses.fields(self):
-            name, value = entry.name, getattr(self, entry.name)
-            if name in ("_if_present", "head_masks"):
-                continue
-            if value == DEFAULT:
-                value = _IF_PRESENT[name]
-                object.__setattr__(self, "_if_present", (*self._if_present, value))
-            elif isinstance(value, list) and name in _LISTS:
-                value = [as_key(name, key) for key in value]
-            elif value is not None or not (entry.default is None or name in (*_IF_PRESENT, *_MAY_BE_OFF)):
-                value = as_key(name, value)
-            object.__setattr__(self, name, value)
+        settle(self)
 
     def shape_of(self, batch: TensorDictBase) -> torch.Size:
         """The shape of the batch's decisions."""
@@ -95,7 +74,7 @@ class Layout:
     def mask_keys(self) -> list[Key]:
         """The masks that may be read."""
         if self.is_optional(self.mask):
-            return [_IF_PRESENT["mask"], "shifted_valid"]  # TorchRL's GAE(shifted=True) writes the second
+            return [("collector", "mask"), "shifted_valid"]  # TorchRL's GAE(shifted=True) writes the second
         return as_list(self.mask)
 
     def masks_in(self, batch: TensorDictBase) -> list[Key]:
@@ -161,27 +140,7 @@ class Layout:
 
     def with_keys(self, **keys: Keys | None) -> Self:
         """A copy with other keys, named and understood as by TorchRL's `set_keys`."""
-        defaults: dict[str, Any] = {
-            entry.name: entry.default for entry in dataclasses.fields(self) if entry.repr
-        }
-        changes: dict[str, Any] = {}
-        for given, key in keys.items():
-            name = _TORCHRL_NAMES.get(given, given)
-            if name not in defaults and name in ("action", "done", "terminated"):
-                continue  # PPOTrainer sets these on any loss
-            if name not in defaults:
-                raise ValueError(f"set_keys got {given}=, which is not a key. Use {', '.join(defaults)}.")
-            if (key is None and name not in (*_IF_PRESENT, "position_ids")) or (name, key) == (
-                "action",
-                "action",
-            ):
-                key = defaults[name]
-            elif name in ("reward", "done", "terminated"):
-                key = under_next(as_key(name, key))
-            changes[name] = key
-        named = [_IF_PRESENT[name] for name in changes if name in _IF_PRESENT]
-        unnamed = tuple(key for key in self._if_present if key not in named)
-        return dataclasses.replace(self, _if_present=unnamed, **changes)
+        return renamed(self, keys)
 
 
 def as_list(keys: Keys | None) -> list[Key]:

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from objectives._utils.checks import Range, Scalar, check_bound, check_range, sides
-from objectives._utils.numerics import bound
+from objectives._utils.checks import Range, Scalar, check_bound, check_range
+from objectives._utils.numerics import bound, sides
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 

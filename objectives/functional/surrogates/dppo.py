@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from objectives._utils.checks import Choices, Range, Scalar, check_bound, check_range, sides
-from objectives._utils.numerics import bound, outside
+from objectives._utils.checks import Choices, Range, Scalar, check_bound, check_range
+from objectives._utils.numerics import bound, outside, sides
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 

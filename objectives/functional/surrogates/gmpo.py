@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from objectives._utils.checks import Range, check_range, sides
-from objectives._utils.numerics import bound
+from objectives._utils.checks import Range, check_range
+from objectives._utils.numerics import bound, sides
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 

@@ -1,0 +1,85 @@
+"""Metrics made of means and variances."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from objectives.batch.metrics.base import Metric
+from objectives.batch.selection import Selection, at_least_one
+
+
+class Mean(Metric):
+    """The mean, and 0 of nothing. Of booleans, a share.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> def surrogate(step):
+        ...     return o.Surrogate(step.log_prob, metrics={"mine": o.Mean(step.advantage)})
+        >>> batch = TensorDict(log_prob=[0.0, 0.0], advantage=[1.0, 3.0], batch_size=[2])
+        >>> o.Objective(None, terms=[o.PolicyTerm(surrogate)])(batch)["mine"]
+        tensor(2.)
+    """
+
+    # Its statistics, and its subclasses', are its columns' means, then their variances, then the count.
+    def _columns(self) -> list[Tensor]:
+        return [self.values]
+
+    @staticmethod
+    def combine(parts: Tensor) -> Tensor:
+        (means, variances), counts = parts[:, :-1].chunk(2, 1), parts[:, -1:]
+        shares = counts / counts.sum().clamp_min(1)
+        mean = (shares * means).sum(0)
+        # A part's variance about the whole's mean is its own, plus its mean's offset squared.
+        variance = (shares * (variances + (means - mean) ** 2)).sum(0)
+        return torch.cat([mean, variance, counts.sum(0)])
+
+
+class EffectiveSampleSize(Mean):
+    """mean(w)² / mean(w²) of importance weights: 1 when all are equal, near 0 when one dominates."""
+
+    @staticmethod
+    def result(stats: list) -> Tensor:
+        mean, variance, _ = stats
+        square = mean * mean
+        return square / (square + variance).clamp_min(torch.finfo(mean.dtype).tiny)
+
+
+@dataclass(kw_only=True)
+class ExplainedVariance(Mean):
+    """1 - var(values) / var(target), where the values are errors; 0 if no target varies."""
+
+    target: Tensor
+
+    def _columns(self) -> list[Tensor]:
+        return [self.values, self.target]
+
+    @staticmethod
+    def result(stats: list) -> Tensor:
+        _, mean, unexplained, variance, _ = stats
+        # Equal targets leave a variance of rounding errors, which must not be divided by.
+        noise = mean * (8 * torch.finfo(mean.dtype).eps)
+        return ((variance - unexplained) / variance).masked_fill(variance <= noise * noise, 0)
+
+
+def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> dict[str, list]:
+    """The statistics of several means over one selection, in a few kernels for all of them."""
+    columns, ends = [], [0]
+    for metric in metrics.values():
+        for column in metric._columns():
+            column = column if column.dtype is dtype else column.to(dtype)  # mixed dtypes stack slowly
+            columns.append(column if column.shape == valid.shape else column.expand(valid.shape))
+        ends.append(len(columns))
+    table, count = torch.stack(columns), valid.count()
+    dims = tuple(range(1, table.ndim))
+    if valid.mask is None:
+        variances, means = torch.var_mean(table, dims, correction=0)
+    else:
+        means = torch.where(valid.mask, table, 0).sum(dims, keepdim=True) / at_least_one(count)
+        variances = torch.where(valid.mask, table - means, 0).square().sum(dims) / at_least_one(count)
+        means = means.flatten()
+    mean, variance = means.unbind(), variances.unbind()
+    return {
+        name: [*mean[a:b], *variance[a:b], count] for name, a, b in zip(metrics, ends, ends[1:], strict=False)
+    }

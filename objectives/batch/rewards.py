@@ -1,0 +1,38 @@
+"""Which decision, and which sequence, a reward belongs to."""
+
+import torch
+from torch import Tensor
+
+from objectives._utils.keys import Key
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView
+
+
+def rewarded(view: BatchView, device: torch.device) -> Tensor:
+    """Where a reward per decision counts: at the decisions, and on what follows one, such as tool output.
+
+    Without an attention mask, all that follows the last decision is taken for padding.
+    """
+    decisions = view.decisions()
+    counts = view.real().dense(device) & view.attended().dense(device) & (decisions.latest(device) >= 0)
+    if view.layout.padding_in(view.batch):
+        return counts
+    return counts & (decisions.dense(device).flip(-1).cumsum(-1).flip(-1) > 0)
+
+
+def credited(view: BatchView, reward: Tensor) -> Tensor:
+    """A reward per position, each moved to the last decision up to it. Only a decision's may be NaN."""
+    decisions = view.decisions()
+    passed = rewarded(view, reward.device) & ~decisions.dense(reward.device) & reward.isfinite()
+    owner = decisions.latest(reward.device).clamp_min(0)
+    return decisions.blank(reward).scatter_add(-1, owner, torch.where(passed, reward, 0))
+
+
+def sample_reward(view: BatchView, key: Key, decisions: Selection) -> Tensor:
+    """One reward per sequence: the stored one, or the sum of what is credited to its decisions."""
+    reward = view.number(key)
+    if reward.shape != view.shape or not view.has_sequences or view.shape[-1] == 1:
+        return reward
+    repeated = view.attended().is_repeated(reward)
+    total = decisions.sequence_sum(credited(view, reward))
+    return total if repeated is None else torch.where(repeated, reward, total)
