@@ -52,8 +52,6 @@ class BatchView:
         for place in self.layout.places(key):
             entry = lookup(self.batch, place)
             if isinstance(entry, Tensor):
-                if entry.is_nested:
-                    raise ragged(place)
                 if entry.device != self._device:
                     self._meet_device(place, entry.device)
                 return entry
@@ -107,6 +105,8 @@ class BatchView:
         return entry.unsqueeze(self.batch.ndim).expand(*self.shape, *entry.shape[self.batch.ndim :])
 
     def _wrong_shape(self, key: Key, entry: Tensor) -> ValueError:
+        if entry.is_nested:
+            return ragged(key)
         return ValueError(
             f"{show(key)} has shape {list(entry.shape)}, but there is one decision per "
             f"{self.layout.decision}, {list(self.shape)}. {self.layout.shape_advice(entry.shape, self.shape)}"

@@ -151,11 +151,11 @@ class Decisions:
         modules, shared = unchain(network), 0
         while shared < min(len(modules), len(self._trunk)) and modules[shared] is self._trunk[shared]:
             shared += 1
-        space, rest = self._after(shared), modules[shared:]
-        for key in read_by(rest, space.outputs):
-            if self._scored is not None or may_write(self._scorer.stages[shared:], key):
-                for name, entry in self.scores.space.leaves(key).items():
-                    space.set(name, entry)
+        rest, later = modules[shared:], self._scorer.stages[shared:]
+        if self._scored is not None or may_write(later, read_by(rest)):
+            space = self.scores.space.above(self._after(shared) if shared else None)
+        else:
+            space = self._after(shared)
         for module in rest:
             space.run(module)
         self._runs.append((network, space))

@@ -71,7 +71,7 @@ def check_module(name: str, module: nn.Module) -> None:
 
 def unchain(module: nn.Module) -> list[nn.Module]:
     """The modules that a plain sequence runs, in order."""
-    if not _is_chain(module) or is_hooked(module):
+    if type(module) in PLAIN_MODULES or not _is_chain(module) or is_hooked(module):
         return [module]
     return [leaf for child in chained(module) for leaf in unchain(child)]
 

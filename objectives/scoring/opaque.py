@@ -40,7 +40,7 @@ class OpaqueDraw(Draw):
         return {key: Head(parts[key]) for key in self.log_prob_keys}
 
 
-def may_write(stages: list[Any], key: Key) -> bool:
-    """Whether an actor's stages may write `key`. A `get_dist` of its own may write anything."""
+def may_write(stages: list[Any], keys: list[Key]) -> bool:
+    """Whether an actor's stages may write one of `keys`. A `get_dist` of its own may write anything."""
     written = [name for stage in stages for name in keys_out(stage)]
-    return OpaqueDraw in map(type, stages) or any(overlap(key, name) for name in written)
+    return OpaqueDraw in map(type, stages) or any(overlap(key, name) for key in keys for name in written)

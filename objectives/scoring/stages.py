@@ -25,20 +25,20 @@ def stages_of(actor: Any) -> list[Any]:
     """The actor's networks and draws, in the order in which it runs them."""
     if type(actor) in PLAIN_MODULES:
         return [actor]
-    bare = uncompiled(actor)
-    if isinstance(bare, ProbabilisticTensorDictModule):
-        return _draws(bare)
-    get_dist = getattr(type(bare), "get_dist", ProbabilisticTensorDictSequential.get_dist)
-    if isinstance(bare, TensorDictSequential) and get_dist is ProbabilisticTensorDictSequential.get_dist:
+    if isinstance(actor, ProbabilisticTensorDictModule):
+        return _draws(actor)
+    get_dist = getattr(type(actor), "get_dist", ProbabilisticTensorDictSequential.get_dist)
+    if isinstance(actor, TensorDictSequential) and get_dist is ProbabilisticTensorDictSequential.get_dist:
         stages = []
-        for child in chained(bare):
+        for child in chained(actor):
             stages += stages_of(child)
         if has_draw(stages):
             return stages
-    elif hasattr(bare, "get_dist") and hasattr(bare, "dist_sample_keys"):
-        return [
-            OpaqueDraw(*_stored_keys(bare, unravel_key_list(bare.dist_sample_keys)), [], keys_in(bare), bare)
-        ]
+    elif (bare := uncompiled(actor)) is not actor and has_draw(stages := stages_of(bare)):
+        return stages
+    elif hasattr(actor, "get_dist") and hasattr(actor, "dist_sample_keys"):
+        actions = unravel_key_list(actor.dist_sample_keys)
+        return [OpaqueDraw(*_stored_keys(actor, actions), [], keys_in(actor), actor)]
     return unchain(actor)
 
 
@@ -53,11 +53,7 @@ def _draws(module: ProbabilisticTensorDictModule) -> list[Any]:
     inputs, actions = module.in_keys, module.dist_sample_keys
     plain = type(module).get_dist is ProbabilisticTensorDictModule.get_dist
     if plain and make is CompositeDistribution:
-        renamed, extra, parent = (
-            _spelt(options.get("name_map")),
-            _spelt(options.get("extra_kwargs")),
-            path(inputs[0]),
-        )
+        renamed, extra = _spelt(options.get("name_map")), _spelt(options.get("extra_kwargs"))
         listed, aggregated = log_prob_keys(module)
         named, joint = ({}, listed[0]) if aggregated else (dict(zip(actions, listed, strict=False)), None)
         draws = []
@@ -65,9 +61,8 @@ def _draws(module: ProbabilisticTensorDictModule) -> list[Any]:
             name = unravel_key(name)
             head = unravel_key(renamed[name]) if name in renamed else name
             stored = {head: named.get(head) or with_suffix(head, "_log_prob")}
-            draws.append(
-                KnownDraw(stored, joint, [parent + path(name)], inputs, kind, extra.get(name, {}), {})
-            )
+            parameters: list[Key] = [path(inputs[0]) + path(name)]
+            draws.append(KnownDraw(stored, joint, parameters, inputs, kind, extra.get(name, {}), {}))
         return draws
     if plain and len(actions) == 1:
         names = {key: path(name)[-1] for key, name in zip(inputs, module.dist_keys, strict=True)}

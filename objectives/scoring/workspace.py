@@ -39,6 +39,16 @@ class Workspace:
         other._written, other.outputs, other._safe = {**self._written}, [*self.outputs], [*self._safe]
         return other
 
+    def above(self, trunk: "Workspace | None") -> "Workspace":
+        """A copy for another network. It sees all, but has written only what a shared `trunk` did."""
+        other = self.fork()
+        other.outputs = []
+        if trunk is not None:
+            other.outputs = trunk.outputs
+            for key in trunk.outputs:  # the actor may have written over it since
+                other._written.update(trunk.leaves(key))
+        return other
+
     def get(self, key: Key) -> Any:
         return self._written[key] if key in self._written else lookup(self._below, key)
 

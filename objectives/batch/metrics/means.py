@@ -42,8 +42,8 @@ class EffectiveSampleSize(Mean):
     @staticmethod
     def result(stats: list) -> Tensor:
         mean, variance, _ = stats
-        square = mean * mean
-        return square / (square + variance).clamp_min(torch.finfo(mean.dtype).tiny)
+        floor = mean.clamp_min(torch.finfo(mean.dtype).tiny)
+        return mean / torch.addcdiv(floor, variance, floor)
 
 
 @dataclass(kw_only=True)
