@@ -1,6 +1,7 @@
 """Each private attribute that `objectives._utils.internals` touches still means what it is taken to mean."""
 
 import ast
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -62,24 +63,25 @@ def private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
-def test_an_underscore_name_is_used_only_in_the_folder_that_defines_it():
-    defined, used = set(), set()
+def underscore_names():
+    """For each, the folders that define it, and the files that take it from another object or module."""
+    defined, used = defaultdict(set), defaultdict(set)
     for path in PACKAGE.rglob("*.py"):
-        folder = path.relative_to(PACKAGE).parts[0]
+        file = path.relative_to(PACKAGE)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.FunctionDef):
-                defined.add((folder, node.name))
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[node.name].add(file.parts[0])
             elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
-                defined.add((folder, getattr(node, "attr", None) or node.id))
-            elif isinstance(node, ast.Attribute) and private(node.attr) and path.name not in PRIVATE_FILES:
-                used |= set() if ast.unparse(node.value) in ("self", "super()") else {(folder, node.attr)}
-            elif isinstance(node, ast.ImportFrom) and f"objectives.{folder}" not in node.module:
-                used |= {
-                    ("", alias.name)
-                    for alias in node.names
-                    if private(alias.name) and path.name not in PRIVATE_FILES
-                }
-    assert sorted(used - defined) == []
+                defined[getattr(node, "attr", None) or node.id].add(file.parts[0])
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+                used[node.attr].add(file)
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    used[alias.name].add(file)
+    return [(name, defined[name], files) for name, files in used.items() if private(name)]
 
 
-PRIVATE_FILES = ("internals.py", "_internals.py")  # where other libraries' private names may be touched
+def test_our_underscore_names_stay_in_their_folder_and_other_libraries_in_one_file():
+    names = underscore_names()
+    assert [name for name, homes, files in names if homes and {file.parts[0] for file in files} - homes] == []
+    assert [name for name, homes, files in names if not homes and len(files) > 1] == []

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 
 import objectives as o
@@ -77,3 +78,15 @@ def test_on_policy_does_not_reach_the_filters():
     batch = errors(-1.0).set("log_prob", f64([[-1.0]]))
     out = o.Objective(None, terms=terms, filters=[o.LogProbError(None)], layout=o.Tokens())(batch)
     close(out["mean_seq_mult_prob_error"], math.e)
+
+
+@pytest.mark.parametrize("key", ["generation_log_prob", "old_log_prob"])
+def test_a_row_whose_error_is_nan_is_dropped_and_counted(key):
+    zeros = [[0.0, 0.0]] * 3
+    batch = batch_of(log_prob=zeros, generation_log_prob=zeros, advantage=[7.0, 1.0, 3.0])
+    batch.update({"token_mask": torch.tensor([[1, 1], [1, 0], [1, 1]]), "next": {"reward": torch.ones(3)}})
+    batch[key][:2, 1] = torch.nan  # in the second row it is on padding
+    out = o.grpo(None, correction=o.Correction(), filters=[o.LogProbError(2.0)])(batch)
+    assert (out["num_masked_seqs"], out["num_valid"], out["max_seq_mult_prob_error_after_mask"]) == (1, 3, 1)
+    close(out["total"], -7 / 3)
+    close(grad(out, batch["log_prob"]), [[0, 0], [-1 / 3, 0], [-1, -1]])

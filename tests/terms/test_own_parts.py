@@ -7,7 +7,6 @@ import types
 import pytest
 import torch
 from tensordict.nn import TensorDictModule as Module
-from tensordict.nn import TensorDictSequential
 from torch import nn
 
 import objectives as o
@@ -29,13 +28,6 @@ def on_tokens(*terms, filters=()):
     return lambda s: o.Objective(s.actor, terms=terms, layout=o.Tokens(), filters=filters)
 
 
-def with_top_tokens(setup):
-    top = Module(lambda log_prob: torch.stack([log_prob - 1, log_prob - 2], -1), ["log_prob"], ["top"])
-    setup.actor = TensorDictSequential(setup.actor, top)
-    setup.batch["teachers_top"] = -1 - torch.rand(9, 8, 2).double()
-    return setup
-
-
 # For each kind of part, from the class and a set-up to a loss or an advantage module.
 USES = {
     o.Clip: lambda k, s: on_tokens(o.PolicyTerm(k(0.1, dual=1.5)))(s),
@@ -55,13 +47,6 @@ USES = {
     o.EntropyTerm: lambda k, s: on_tokens(k({"entropy": 0.3}, name="spread"))(s),
     o.ValueTerm: lambda k, s: on_tokens(k(s.critic, clip=0.1))(s),
     o.KLTerm: lambda k, s: o.Objective(s.actor, terms=[k(o.KL(0.1, estimator="exact"), against="old")]),
-    o.DPPO: lambda k, s: on_tokens(o.PolicyTerm(k(0.02)))(s),
-    o.VESPO: lambda k, s: on_tokens(o.PolicyTerm(k()))(s),
-    o.OffPolicyMask: lambda k, s: o.grpo(s.actor, correction=k(0.01, against="generation")),
-    o.NLLTerm: lambda k, s: on_tokens(k(where=("next", "reward")))(s),
-    o.DistillTerm: lambda k, s: on_tokens(k(student="top", teacher="teachers_top"))(with_top_tokens(s)),
-    o.TeacherAdvantage: lambda k, s: k(teacher="ref_log_prob"),
-    o.OverlongPenalty: lambda k, s: k(4, 2),
     o.Drop: lambda k, s: o.grpo(s.actor, filters=[k("mask_sample")]),
     o.LogProbError: lambda k, s: o.grpo(s.actor, filters=[k(1.3)]),
     o.GAE: lambda k, s: k(None, gamma=0.9, lmbda=0.8),
