@@ -33,7 +33,7 @@ tutorials: .venv/installed
 	$(DEV)/python tutorials/execute.py tutorials/*.ipynb
 
 mutate: .venv/installed
-	OMP_NUM_THREADS=1 $(DEV)/python -m tests.mutation $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV)/mutmut run $(ARGS)
 
 .venv/installed: EXTRA := dev
 .venv-run/installed: EXTRA := train

@@ -126,6 +126,4 @@ def run(rank, world, store):
 
 @pytest.mark.parametrize("world", SHARES)
 def test_uneven_ranks_give_the_result_of_one_batch(world, tmp_path):
-    # Mutation testing asks for fork, so that the ranks inherit the mutant.
-    how = os.environ.get("TEST_START_METHOD", "spawn")
-    torch.multiprocessing.start_processes(run, (world, tmp_path / "store"), world, start_method=how)
+    torch.multiprocessing.spawn(run, (world, tmp_path / "store"), world)
