@@ -179,3 +179,9 @@ def test_one_agents_end_does_not_restart_a_recurrent_critic_that_the_team_shares
         ],
         expected,
     )
+
+
+@pytest.mark.compiles
+def test_a_discounted_sum_compiles_whole_and_keeps_its_walls():
+    compiled = torch.compile(discounted_sum, backend="eager", fullgraph=True)
+    close(compiled(f64([1, 2, math.nan]), f64([0.5, 0, 0.5]))[:2], [2, 2])

@@ -143,6 +143,25 @@ def test_whitening_values_that_differ_only_in_their_last_bits():
     close(found.max() - found.min(), 2**-14 / (values.double().var() + 1e-8).sqrt())
 
 
+def test_whitening_uneven_values_follows_the_formula():
+    values = [1.0, 2.0, 4.0, 9.0, -6.0]  # a mean of 2, and squares about it that add up to 118
+    found = o.Whiten()(batch_of(advantage=values))["advantage"]
+    close(found, (f64(values) - 2) / math.sqrt(118 / 4 + 1e-8), 1e-12)
+
+
+def test_whitening_counts_the_values_of_other_ranks(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda group: "gloo")
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, group: x.mul_(2))  # an equal second rank
+    found = o.Whiten(process_group=object())(batch_of(advantage=[1.0, 2, 6]))["advantage"]
+    close(found, f64([-2, -1, 3]) / math.sqrt(28 / 5))
+
+
+def test_whitening_many_large_equal_values_gives_zero():
+    """At a few of these sizes, which depend on the processor, the variance rounds to below 0."""
+    for size in range(4000, 12000, 37):
+        assert not o.Whiten()(batch_of(advantage=torch.full((size,), 1e9 + 64)))["advantage"].any()
+
+
 def test_the_smallest_groups_and_batches():
     pair = answers([1, 4], [0, 0])
     close(o.GroupAdvantage(baseline="leave_one_out", scale=None)(pair)["advantage"], [-3, 3])

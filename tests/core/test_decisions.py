@@ -220,6 +220,37 @@ def test_a_token_input_is_made_finite_per_token():
     close(o.Objective(None, terms=[o.ValueTerm(critic)], layout=o.Tokens())(batch)["total"], 2)
 
 
+def test_what_a_module_wrote_reaches_the_next_unchanged_at_an_excluded_decision():
+    """An attention bias of -inf on the prompt gives the value 2; were it made 0, the value would be 5."""
+    critic = TensorDictSequential(
+        TensorDictModule(torch.log, ["seen"], ["bias"]),
+        TensorDictModule(
+            lambda bias, x: (bias.softmax(1) * x).sum(1, keepdim=True).expand_as(x),
+            ["bias", "x"],
+            ["state_value"],
+        ),
+    )
+    batch = batch_of(x=[[8.0, 2]], seen=[[0.0, 1]], value_target=[[0.0, 0]], token_mask=[[0, 1]])
+    loss = o.Objective(None, terms=[o.ValueTerm(critic, coef=1.0, loss="l1")], layout=o.Tokens())
+    close(loss(batch)["total"], 2)
+
+
+def test_a_network_may_read_text_and_an_integer_of_any_width_under_a_mask():
+    critic = TensorDictModule(lambda x, text, ids: x + ids.sum(-1), ["x", "text", "ids"], ["state_value"])
+    batch = batch_of(x=[2.0, math.nan], ids=torch.tensor([[1, 3], [5, 7]]), value_target=[0.0, 0])
+    batch.update({"text": "words", "collector": {"mask": torch.tensor([1, 0])}})
+    close(o.Objective(None, terms=[o.ValueTerm(critic, coef=1.0, loss="l1")])(batch)["total"], 6)
+
+
+def test_a_module_may_hand_the_next_an_object_that_is_no_tensor():
+    critic = TensorDictSequential(
+        TensorDictModule(lambda x: torch.distributions.Normal(3 * x, 1.0), ["x"], ["belief"]),
+        TensorDictModule(lambda belief: belief.mean, ["belief"], ["state_value"]),
+    )
+    batch = batch_of(x=[1.0, 4], value_target=[0.0, 0])
+    close(o.Objective(None, terms=[o.ValueTerm(critic, coef=1.0, loss="l1")])(batch)["total"], 7.5)
+
+
 def test_a_half_precision_value_is_compared_in_float32():
     critic = TensorDictModule(torch.nn.Identity(), ["x"], ["state_value"])
     batch = batch_of(log_prob=[0.0], x=torch.ones(1, dtype=torch.bfloat16))

@@ -90,8 +90,12 @@ OPTIONS = {
     "surrogate as a term": (lambda s, t: o.Objective(None, terms=[o.Clip()]), r"goes into PolicyTerm"),
     "no terms": (lambda s, t: o.Objective(None, terms=[]), "terms is empty"),
     "two equal terms": (lambda s, t: o.Objective(None, terms=CLIP * 2), 'both write "loss_objective"'),
-    "one filter": (lambda s, t: o.grpo(None, filters=o.Drop("a")), "filters must be a list"),
-    "filter as a key": (lambda s, t: o.grpo(None, filters=["truncated"]), "Drop.*got 'truncated'"),
+    "one filter": (lambda s, t: o.grpo(None, filters=o.Drop("a")), "filters must be a list.*got a Drop"),
+    "filter as a key": (
+        lambda s, t: o.grpo(None, filters=["truncated"]),
+        "Each of filters.*Drop.*got 'truncated'",
+    ),
+    "a surrogate as a term": (lambda s, t: o.Objective(None, terms=[o.Clip()]), "^Clip is not a term"),
     "threshold as a difference": (
         lambda s, t: o.LogProbError(0.1),
         "multiplicative error, must be at least 1",
@@ -157,7 +161,7 @@ OPTIONS = {
     ),  # F16
     "shifted mask": (
         lambda s, t: o.grpo(t.actor)(t.batch.set("token_mask", torch.ones(9, 7))),
-        r'"token_mask" has shape \[9, 7\]',
+        r'"token_mask" has shape \[9, 7\], but must be \[9, 8\] like "tokens"',
     ),
     "log-prob per row": (
         lambda s, t: o.grpo(t.actor)(t.batch.set("old_log_prob", torch.ones(9))),
@@ -264,6 +268,11 @@ def test_a_missing_key_is_shown_beside_the_nested_keys_that_are_there():
     setup = build("composite")
     with pytest.raises(KeyError, match=r'\("params", "tool", "logits"\), "state_value", .*"value_target"\.'):
         o.ppo(setup.actor, None)(setup.batch.exclude("advantage"))
+
+
+def test_a_missing_key_is_shown_beside_entries_and_not_their_parents():
+    with pytest.raises(KeyError, match=r'The batch has \("my", "own", "x"\)\.'):
+        o.Whiten()(TensorDict(my={"own": {"x": torch.ones(2)}}, batch_size=[2]))
 
 
 def test_bounds_given_as_a_clip_range_get_a_warning():

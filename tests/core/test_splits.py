@@ -175,6 +175,14 @@ def test_a_merged_metric_may_have_any_name_and_a_single_valid_decision():
     assert out["a:b"] == -4
 
 
+def test_the_moments_of_any_number_of_columns_combine_to_the_wholes():
+    def moments(rows):
+        return torch.cat([rows.mean(0), rows.var(0, correction=0), rows.new_tensor([len(rows)])])
+
+    table = torch.randn(7, 3, dtype=torch.float64)
+    same(o.Mean.combine(torch.stack([moments(part) for part in table.split([2, 5])])), moments(table))
+
+
 def test_parts_may_share_the_graph_of_a_log_prob_that_was_computed_before():
     batch, leaf = uneven(), torch.zeros(2, 3, dtype=torch.float64, requires_grad=True)
     o.accumulate(o.grpo(None), batch.set("log_prob", leaf.tanh()), micro_batch_size=1)

@@ -1,0 +1,41 @@
+"""What only happens between two devices, tried with stand-ins for the second."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import objectives as o
+from objectives._utils.distributed import sum_over
+from objectives._utils.numerics import bound
+from objectives.batch.metrics import Setting
+from tests.tools import batch_of, close, f64, policy_loss
+
+
+class Elsewhere(torch.nn.Parameter):
+    """Has a value, and claims another device. What is computed from a `Parameter` is a plain tensor."""
+
+    device = torch.device("meta")
+
+
+def test_a_metric_from_another_device_keeps_its_value():
+    metrics = {"rate": Setting(Elsewhere(f64(0.3), requires_grad=False))}
+    loss = policy_loss(lambda step: o.Surrogate(step.ratio, metrics=metrics))
+    close(loss(batch_of(log_prob=[0.0], advantage=[1.0]))["rate"], 0.3)
+
+
+@pytest.mark.parametrize("sides", [lambda limit: (limit, 2.0), lambda limit: (0.5, limit)])
+def test_a_bound_on_the_device_is_not_read_beside_one_that_is_a_number(sides):
+    """A meta tensor has no values, so that any read on the host raises."""
+    assert bound(torch.ones(3, device="meta"), *sides(torch.ones((), device="meta"))).is_meta
+
+
+@pytest.mark.parametrize(("backend", "total"), [("nccl", 14), ("gloo", 6)])
+def test_a_host_tensor_is_sent_from_the_gpu_only_under_nccl(backend, total):
+    with (
+        mock.patch.object(dist, "get_backend", return_value=backend),
+        mock.patch.object(dist, "all_reduce", lambda x, group: x.mul_(2)),  # two equal ranks
+        mock.patch.object(torch.Tensor, "cuda", return_value=f64(7)),
+    ):
+        assert sum_over(f64(3), mock.sentinel.group) == total
