@@ -19,7 +19,7 @@ class TDError(BatchModule):
     It is a module of its own because a loss never changes its input.
 
     Args:
-        critic: Gives the live value. With `None` the stored `state_value` is used.
+        critic: Gives the live value, so it must hold a shared trunk too. With `None` the stored `state_value` is used.
         key: Where to write; the buffer's `priority_key`.
         layout: Where things are.
 

@@ -26,6 +26,21 @@ def undeclared(probe: Probe) -> Iterator[Finding]:
         )
 
 
+def missed_starts(probe: Probe) -> Iterator[Finding]:
+    key = probe.layout.positions_in(probe.batch)
+    if key is None:
+        return
+    positions = probe.view.read(key)
+    attended = probe.view.attended().dense(positions.device)
+    back = (positions.diff() < 0) & (positions[:, 1:] != 0) & attended[:, 1:] & attended[:, :-1]
+    if (back & probe.mask.flip(1).cumsum(1).flip(1)[:, 1:].bool()).any():
+        yield Finding(
+            "packed",
+            f"{show(key)} falls back to {positions[:, 1:][back][0].item()} within a row, but a sequence begins "
+            "only at 0, so these count as one. Count each sequence from 0.",
+        )
+
+
 def entries_per_row(probe: Probe) -> Iterator[Finding]:
     advantage = probe.stored(probe.layout.advantage)
     if advantage is not None and advantage.shape[:2] != probe.view.shape and is_packed(probe.view):

@@ -14,7 +14,9 @@ from objectives.auditing.report import AuditReport, Finding, Note
 from objectives.loss.objective import unwrap
 
 _OF_STEPS = (data.episode_ends, order.time_order)
-_OF_LAYOUT = {"token": (data.token_entries, packing.undeclared, packing.entries_per_row)}
+_OF_LAYOUT = {
+    "token": (data.token_entries, packing.undeclared, packing.missed_starts, packing.entries_per_row)
+}
 
 
 def audit(loss: Any, batch: TensorDictBase) -> AuditReport:

@@ -19,11 +19,12 @@ _OF_A_TERM = {
     **dict.fromkeys(("critic_coeff", "value_coef"), '["critic"].coef'),
     **dict.fromkeys(("clip_value", "value_clip"), '["critic"].clip'),
     "loss_critic_type": '["critic"].loss',
-    "beta": '["kl"].kl.coef',
+    "beta": '["kl"].coef',
 }
 
 
 def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) -> None:
+    ours = type(loss).__module__.startswith("objectives.")  # a subclass may read names of its own
     if name == "terms":
         value = value if isinstance(value, Terms) else Terms(value)
     elif name == "filters":
@@ -41,7 +42,9 @@ def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) 
         loss.set_keys(mask=DEFAULT if value == "auto" else value)
     elif name == "critic_network":
         return _set_critic(loss, value)
-    elif name in _OF_A_TERM and type(loss).__module__.startswith("objectives."):  # a subclass may read it
+    elif name in ("actor", "critic") and getattr(loss, f"{name}_network", value) is not value and ours:
+        raise AttributeError(f"Nothing reads {name} on an Objective. Set {name}_network.")
+    elif name in _OF_A_TERM and ours:
         raise AttributeError(f"Nothing reads {name} on an Objective. Set loss.terms{_OF_A_TERM[name]}.")
     return store(name, value)
 

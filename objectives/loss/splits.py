@@ -9,7 +9,8 @@ from torch import Tensor
 
 from objectives._utils.distributed import Group, rank, sum_over, world_size
 from objectives.batch.view import BatchView
-from objectives.loss.objective import unwrap
+from objectives.loss.objective import Objective, unwrap
+from objectives.scoring.modules import state_keys
 from objectives.loss.reduction import Totals
 
 
@@ -48,6 +49,7 @@ def accumulate(
     objective = unwrap(loss)
     process_group = process_group or getattr(loss, "process_group", None)
     parts = BatchView(batch, objective.layout).cut(micro_batch_size, max_tokens)
+    _check_memory(objective, parts)
 
     # One all-reduce carries the counts and every rank's number of parts.
     mine = objective.count(batch)
@@ -75,6 +77,19 @@ def accumulate(
     if reached:
         torch.autograd.backward([entry for entry, _ in reached], [gradient for _, gradient in reached])
     return objective.merge(outs, process_group)
+
+
+def _check_memory(loss: Objective, parts: list[TensorDictBase]) -> None:
+    """In a flat batch, dimension 0 is time."""
+    if len(parts) < 2 or parts[0].ndim > 1 or "is_init" not in parts[0]:
+        return
+    if any(state_keys(module) for module in loss.modules() if module is not loss) and not all(
+        part["is_init"][0].all() for part in parts[1:]
+    ):
+        raise ValueError(
+            "The networks are recurrent, and a micro-batch would begin in the middle of a sequence. "
+            "Give the batch the size [B, T], or make micro_batch_size a multiple of the slices' length."
+        )
 
 
 def _cut_off(part: TensorDictBase, cuts: list[tuple[Tensor, Tensor]]) -> TensorDictBase:

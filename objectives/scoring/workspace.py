@@ -14,6 +14,7 @@ from objectives._utils.numerics import align, widen
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.scoring.blame import likely_cause
+from objectives.scoring.calling import call_on
 from objectives.scoring.modules import is_plain, keys_in, keys_out, output_key
 
 
@@ -129,10 +130,7 @@ class Workspace:
         if set(map(type, inputs)) == {Tensor}:
             self._keep(module.out_keys_source, module.module(*inputs))
             return
-        entries = self.tensordict()
-        out = module(entries)
-        check_type(f"The output of {type(module).__name__}", out, TensorDictBase, "a TensorDict")
-        self.adopt(entries if out is entries else entries.update(out), keys_out(module))
+        self.adopt(call_on(module, self.tensordict(), self.view), keys_out(module))
 
     def _keep(self, keys: Sequence[Key], out: Any) -> None:
         """Take a network's result as `TensorDictModule` would."""

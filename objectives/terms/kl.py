@@ -1,6 +1,6 @@
 """The KL penalty as a term of the loss."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -50,6 +50,15 @@ class KLTerm(NamedTerm):
     @property
     def reads_distributions(self) -> bool:
         return self.kl.estimator == "exact"
+
+    @property
+    def coef(self) -> Tensor:
+        """The coefficient of `kl`, to read or assign."""
+        return self.kl.coef
+
+    @coef.setter
+    def coef(self, value: Any) -> None:
+        self.kl.coef = value
 
     def reads(self, layout: Layout) -> list[Key]:
         return [layout.ref_log_prob] if self.against == "reference" else []

@@ -196,7 +196,7 @@ def test_a_kl_follows_its_coefficient_and_its_estimator():
     setup, kl = build("categorical"), o.KL(0.1)
     loss = fresh(setup, kl=kl)
     loss(setup.batch)
-    kl.coef, kl.estimator = 0.4, "exact"
+    loss.terms["kl"].coef, kl.estimator = 0.4, "exact"
     same(loss(setup.batch), fresh(setup, kl=o.KL(0.4, estimator="exact"))(setup.batch))
     assert "logits" in loss.in_keys
 
@@ -226,6 +226,7 @@ def test_an_advantage_module_follows_its_settings(kind, arguments, change):
         (lambda loss: loss, "reduction", "sum", "not known"),
         (lambda loss: loss, "length", 8, "only applies"),
         (lambda loss: loss, "entropy_coeff", 0.5, r'loss.terms\["entropy"\].coef'),
+        (lambda loss: loss, "actor", nn.Linear(1, 1), "Set actor_network"),
         (lambda loss: loss, "filters", o.Drop("flag"), "must be a list"),
         (lambda loss: loss, "terms", [], "terms is empty"),
         (lambda loss: loss, "critic_network", nn.Linear(1, 1), "TensorDict module"),

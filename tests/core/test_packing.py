@@ -207,6 +207,7 @@ def packed_findings(loss, batch):
         (lambda packed: packed.select(*BARE).set("places", packed["position_ids"]), "counts from 0"),
         (lambda packed: packed.select(*BARE).set("cu_seqlens", packed["tokens"][:, :3]), "cu_seqlens"),
         (lambda packed: packed.select(*BARE).set("attention_mask", 2 * packed["attention_mask"]), "numbers"),
+        (lambda packed: packed.set("position_ids", packed["position_ids"] + 2), "falls back to 2"),
         (lambda packed: packed.set("advantage", torch.ones(len(packed))), "one value per row"),
     ],
 )

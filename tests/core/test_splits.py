@@ -189,3 +189,14 @@ def test_parts_may_share_the_graph_of_a_log_prob_that_was_computed_before():
     close(leaf.grad, [[1, 0, 0], [0.25, 0.25, 0.25]])
     with pytest.raises(ValueError, match="has no gradient"):
         o.accumulate(o.grpo(None), batch.detach())
+
+
+def test_a_recurrent_sequence_is_neither_cut_nor_read_across_time():
+    setup = build("recurrent")
+    setup.batch["is_init"][:] = torch.arange(6)[:, None] == 0
+    loss, flat = o.ppo(setup.actor, setup.critic), setup.batch.reshape(-1)
+    same(o.accumulate(loss, flat, micro_batch_size=12), loss(setup.batch))
+    with pytest.raises(ValueError, match="in the middle of a sequence"):
+        o.accumulate(loss, flat, micro_batch_size=4)
+    with pytest.raises(ValueError, match="needs time last"):
+        loss(setup.batch.refine_names("time", None))

@@ -126,6 +126,9 @@ class Layout:
         """One row like those of an empty batch, on which a network can run."""
         return batch.new_zeros(torch.Size(max(length, 1) for length in batch.shape))
 
+    def impose(self, other: Any, entries: TensorDictBase) -> None:
+        """Make a network that reads `entries` by the layout `other` see the decisions that this one does."""
+
     def action_keys(self) -> list[Key] | None:
         """The actions that the user named, or `None` where no actor's distribution can be scored."""
         return None

@@ -92,6 +92,16 @@ class Tokens(Layout):
         used = torch.ones(self.shape_of(batch), dtype=torch.bool) if used is None else used
         return cut_rows(batch, used, rows, tokens) if len(batch) else [batch]
 
+    def impose(self, other: Any, entries: TensorDictBase) -> None:
+        positions = getattr(other, "position_ids", self.position_ids)
+        if self.position_ids not in (None, positions):
+            raise ValueError(
+                f"A network's layout has position_ids={positions!r}, but here it is {self.position_ids!r}. "
+                "Give both the same layout."
+            )
+        if getattr(other, "token_mask", self.token_mask) != self.token_mask:
+            entries.set(other.token_mask, entries.get(self.token_mask))
+
     def blank_row(self, batch: TensorDictBase) -> TensorDictBase:
         row = super().blank_row(batch)
         for key in self.padding_in(row):

@@ -27,7 +27,8 @@ class CategoricalHead(Head):
         return self._log_probs.gather(self._dim, index.unsqueeze(self._dim)).squeeze(self._dim)
 
     def entropy(self) -> Tensor:
-        return -(self._log_probs.exp() * _finite(self._log_probs)).sum(self._dim)
+        log_probs = _finite(self._log_probs)
+        return -(log_probs.exp() * log_probs).sum(self._dim)
 
     def kl_from(self, old: Any) -> Tensor:
         gap = _finite(old.log_probs) - _finite(self.log_probs)
