@@ -18,7 +18,11 @@ class GRPOConfig(RunConfig):
     """The time between checkpoints. 0 saves after every step."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A causal language model: its name on the Hugging Face Hub, or its folder."""
+    """A causal language model or a PEFT adapter: its name on the Hugging Face Hub, or its folder."""
+    lora_rank: int | None = None
+    """Train and save only a LoRA adapter of this rank, on every linear layer but the head."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of frozen weights and the saved model. auto is the model's own, but a CPU computes in float32."""
     data: Path | None = None
     """Prompts and answers, as JSON Lines, JSON or CSV. By default, the built-in sums."""
     eval_data: Path | None = None
@@ -43,8 +47,8 @@ class GRPOConfig(RunConfig):
 
     objective: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
     """The loss, with its paper's settings."""
-    lr: float = 2e-5
-    """Adam's learning rate."""
+    lr: float | None = None
+    """Adam's learning rate. By default 2e-5, and 1e-4 with --lora-rank."""
     max_grad_norm: float | None = 1.0
     """The bound on the gradient's norm."""
     epochs: int = 1
@@ -87,13 +91,15 @@ class GRPOConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.lr is None:
+            object.__setattr__(self, "lr", 2e-5 if self.lora_rank is None else 1e-4)
         self.require_positive(
             "steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "temperature"
         )
         self.require_positive(
             "lr", "max_grad_norm", "epochs", "minibatches", "eval_prompts", "micro_batch_tokens"
         )
-        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target")
+        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target", "lora_rank")
         self.require_between("kl_coef", low=0)
         self.require_between("max_correction", "max_log_prob_error", low=1)
         if self.group_size < 2:

@@ -76,8 +76,9 @@ def evaluate(config: GRPOConfig) -> dict[str, Any]:
     examples, reward = load_task(config).held_out, load_reward(config.reward)
     model = LanguageModel(config, choose_device(config.device))
     try:
-        model.network.load_state_dict(checkpoint["shared"]["policy"])
+        model.weights.load_state_dict(checkpoint["shared"]["policy"])
     except RuntimeError as error:
         raise RunError(f"the checkpoint in {config.out} does not fit the model {config.model}.") from error
+    model.round_as_saved()
     score = Exam(model, examples, reward).take()
     return {"eval_return": score, "eval_prompts": len(examples), "iteration": checkpoint["iteration"]}

@@ -34,7 +34,7 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
         # Unshuffled, so that a group stays together and runs its prompt once.
         buffer = TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement(shuffle=False))
 
-        shared = {"policy": model.network, "optimizer": optimizer} | ({} if kl is None else {"kl": kl})
+        shared = {"policy": model.weights, "optimizer": optimizer} | ({} if kl is None else {"kl": kl})
         run.start(config.steps, shared=shared, per_rank={"rollouts": rollouts}, x="iteration", y="reward")
         if run.iteration == 0:
             run.summary["eval_return_before"] = exam.take(run.path / "answers_before.jsonl")
@@ -50,8 +50,9 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
                 kl.update(metrics["kl"])
             run.log({"frames": (step + 1) * config.answers_per_step, **metrics})
 
+        model.round_as_saved()
         if run.is_main:
             model.save(run.path / "model")
         score = exam.take(run.path / "answers.jsonl")
-        sizes = {"eval_prompts": len(task.held_out), "frames": config.steps * config.answers_per_step}
+        sizes = {"eval_prompts": len(task.held_out), "frames": config.frames}
         return run.finish(eval_return=score, **sizes, compile_seconds=update.compile_seconds)

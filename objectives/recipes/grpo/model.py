@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from objectives._utils.extras import require
 from objectives.lm import TokenSampler, TokenScorer
 from objectives.recipes.grpo.config import GRPOConfig
+from objectives.recipes.grpo.weights import Source, TrainedWeights
 from objectives.recipes.run import RunError
 from objectives.recipes.run.compiler import can_compile
 from objectives.recipes.run.errors import first_line, note
@@ -19,25 +20,34 @@ from objectives.recipes.run.files import reporting_write_errors
 from objectives_envs.text import Example, Reward, TextEnv
 
 
+@contextlib.contextmanager
+def _loading(flag: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, the file formats and the architectures each raise their own
+        raise RunError(f"cannot load {flag} {name}: {first_line(error)}") from error
+
+
 class LanguageModel:
-    """The model that ``--model`` names, in float32, with its tokenizer."""
+    """The model that ``--model`` names, with its tokenizer.
+
+    Attributes:
+        weights: What training changes in `network`, for a checkpoint.
+        has_adapter: Whether that is an adapter, on frozen weights.
+    """
 
     def __init__(self, config: GRPOConfig, device: torch.device) -> None:
-        transformers = require("transformers", "lm")
-        transformers.logging.disable_progress_bar()
-        if config.model.startswith((".", "/", "~")) and not Path(config.model).is_dir():
-            raise RunError(f"cannot load --model {config.model}: there is no such folder.")
-        try:
-            self.network = transformers.AutoModelForCausalLM.from_pretrained(
-                config.model, dtype=torch.float32, trust_remote_code=False
-            )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, trust_remote_code=False)
+        with _loading("--model", config.model):
+            source = Source(config.model)
+            self.network = source.trainable(config.lora_rank, source.frozen_dtype(config.dtype, device))
+            self.tokenizer = source.tokenizer()
             if config.activation_checkpointing:
                 # Transformers renamed the method within version 5.
                 renamed = getattr(self.network, "activation_checkpointing_enable", None)
                 (renamed or self.network.gradient_checkpointing_enable)()
-        except Exception as error:  # the hub, the file formats and the architectures each raise their own
-            raise RunError(f"cannot load --model {config.model}: {first_line(error)}") from error
+        self.has_adapter = source.adapter is not None or config.lora_rank is not None
+        self.weights = TrainedWeights(self.network)
+        self._saved_dtype = source.stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         self.config, self.device = config, device
         self.scorer = TokenScorer(self.network.to(device), temperature=config.temperature)
         self._sampling_scorer = self.scorer
@@ -45,6 +55,15 @@ class LanguageModel:
         ends = self.network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self._end_tokens = [token for token in dict.fromkeys(ends) if token is not None]
+
+    def frozen_scorer(self, flag: str, name: str) -> TokenScorer:
+        """Load another model, which must read this one's tokens, to score with."""
+        with _loading(flag, name):
+            source = Source(name)
+            if source.tokenizer().get_vocab() != self.tokenizer.get_vocab():
+                raise ValueError("its vocabulary is not that of --model. Use two models of one family.")
+            network = source.frozen(source.frozen_dtype(self.config.dtype, self.device))
+        return TokenScorer(network.to(self.device), temperature=self.config.temperature)
 
     def autocast(self) -> torch.autocast:
         """The precision in which to run the model."""
@@ -94,11 +113,24 @@ class LanguageModel:
             **options,
         )
 
+    def round_as_saved(self) -> None:
+        """Drop the precision that `save` drops, so that an evaluation measures the model in the files."""
+        self._cast(self._saved_dtype)
+        self._cast(torch.float32)
+
     def save(self, folder: Path) -> None:
         """Write a folder that ``from_pretrained`` and ``--model`` read."""
         with reporting_write_errors(folder):
             try:
+                self._cast(self._saved_dtype)
                 self.network.save_pretrained(folder)
             except require("safetensors", "lm").SafetensorError as error:
                 raise OSError(first_line(error)) from error
+            finally:
+                self._cast(torch.float32)
             self.tokenizer.save_pretrained(folder)
+
+    def _cast(self, dtype: torch.dtype) -> None:
+        # An adapter is small, and stays in float32. So do buffers, such as rotary frequencies.
+        for weight in () if self.has_adapter else self.network.parameters():
+            weight.data = weight.data.to(dtype)

@@ -1,11 +1,17 @@
 """What a sampled batch needs before it can be trained on."""
 
+import functools
+from collections.abc import Callable
+
+import torch
 from tensordict import TensorDictBase
 
 from objectives import KL, Rescore
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.grpo.parts import LAYOUT, build_advantage
 from objectives.recipes.run import Run
+
+_Step = Callable[[TensorDictBase], object]
 
 
 class Prepare:
@@ -15,11 +21,11 @@ class Prepare:
         config = model.config
         self._model, self._advantage = model, build_advantage(config, kl, run)
         # With the same weights in float32, the sampler's log-probs are the trainer's, which saves a pass.
-        sampler_may_differ = config.bf16 or config.error_threshold is not None
-        self._scorers = [Rescore(model.scorer, layout=LAYOUT)] if sampler_may_differ else []
+        rounds = config.bf16 or model.network.dtype != torch.float32
+        sampler_may_differ = rounds or config.error_threshold is not None
+        self._scorers: list[_Step] = [Rescore(model.scorer, layout=LAYOUT)] if sampler_may_differ else []
         if kl is not None:
-            reference = LanguageModel(config, run.device).scorer
-            self._scorers.append(Rescore(reference, layout=LAYOUT, into=LAYOUT.ref_log_prob))
+            self._scorers.append(_reference(model))
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         batch["old_log_prob"] = batch["generation_log_prob"]
@@ -27,3 +33,12 @@ class Prepare:
             for rescore in self._scorers:
                 rescore(batch)
         return self._advantage(batch)
+
+
+def _reference(model: LanguageModel) -> _Step:
+    """What scores a batch with the starting model."""
+    scorer = model.scorer if model.has_adapter else model.frozen_scorer("--model", model.config.model)
+    rescore = Rescore(scorer, layout=LAYOUT, into=LAYOUT.ref_log_prob)
+    # An adapter's first weights stand in for its live ones. Those of a new adapter switch it off.
+    first = {name: weight.detach().clone() for name, weight in rescore.named_parameters() if weight.requires_grad}
+    return functools.partial(torch.func.functional_call, rescore, first)

@@ -69,7 +69,7 @@ class LaggingRollouts(Rollouts):
 
     def collect(self, step: int) -> TensorDictBase:
         ready = None if self._next is None else self._next.result()
-        self._model.network.load_state_dict(self._trained.network.state_dict())  # while the thread is idle
+        self._model.weights.load_state_dict(self._trained.weights.state_dict())  # while the thread is idle
         batch = self._judge(self._sample(step, version=step) if ready is None else ready)
         is_last = step + 1 == self._model.config.steps
         self._next = None if is_last else self._thread.submit(self._sample, step + 1, version=step)
