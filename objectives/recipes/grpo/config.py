@@ -80,8 +80,8 @@ class GRPOConfig(RunConfig):
     max_log_prob_error: float | None = None
     """Drop answers whose mean exp|sampler's - trainer's log-prob| is over this. Under async, 2 by default."""
 
-    micro_batch_tokens: int = 4096
-    """The most tokens in a backward pass. It bounds memory, and does not change the update."""
+    micro_batch_tokens: int | None = None
+    """The most tokens in a backward pass: 4096, or 256 for an adapter on a CPU. The update is the same."""
     activation_checkpointing: bool = False
     """Save memory by running each layer again in the backward pass."""
     bf16: bool = False

@@ -63,6 +63,7 @@ class Exam:
                     "prompt": example.prompt,
                     "answer": example.answer,
                     "completion": completion,
+                    "overlong": bool(row["next", "overlong"]),
                     "reward": float(row["next", "reward"]) if row["next", "rewarded"] else None,
                 }
         return answers

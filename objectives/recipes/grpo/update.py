@@ -23,6 +23,9 @@ class Update:
         self._model, self._config, self._loss = model, model.config, loss
         self._step = GuardedStep(optimizer, max_grad_norm=model.config.max_grad_norm)
         self.compile_seconds = _compile(model) if model.config.compile else 0.0
+        # With an adapter, activations are most of the memory, and a CPU gains little from large passes.
+        is_lean = model.has_adapter and model.device.type == "cpu"
+        self._max_tokens = model.config.micro_batch_tokens or (256 if is_lean else 4096)
         self._replicated = replicate(loss, run.process_group)
 
     def __call__(self, buffer: TensorDictReplayBuffer) -> dict[str, Tensor]:
@@ -35,7 +38,7 @@ class Update:
 
     def _train_on(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         with self._model.autocast():
-            out = accumulate(self._replicated, minibatch, max_tokens=self._config.micro_batch_tokens)
+            out = accumulate(self._replicated, minibatch, max_tokens=self._max_tokens)
         return {**out, "grad_norm": self._step(out["total"])}
 
 
