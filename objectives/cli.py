@@ -107,6 +107,13 @@ def _config_class(recipe: str) -> type[RunConfig]:
 
 def _parse_options(recipe: str, options: list[str]) -> RunConfig:
     program = f"objectives train {recipe}"
+    # tyro keeps only the last of a repeated option, but each --reward is one more.
+    repeated = _Parser(prog=program, add_help=False, allow_abbrev=False)
+    repeated.add_argument("--reward", nargs="+", action="extend")
+    repeated.add_argument("--reward-weights", "--reward_weights", nargs="+", action="extend")
+    lists, options = repeated.parse_known_args(options)
+    for name, values in vars(lists).items():
+        options += [f"--{name.replace('_', '-')}", *values] if values else []
     try:
         return require("tyro", "train").cli(_config_class(recipe), args=options, prog=program)
     except SystemExit as stop:

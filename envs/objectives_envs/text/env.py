@@ -1,9 +1,9 @@
 """A TorchRL environment in which an episode is one prompt and one answer."""
 
-import math
 import random
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsFloat
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -11,15 +11,9 @@ from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from objectives_envs.text.answers import exact_answer
-from objectives_envs.text.examples import Example, Prompt
+from objectives_envs.text.examples import Example
 from objectives_envs.text.prompts import tokenize_prompts
-
-Reward = Callable[[Prompt, str, str | None], SupportsFloat | None]
-"""`reward(prompt, completion, answer)` gives a number, or None or NaN where it cannot judge."""
-
-
-class RewardError(RuntimeError):
-    """The reward function failed, or returned something that is no reward."""
+from objectives_envs.text.rewards import Panel, Rewards, Sample
 
 
 class TextEnv(EnvBase):
@@ -28,7 +22,8 @@ class TextEnv(EnvBase):
     The observation is `prompt` and `prompt_mask` (padded on the left), `group_id` and `example_id`. The
     action is `tokens`, `attention_mask` and `token_mask`: the prompt and the answer together. A step writes,
     beside `reward`, the flags `rewarded` (false where the reward is NaN; use it as the layout's `mask`),
-    `overlong` (the answer has no end token) and `mask_sample`.
+    `overlong` (the answer has no end token) and `mask_sample`. With several rewards, each is also under
+    `("rewards", name)`, before weighting.
 
     Args:
         examples: They come in a new random order on each pass.
@@ -37,12 +32,16 @@ class TextEnv(EnvBase):
         group_size: The number of answers to each prompt.
         max_new_tokens: The longest answer.
         max_prompt_tokens: A longer prompt is an error.
-        reward: Judges each answer.
+        reward: Judges each answer: a `Reward`, a function written for TRL or verl, or a list of them.
+        reward_weights: Their weights in the sum. By default all 1.
         end_tokens: The ids that end an answer. By default the tokenizer's end-of-sequence token, and any
             at which the policy says, with `ended`, that it stopped.
         mask_overlong: Whether to set `mask_sample` on answers that were cut off, as DAPO does.
         seed: Fixes the order. None keeps the order of `examples`.
         rank: With `world_size`, selects this process's share of each batch's prompts.
+
+    Attributes:
+        trainer_state: What a reward written for TRL gets under that name. Set its `global_step` as you train.
     """
 
     batch_locked = True
@@ -57,7 +56,8 @@ class TextEnv(EnvBase):
         group_size: int,
         max_new_tokens: int,
         max_prompt_tokens: int | None = None,
-        reward: Reward = exact_answer,
+        reward: Rewards = exact_answer,
+        reward_weights: Sequence[float] | None = None,
         end_tokens: Sequence[int] | None = None,
         mask_overlong: bool = False,
         seed: int | None = 0,
@@ -73,7 +73,11 @@ class TextEnv(EnvBase):
         self._groups = range(rank, prompts_per_batch, world_size)
         super().__init__(device=device, batch_size=[len(self._groups) * group_size])
         self.examples, self.tokenizer, self.group_size = examples, tokenizer, group_size
-        self._reward, self._mask_overlong = reward, mask_overlong
+        self._panel, self._mask_overlong = Panel(reward, reward_weights, examples), mask_overlong
+        self._reported = list(self._panel.judges) if len(self._panel.judges) > 1 else []
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
+        # Other special tokens, such as <think>, are part of what the model says.
+        self._silent = {getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
         self._end_tokens = {tokenizer.eos_token_id} if end_tokens is None else set(end_tokens)
         self._asks_policy = end_tokens is None
         self._prompts = tokenize_prompts(examples, tokenizer, max_prompt_tokens)
@@ -114,7 +118,8 @@ class TextEnv(EnvBase):
             "group_id": ids(),
             "example_id": ids(),
         }
-        verdict = {name: flags(1) for name in ("rewarded", "overlong", "mask_sample")}
+        verdict: dict[Any, Any] = {name: flags(1) for name in ("rewarded", "overlong", "mask_sample")}
+        verdict |= {("rewards", name): Unbounded((*self.batch_size, 1)) for name in self._reported}
         action = {"tokens": ids(text), "attention_mask": flags(text), "token_mask": flags(text)}
         self.observation_spec = Composite({**observation, **verdict}, shape=self.batch_size)
         self.action_spec = Composite(action, shape=self.batch_size)
@@ -144,9 +149,10 @@ class TextEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         answers = self._answers(tensordict)
         examples = [self.examples[index] for index in tensordict["example_id"].tolist()]
-        reward = torch.tensor(
-            [[self._judge(*pair)] for pair in zip(examples, self._decode(answers), strict=True)]
+        totals, parts = self._panel(
+            list(map(Sample, examples, self._decode(answers), answers)), self.trainer_state
         )
+        reward = torch.tensor(totals)[:, None]
         overlong = torch.tensor([[not self._has_ended(answer)] for answer in answers])
         outcome = {
             "reward": reward,
@@ -155,6 +161,7 @@ class TextEnv(EnvBase):
             "mask_sample": overlong & self._mask_overlong,
             "done": torch.ones_like(overlong),
             "terminated": torch.ones_like(overlong),
+            **{("rewards", name): torch.tensor(parts[name])[:, None] for name in self._reported},
         }
         self._batches_done += 1
         observation = tensordict.select("prompt", "prompt_mask", "group_id", "example_id")
@@ -173,21 +180,6 @@ class TextEnv(EnvBase):
 
     def _decode(self, answers: list[list[int]]) -> list[str]:
         texts = [answer[:-1] if self._has_ended(answer) else answer for answer in answers]
-        return [self.tokenizer.decode(text, skip_special_tokens=True) for text in texts]
-
-    def _judge(self, example: Example, completion: str) -> float:
-        try:
-            reward = self._reward(example.prompt, completion, example.answer)
-        except Exception as error:
-            raise RewardError(f"the reward function raised {error!r} for {example.place}.") from error
-        if reward is None:
-            return math.nan
-        try:
-            if not isinstance(reward, str) and not math.isinf(reward):
-                return float(reward)
-        except (TypeError, ValueError, RuntimeError):
-            pass
-        raise RewardError(
-            f"the reward function returned {reward!r:.60} for {example.place}. "
-            "Return one finite number, or None to leave the sample out."
-        )
+        return [
+            self.tokenizer.decode([token for token in text if token not in self._silent]) for text in texts
+        ]

@@ -1,8 +1,9 @@
 """Prompts with their answers, and their split into training and evaluation."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 Prompt = str | list[dict[str, str]]
 """A user's message, or a chat: messages that each have a `role` and a `content`."""
@@ -14,11 +15,17 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt, its answer if one is known, and where it came from, for error messages."""
+    """A prompt, its answer if one is known, and where it came from, for error messages.
+
+    `columns` is the whole row and `stored_answer` the answer before it became text, for rewards written
+    for TRL or verl.
+    """
 
     prompt: Prompt
     answer: str | None = None
     source: str = field(default="", compare=False)
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    stored_answer: Any = field(default=None, compare=False, repr=False)
 
     @property
     def place(self) -> str:

@@ -1,169 +1,132 @@
-"""Reading examples from JSON Lines, JSON and CSV files."""
+"""Reading examples from JSON Lines, JSON, CSV, TSV, Parquet, and folders saved by `datasets`."""
 
-import csv
-import io
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from objectives_envs.text.examples import DataError, Example, Prompt
+from objectives_envs.text._columns import BadRow, Columns, Row
+from objectives_envs.text._csv_rows import csv_rows
+from objectives_envs.text._extras import require
+from objectives_envs.text._json_rows import json_rows
+from objectives_envs.text.examples import DataError, Example
+from objectives_envs.text.prompts import check_size
 
 _IS_JSON = {".json": True, ".jsonl": True, ".ndjson": True, ".csv": False, ".tsv": False}
-_PROMPT_NAMES = ("prompt", "question")
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN_LINES = 20
-_JSON_GAP = re.compile(r"[\s,\ufeff]*")
+_PARQUET = b"PAR1"
+_WINDOWS = "windows-1252"
 
 
-class _Row(NamedTuple):
-    line: int
-    fields: list[tuple[str, Any]]
+def read_examples(
+    path: str | os.PathLike[str],
+    *,
+    need_answers: bool = True,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    splits: Sequence[str] = ("train",),
+) -> list[Example]:
+    """Read a file or a folder of rows, and return an `Example` for each, with all its columns.
 
-
-class _BadLine(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        self.line, self.problem = line, problem
-
-
-def read_examples(path: str | os.PathLike[str], *, need_answers: bool = True) -> list[Example]:
-    """Read a file whose rows have a `prompt` (or `question`) and an `answer`. Other fields are ignored.
+    Args:
+        path: JSON Lines, JSON, CSV, TSV or Parquet; or a folder of Parquet files, or one from `save_to_disk`.
+        need_answers: Whether a row without an answer is an error.
+        prompt_column: By default `prompt`, `question`, `problem` or `messages`. Dots reach into objects.
+        answer_column: By default `answer`, `reward_model.ground_truth`, `ground_truth` or `solution`.
+        splits: Of a folder that has splits, the first of these that it has is read.
 
     Raises:
-        DataError: Naming the first line that cannot be used.
+        DataError: Naming the first line or row that cannot be used.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> path = pathlib.Path(tempfile.mkdtemp(), "sums.csv")
+        >>> _ = path.write_text("task,sum\\n1 + 1?,2")
+        >>> [(e.prompt, e.answer) for e in read_examples(path, prompt_column="task", answer_column="sum")]
+        [('1 + 1?', '2')]
     """
-    path = Path(path)
+    path, columns = Path(path), Columns(prompt_column, answer_column, need_answers=need_answers)
     try:
-        text = _read_text(path)
-        is_json = _IS_JSON.get(path.suffix.lower(), text.lstrip().startswith(("{", "[")))
-        rows = _json_rows(text) if is_json else _csv_rows(text)
-        examples = [_example(row, path, need_answers) for row in rows] if text.strip() else []
-    except _BadLine as bad:
-        raise DataError(f"{path}, line {bad.line}: {bad.problem}") from None
-    if not examples:
-        raise DataError(f"{path} holds no prompts.")
+        rows = _folder_rows(path, splits) if path.is_dir() else _file_rows(path, columns)
+        examples = [check_size(columns.example(row, f"{path}, {row.place}")) for row in rows]
+        if not examples:
+            raise DataError(f"{path} holds no prompts.")
+        columns.check_answers(examples)
+    except BadRow as bad:
+        raise DataError(f"{path}, {bad.place}: {bad.problem}") from None
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror or error}.") from error
     return examples
 
 
-def _read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}.") from error
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
+def _file_rows(path: Path, columns: Columns) -> Iterable[Row]:
+    raw = path.read_bytes()
+    if raw.startswith(_PARQUET) or path.suffix.lower() == ".parquet":
+        return _numbered(_parquet_records(path))
+    text = _decode(raw, path)
+    is_json = _IS_JSON.get(path.suffix.lower(), text.lstrip().startswith(("{", "[")))
+    return (json_rows if is_json else csv_rows)(text, columns) if text.strip() else []
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    require("bs4", "lm")
+    from bs4 import UnicodeDammit
+
+    unicode = json.detect_encoding(raw)
+    found = UnicodeDammit(raw, user_encodings=[unicode, _WINDOWS])
+    text, encoding = found.unicode_markup or "", found.original_encoding or unicode
+    if not encoding.startswith("utf") or found.contains_replacement_characters:
+        if encoding != _WINDOWS or "\0" in text:
+            raise DataError(f"{path} is not UTF-8 text. Save it as JSON Lines, JSON, CSV or Parquet.")
         # What a spreadsheet on Windows writes. Nothing in the file says so, hence the warning.
-        text = raw.decode("cp1252", errors="replace")
-        if "\ufffd" in text or "\0" in text:
-            raise DataError(
-                f"{path} is not UTF-8 text. Save it as JSON Lines, JSON or CSV, in UTF-8."
-            ) from None
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = re.split("[^\0-\x7f]", text, maxsplit=1)[0].count("\n") + 1
         warnings.warn(
-            f"{path}, line {line}, is not UTF-8, so the file is read as Windows-1252.", stacklevel=3
+            f"{path}, line {line}, is not UTF-8, so the file is read as Windows-1252.", stacklevel=4
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _json_rows(text: str) -> Iterator[_Row]:
-    line, counted = 1, 0
-    for start, value in _json_values(text, 0):
-        line, counted = line + text.count("\n", counted, start), start
-        if not isinstance(value, dict):
-            raise _BadLine(line, 'a row must be an object, such as {"prompt": "1 + 1?", "answer": "2"}.')
-        yield _Row(line, list(value.items()))
+def _parquet_records(path: Path) -> list[dict[str, Any]]:
+    require("pyarrow", "lm")
+    import pyarrow.parquet
 
-
-def _json_values(text: str, position: int, *, in_list: bool = False) -> Iterator[tuple[int, Any]]:
-    """Each value with its offset: those that follow one another, and those in a list at the top level."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
-    while (gap := _JSON_GAP.match(text, position)) and (start := gap.end()) < len(text):
-        if in_list and text[start] == "]":
-            return
-        try:
-            value, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A row of JSON Lines that lacks its end is noticed only on the next one.
-            one_line = text[start:].partition("\n")[0].strip().startswith('{"')
-            line = text.count("\n", 0, start) + 1 if one_line else error.lineno
-            raise _BadLine(line, f"this is not valid JSON ({error.msg.removesuffix(' at')}).") from None
-        except RecursionError:
-            raise _BadLine(text.count("\n", 0, start) + 1, "the JSON is nested too deeply.") from None
-        if isinstance(value, list) and not in_list:
-            yield from _json_values(text, start + 1, in_list=True)
-        else:
-            yield start, value
-
-
-def _csv_rows(text: str) -> Iterator[_Row]:
-    lines = io.StringIO(text).readlines()
-    skipped, separator = _find_header(lines)
-    reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=True)
-    line, header = skipped + 1, None
     try:
-        for cells in ([cell.strip() for cell in cells] for cells in reader):
-            header = header or cells
-            if any(cells[len(header) :]):
-                problem = f"there are {len(cells)} cells, but the header has {len(header)}."
-                raise _BadLine(line, f"{problem} Put text that contains {separator!r} in double quotes.")
-            if any(cells) and cells != header:
-                yield _Row(line, list(zip(header, cells, strict=False)))
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise _BadLine(line, f"this is not valid CSV ({error}). Check the row's double quotes.") from None
+        return pyarrow.parquet.ParquetFile(path).read().to_pylist(maps_as_pydicts="strict")
+    except (pyarrow.ArrowException, KeyError) as error:
+        raise DataError(f"{path} is not a whole Parquet file: {error}") from error
 
 
-def _find_header(lines: list[str]) -> tuple[int, str]:
-    """How many lines stand above the header, and the separator that makes it one."""
-    for skipped, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-        for separator in _SEPARATORS:
-            if any(_name(cell.strip().strip('"')) in _PROMPT_NAMES for cell in line.split(separator)):
-                return skipped, separator
-    raise _BadLine(1, 'no column is named "prompt". Start the file with a header such as: prompt,answer')
+def _folder_rows(folder: Path, splits: Sequence[str]) -> Iterable[Row]:
+    if any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+        require("datasets", "datasets")
+        import datasets
+
+        try:
+            saved = datasets.load_from_disk(str(folder))
+        except (ValueError, KeyError) as error:
+            raise DataError(f"cannot read {folder}: {error}") from error
+        split = saved[_choose_split(folder, saved, splits)] if isinstance(saved, dict) else saved
+        return _numbered(split.with_format(None))
+    by_split: dict[str, list[Path]] = {}
+    for file in sorted(folder.glob("*.parquet")):  # such as train-00000-of-00002.parquet
+        by_split.setdefault(re.split(r"[-_.]?\d", file.stem)[0], []).append(file)
+    if not by_split:
+        raise DataError(f"{folder} holds no Parquet files, and was not saved by datasets. Name a file.")
+    files = by_split[_choose_split(folder, by_split, splits)]
+    return _numbered(record for file in files for record in _parquet_records(file))
 
 
-def _example(row: _Row, path: Path, need_answers: bool) -> Example:
-    names = [_name(name) for name, _ in row.fields]
-    for name in (*_PROMPT_NAMES, "answer"):
-        if names.count(name) > 1:
-            raise _BadLine(row.line, f'there are two fields named "{name}". Rename one.')
-    fields = {name: value for name, (_, value) in zip(names, row.fields, strict=True)}
-    prompt = next((fields[name] for name in _PROMPT_NAMES if name in fields), None)
-    if _is_blank(prompt):
-        raise _BadLine(row.line, f'"prompt" is missing or empty. The row has the fields {names}.')
-    answer = fields.get("answer")
-    if _is_blank(answer):
-        if need_answers:
-            raise _BadLine(row.line, '"answer" is missing or empty. Add it, or use a reward of your own.')
-        answer = None
-    elif not isinstance(answer, str):
-        answer = json.dumps(answer, ensure_ascii=False)
-    if re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False)):
-        raise _BadLine(row.line, '"prompt" holds half of a character, such as an emoji that was cut in two.')
-    return Example(_prompt(prompt, row.line), answer, source=f"{path}, line {row.line}")
-
-
-def _prompt(value: Any, line: int) -> Prompt:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list) and all(_is_message(message) for message in value):
-        return value
-    raise _BadLine(
-        line, '"prompt" must be text, or a list of messages that each have a "role" and a "content".'
+def _choose_split(folder: Path, found: Iterable[str], wanted: Sequence[str]) -> str:
+    found = list(found)
+    for name in (*wanted, *(name for name in found if len(found) == 1 and name not in ("train", "test"))):
+        if name in found:
+            return name
+    raise DataError(
+        f"{folder} has no split {' or '.join(wanted)}. Name the file or folder of one of {found}."
     )
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _name(text: str) -> str:
-    return text.strip().casefold()
+def _numbered(records: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    return (Row(f"row {n}", list(record.items()), is_flat=True) for n, record in enumerate(records, 1))

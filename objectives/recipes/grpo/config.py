@@ -1,10 +1,14 @@
 """The options of ``objectives train grpo``."""
 
 import dataclasses
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from objectives.recipes.run import RunConfig, RunError
+
+RewardName = str | Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -12,7 +16,11 @@ class GRPOConfig(RunConfig):
     """Train a language model with GRPO or one of its kin. Under torchrun, the processes share the prompts."""
 
     recipe: ClassVar[str] = "grpo"
-    fixed: ClassVar[tuple[str, ...]] = ("seed", "prompts_per_step", "group_size", "eval_prompts", "collector")
+    fixed: ClassVar[tuple[str, ...]] = (
+        *("seed", "model", "lora_rank", "prompt_column", "answer_column"),
+        *("eval_prompts", "prompts_per_step", "group_size", "collector"),
+    )
+    former_defaults: ClassVar[Mapping[str, Any]] = {"dtype": "float32"}
 
     checkpoint_seconds: float = 600.0
     """The time between checkpoints. 0 saves after every step."""
@@ -24,13 +32,19 @@ class GRPOConfig(RunConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of frozen weights and the saved model. auto is the model's own, but a CPU computes in float32."""
     data: Path | None = None
-    """Prompts and answers, as JSON Lines, JSON or CSV. By default, the built-in sums."""
+    """Prompts and answers, as JSON Lines, JSON, CSV, TSV, Parquet or a datasets folder. By default, sums."""
+    prompt_column: str | None = None
+    """By default prompt, question, problem or messages. Dots reach into objects."""
+    answer_column: str | None = None
+    """By default answer, reward_model.ground_truth, ground_truth or solution."""
     eval_data: Path | None = None
     """Prompts to evaluate on. By default, some of --data are kept out of training."""
     eval_prompts: int = 128
     """The most prompts to evaluate on."""
-    reward: str | None = None
-    """module:function or file.py:function, of (prompt, completion, answer). By default, exact answers."""
+    reward: tuple[str, ...] | str | None = None
+    """One or more of: exact (the default), math, module:function, file.py:function. Also TRL's and verl's."""
+    reward_weights: tuple[float, ...] | None = None
+    """The weight of each reward in their sum. By default all 1."""
 
     steps: int = 20
     """How many batches to sample and train on."""
@@ -57,6 +71,10 @@ class GRPOConfig(RunConfig):
     """Optimiser steps in each pass."""
     mask_overlong: bool = False
     """Do not train on answers that were cut off. They still count in their group's baseline."""
+    refill: bool = False
+    """Replace groups whose rewards are all equal with groups of further prompts, as DAPO does."""
+    refill_tries: int = 3
+    """The most extra batches that a step samples for that."""
 
     kl_coef: float = 0.0
     """The weight of a KL penalty against the starting model. At 0 no reference model is loaded."""
@@ -99,7 +117,8 @@ class GRPOConfig(RunConfig):
         self.require_positive(
             "lr", "max_grad_norm", "epochs", "minibatches", "eval_prompts", "micro_batch_tokens"
         )
-        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target", "lora_rank")
+        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target", "lora_rank", "refill_tries")
+        self._check_rewards()
         self.require_between("kl_coef", low=0)
         self.require_between("max_correction", "max_log_prob_error", low=1)
         if self.group_size < 2:
@@ -112,10 +131,27 @@ class GRPOConfig(RunConfig):
             raise RunError(
                 "--kl-estimator k1 has a mean gradient of 0 in the loss. Use k3, or --kl-in reward."
             )
-        if self.eval_data is not None and self.data is None:
-            raise RunError("--eval-data needs --data.")
+        for name in ("eval_data", "prompt_column", "answer_column"):
+            if getattr(self, name) is not None and self.data is None:
+                raise RunError(f"--{name.replace('_', '-')} needs --data.")
         if self.sampler_device is not None and self.collector != "async":
             raise RunError("--sampler-device needs --collector async.")
+
+    def _check_rewards(self) -> None:
+        names, weights = self.reward_names, self.reward_weights
+        object.__setattr__(self, "reward", names[0] if len(names) == 1 else names or None)
+        if weights is not None and len(weights) != (count := max(len(names), 1)):
+            raise RunError(
+                f"--reward-weights needs a number for each of {count} rewards, but has {len(weights)}."
+            )
+        if weights is not None and not all(map(math.isfinite, weights)):
+            raise RunError(f"--reward-weights must be finite, but is {list(weights)}.")
+
+    @property
+    def reward_names(self) -> tuple[RewardName, ...]:
+        """``--reward``, whether it is none, one or several. From Python, it may hold the functions."""
+        names = self.reward if isinstance(self.reward, tuple | list) else (self.reward,)
+        return tuple(name for name in names if name is not None and name != "None")
 
     @property
     def answers_per_step(self) -> int:

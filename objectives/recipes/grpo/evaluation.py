@@ -8,11 +8,19 @@ from typing import Any
 from objectives._utils.distributed import Group, list_over, rank, world_size
 from objectives.recipes.grpo.config import GRPOConfig
 from objectives.recipes.grpo.model import LanguageModel
-from objectives.recipes.grpo.task import load_reward, load_task, reporting_task_errors
+from objectives.recipes.grpo.task import (
+    check_digest,
+    check_held_out,
+    digest,
+    load_reward,
+    load_task,
+    reporting_task_errors,
+)
 from objectives.recipes.run import RunError, choose_device
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.files import atomic_write, json_bytes
-from objectives_envs.text import Example, Reward, exact_answer
+from objectives_envs.text import Example, exact_answer
+from objectives_envs.text.rewards import Rewards
 
 _ROWS_AT_ONCE = 32
 
@@ -24,15 +32,17 @@ class Exam:
         self,
         model: LanguageModel,
         examples: Sequence[Example],
-        reward: Reward,
+        reward: Rewards,
         process_group: Group = None,
     ) -> None:
         self._model, self._examples, self._group = model, examples, process_group
         self._rank, self._size = rank(process_group), world_size(process_group)
         batches = math.ceil(len(examples) / (_ROWS_AT_ONCE * self._size))
+        is_built_in = model.config.data is None
         self._env = model.env(
             examples,
-            exact_answer if model.config.data is None else reward,
+            exact_answer if is_built_in else reward,
+            reward_weights=None if is_built_in else model.config.reward_weights,
             prompts_per_batch=max(math.ceil(len(examples) / batches), self._size),
             group_size=1,
             seed=None,
@@ -74,12 +84,15 @@ def evaluate(config: GRPOConfig) -> dict[str, Any]:
     """Measure the model in the last checkpoint of the run folder ``config.out``."""
     assert config.out is not None
     checkpoint = require_checkpoint(config.out)
-    examples, reward = load_task(config).held_out, load_reward(config.reward)
+    task, reward = load_task(config), load_reward(config.reward)
+    if config.eval_data is None:  # else any other file may be evaluated on
+        check_digest(config, checkpoint["per_rank"][0].get("rollouts", {}), digest(task.train))
+        check_held_out(config, task, config.out)
     model = LanguageModel(config, choose_device(config.device))
     try:
         model.weights.load_state_dict(checkpoint["shared"]["policy"])
     except RuntimeError as error:
         raise RunError(f"the checkpoint in {config.out} does not fit the model {config.model}.") from error
     model.round_as_saved()
-    score = Exam(model, examples, reward).take()
-    return {"eval_return": score, "eval_prompts": len(examples), "iteration": checkpoint["iteration"]}
+    score = Exam(model, task.held_out, reward).take()
+    return {"eval_return": score, "eval_prompts": len(task.held_out), "iteration": checkpoint["iteration"]}

@@ -12,7 +12,7 @@ from objectives.recipes.grpo.metrics import batch_metrics
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.grpo.prepare import Prepare
 from objectives.recipes.grpo.rollouts import open_rollouts
-from objectives.recipes.grpo.task import load_reward, load_task, reporting_task_errors
+from objectives.recipes.grpo.task import check_held_out, load_reward, load_task, reporting_task_errors
 from objectives.recipes.grpo.update import Update
 from objectives.recipes.run import Run
 
@@ -22,6 +22,7 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
     with Run(config, resume=resume) as run, reporting_task_errors():
         config.check_sharing(run.world_size)
         task, reward = load_task(config), load_reward(config.reward)
+        check_held_out(config, task, run.path)
         model = LanguageModel(config, run.device)
         rollouts = run.closing(open_rollouts(model, task.train, reward, run))
         exam = Exam(model, task.held_out, reward, run.process_group)

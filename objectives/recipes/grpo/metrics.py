@@ -17,6 +17,11 @@ def batch_metrics(batch: TensorDictBase, step: int, kl: KL | None, process_group
         "overlong_fraction": batch["next", "overlong"],
         "policy_age": step - batch["policy_version"],
     }
+    for name, part in batch.get(("next", "rewards"), {}).items():
+        samples[f"reward_{name}"] = part[~part.isnan()]
+    if "refills" in batch:
+        first = batch["reward_before_refill"]
+        samples |= {"reward_before_refill": first[~first.isnan()], "refills": batch["refills"]}
     if kl is not None:
         samples["kl"] = kl(batch["old_log_prob"], batch["ref_log_prob"])[chosen & rewarded]
     sums = torch.tensor([[v.sum().item(), v.numel()] for v in samples.values()], device=chosen.device)

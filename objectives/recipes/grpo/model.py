@@ -17,7 +17,8 @@ from objectives.recipes.run import RunError
 from objectives.recipes.run.compiler import can_compile
 from objectives.recipes.run.errors import first_line, note
 from objectives.recipes.run.files import reporting_write_errors
-from objectives_envs.text import Example, Reward, TextEnv
+from objectives_envs.text import Example, TextEnv
+from objectives_envs.text.rewards import Rewards
 
 
 @contextlib.contextmanager
@@ -96,13 +97,13 @@ class LanguageModel:
             for block in blocks:  # not block.compile(), which gives up under activation checkpointing
                 block.forward = torch.compile(block.forward, dynamic=True)
 
-    def env(self, examples: Sequence[Example], reward: Reward, **options: Any) -> TextEnv:
+    def env(self, examples: Sequence[Example], reward: Rewards, **options: Any) -> TextEnv:
         """An environment whose prompts leave this model room to answer. `options` are `TextEnv`'s."""
         length, limit = self.config.answer_tokens, self.config.max_prompt_tokens
         context = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
         if context is not None and context <= length:
             raise RunError(f"--max-new-tokens ({length}) leaves no room in the model's {context} positions.")
-        return TextEnv(
+        env = TextEnv(
             examples,
             self.tokenizer,
             reward=reward,
@@ -112,6 +113,8 @@ class LanguageModel:
             device=self.device,
             **options,
         )
+        env.trainer_state.max_steps = self.config.steps
+        return env
 
     def round_as_saved(self) -> None:
         """Drop the precision that `save` drops, so that an evaluation measures the model in the files."""

@@ -40,5 +40,7 @@ def _reference(model: LanguageModel) -> _Step:
     scorer = model.scorer if model.has_adapter else model.frozen_scorer("--model", model.config.model)
     rescore = Rescore(scorer, layout=LAYOUT, into=LAYOUT.ref_log_prob)
     # An adapter's first weights stand in for its live ones. Those of a new adapter switch it off.
-    first = {name: weight.detach().clone() for name, weight in rescore.named_parameters() if weight.requires_grad}
+    first = {
+        name: weight.detach().clone() for name, weight in rescore.named_parameters() if weight.requires_grad
+    }
     return functools.partial(torch.func.functional_call, rescore, first)

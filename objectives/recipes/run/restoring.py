@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -32,7 +33,7 @@ def edited_options(config: RunConfig, trained_with: Mapping[str, Any]) -> list[s
     before, now = {**config.former_defaults, **trained_with}, config.to_json()
     edited = [name for name in now if name in before and now[name] != before[name] and name != "out"]
     for name in edited:
-        if name in config.fixed:
+        if name in config.fixed and not _has_moved(before[name]):
             raise RunError(
                 f'"{name}" cannot change during a run: it was {json.dumps(before[name])}, and is now '
                 f"{json.dumps(now[name])}. Undo that edit of config.json, or start a new run."
@@ -59,6 +60,12 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
             group["lr"] = rate
         for kl, coef in coefs:
             kl.coef.copy_(coef)
+
+
+def _has_moved(option: object) -> bool:
+    """Whether `option` is a path that leads nowhere now, as on another machine."""
+    path = Path(str(option).partition(".py:")[0] + (".py" if ".py:" in str(option) else ""))
+    return path.is_absolute() and not path.exists()
 
 
 def _rate_groups(part: Stateful, edited: list[str] | None) -> list[dict[str, Any]]:

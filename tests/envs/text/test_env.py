@@ -123,3 +123,22 @@ def test_ranks_share_the_prompts_of_one_batch():
         return list(zip(batch["group_id"].tolist(), batch["example_id"].tolist(), strict=True))
 
     assert sorted(groups(rank=0, world_size=2) + groups(rank=1, world_size=2)) == groups()
+
+
+def test_a_chat_that_ends_in_the_assistants_turn_is_continued():
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "bc"}]
+    empty = [chat[0], {"role": "assistant", "content": ""}]
+    env = make_env([Example(chat), Example(empty)], tiny_tokenizer(chat_template=TEMPLATE), group_size=1)
+    assert prompt_texts(env) == ["<s>a</s><s>bc", "<s>a</s>>"]
+
+
+def test_a_special_tag_stays_in_the_completion():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<think>"]})
+    env = make_env(tokenizer=tokenizer, group_size=1)
+    assert env.completions(answer(env, "<think>1</s>", "<s>2")) == ["<think>1", "2"]
+
+
+def test_a_huge_prompt_is_refused_before_the_tokenizer_sees_it():
+    with pytest.raises(DataError, match="30,000,000 characters, over the limit of 1,000,000"):
+        make_env([Example("1" * 30_000_000)])

@@ -36,6 +36,15 @@ def tiny(tmp_path_factory):
     ]
 
 
+def count_loads(monkeypatch):
+    """A list that gets each model that is loaded from now on."""
+    loaded, load = [], hf.AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        hf.AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1]
+    )
+    return loaded
+
+
 class Folder:
     """A run folder, to read."""
 
@@ -64,7 +73,8 @@ def train(tiny, tmp_path, monkeypatch):
 
     def run(*options, status=0):
         out = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        assert main(["train", "grpo", *tiny, "--out", str(out), *map(str, options)]) == status
+        base = [*tiny[:4], *tiny[6:]] if "--reward" in options else tiny  # rewards would add up
+        assert main(["train", "grpo", *base, "--out", str(out), *map(str, options)]) == status
         return Folder(out)
 
     return run

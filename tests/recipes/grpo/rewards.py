@@ -19,3 +19,19 @@ def broken(prompt, completion, answer):
 
 def of_one_argument(completion):
     return 0
+
+
+def wrapped(*args, **kwargs):
+    return 0
+
+
+def lengths(completions, answer, trainer_state, **kwargs):
+    return [10 * trainer_state.global_step + trainer_state.max_steps for _ in completions]
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": float(data_source == "sums" and ground_truth == extra_info["index"] + 1)}
+
+
+def only_some_prompts(prompt, completion, answer):
+    return 1 + sum(map(ord, completion)) / 100 if int(answer) % 2 else 0

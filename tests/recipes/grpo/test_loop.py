@@ -14,7 +14,7 @@ from objectives.lm import TokenSampler, TokenScorer
 from objectives.recipes.grpo import GRPOConfig, model, parts
 from objectives.recipes.grpo.model import LanguageModel
 from objectives.recipes.grpo.prepare import Prepare
-from tests.recipes.grpo.conftest import REWARDS, Folder
+from tests.recipes.grpo.conftest import REWARDS, Folder, count_loads
 
 
 def starting_weights(tiny):
@@ -46,6 +46,7 @@ def test_two_steps_with_the_real_model_fill_the_run_folder(tmp_path, capsys):
         ["--objective", "cispo"],
         ["--kl-coef", "0.01", "--kl-in", "reward", "--kl-estimator", "k1"],
         ["--collector", "async"],
+        ["--lora-rank", "4", "--lr", "0.01", "--dtype", "bfloat16", "--kl-coef", "0.01"],
         ["--bf16", "--kl-coef", "0.01", "--temperature", "0.8"],
     ],
     ids=" ".join,
@@ -84,8 +85,7 @@ def test_eval_data_takes_the_place_of_held_out_prompts(train, tmp_path):
 
 @pytest.mark.parametrize("side", [None, "loss", "reward"])
 def test_the_reference_is_loaded_and_scored_only_with_a_kl(train, monkeypatch, side):
-    loaded, load = [], LanguageModel.__init__
-    monkeypatch.setattr(LanguageModel, "__init__", lambda *args: loaded.append(load(*args)))
+    loaded = count_loads(monkeypatch)
     metrics = train(*([] if side is None else ["--kl-coef", 0.1, "--kl-in", side])).metrics
     assert len(loaded) == (1 if side is None else 2)
     assert ("kl" in metrics, "loss_kl" in metrics) == (side is not None, side == "loss")
@@ -176,6 +176,12 @@ def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
         (["--reward", "absent:f"], "No module named 'absent'"),
         (["--reward", f"{REWARDS}:absent"], "has no attribute 'absent'"),
         (["--reward", f"{REWARDS}:of_one_argument"], "function of (prompt, completion, answer)"),
+        (["--reward", f"{REWARDS}:wrapped"], "does not tell how to call it"),
+        (["--reward-weights", 1, 2], "a number for each of 1 rewards, but has 2"),
+        (["--reward-weights", "nan"], "must be finite"),
+        (["--answer-column", "anwser"], '"anwser" is missing'),
+        (["--data", "None", "--prompt-column", "q"], "--prompt-column needs --data"),
+        (["--lora-rank", 0], "--lora-rank must be above 0"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_no_folder(train, capsys, options, message):
