@@ -11,7 +11,7 @@ from objectives_envs.text._columns import BadRow, Columns, Row
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 _INDENTED = re.compile(r"^(?: {2}| ?\t)[ \t]*\S", re.MULTILINE)
-_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},\d{3}(?:\.\d+)?\s*(?:,|$)")
+_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},\d{3}(?!\d)")
 
 
 class _Record(NamedTuple):

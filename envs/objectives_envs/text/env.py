@@ -154,7 +154,7 @@ class TextEnv(EnvBase):
         )
         reward = torch.tensor(totals)[:, None]
         overlong = torch.tensor([[not self._has_ended(answer)] for answer in answers])
-        outcome = {
+        outcome: dict[Any, torch.Tensor] = {
             "reward": reward,
             "rewarded": ~reward.isnan(),
             "overlong": overlong,

@@ -75,6 +75,10 @@ class GRPOConfig(RunConfig):
     """Replace groups whose rewards are all equal with groups of further prompts, as DAPO does."""
     refill_tries: int = 3
     """The most extra batches that a step samples for that."""
+    overlong_buffer: int | None = None
+    """Lower the reward linearly, by up to 1, over this many tokens before --max-new-tokens."""
+    teacher: str | None = None
+    """Distil this model on the student's own answers. Rewards are then only measured."""
 
     kl_coef: float = 0.0
     """The weight of a KL penalty against the starting model. At 0 no reference model is loaded."""
@@ -112,16 +116,18 @@ class GRPOConfig(RunConfig):
         if self.lr is None:
             object.__setattr__(self, "lr", 2e-5 if self.lora_rank is None else 1e-4)
         self.require_positive(
-            "steps", "prompts_per_step", "max_prompt_tokens", "max_new_tokens", "temperature"
+            "steps", "prompts_per_step", "group_size", "max_prompt_tokens", "max_new_tokens", "temperature"
         )
         self.require_positive(
             "lr", "max_grad_norm", "epochs", "minibatches", "eval_prompts", "micro_batch_tokens"
         )
         self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target", "lora_rank", "refill_tries")
+        self.require_between("overlong_buffer", low=1, high=self.answer_tokens)
         self._check_rewards()
+        self._check_teacher()
         self.require_between("kl_coef", low=0)
         self.require_between("max_correction", "max_log_prob_error", low=1)
-        if self.group_size < 2:
+        if self.group_size < 2 and self.teacher is None:
             raise RunError(
                 f"--group-size must be 2 or more, as answers are compared, but is {self.group_size}."
             )
@@ -146,6 +152,17 @@ class GRPOConfig(RunConfig):
             )
         if weights is not None and not all(map(math.isfinite, weights)):
             raise RunError(f"--reward-weights must be finite, but is {list(weights)}.")
+
+    def _check_teacher(self) -> None:
+        on_rewards = {
+            "--objective": self.objective != "grpo",
+            "--kl-in reward": self.kl_in == "reward",
+            "--refill": self.refill,
+            "--overlong-buffer": self.overlong_buffer is not None,
+        }
+        for flag, is_set in on_rewards.items():
+            if is_set and self.teacher is not None:
+                raise RunError(f"--teacher trains on no rewards, with a loss of its own. Leave out {flag}.")
 
     @property
     def reward_names(self) -> tuple[RewardName, ...]:
@@ -186,6 +203,7 @@ class GRPOConfig(RunConfig):
 
     def to_json(self) -> dict[str, Any]:
         saved = super().to_json()
-        if Path(self.model).is_dir():
-            saved["model"] = str(Path(self.model).resolve())
+        for name in ("model", "teacher"):
+            if saved[name] and Path(saved[name]).is_dir():
+                saved[name] = str(Path(saved[name]).resolve())
         return saved

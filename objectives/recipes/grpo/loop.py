@@ -1,6 +1,6 @@
 """The GRPO recipe, from top to bottom. Copy this file to change it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
@@ -29,13 +29,14 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
 
         kl = parts.build_kl(config)
         loss = parts.build_loss(config, model.scorer, kl)
-        optimizer = torch.optim.Adam(loss.parameters(), lr=config.lr, fused=True)
+        optimizer = torch.optim.Adam(loss.parameters(), lr=cast(float, config.lr), fused=True)
         prepare, update = Prepare(model, kl, run), Update(model, loss, optimizer, run)
         storage = LazyTensorStorage(rollouts.env.batch_size[0], device=run.device)
         # Unshuffled, so that a group stays together and runs its prompt once.
         buffer = TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement(shuffle=False))
 
-        shared = {"policy": model.weights, "optimizer": optimizer} | ({} if kl is None else {"kl": kl})
+        shared: dict[str, Any] = {"policy": model.weights, "optimizer": optimizer}
+        shared |= {} if kl is None else {"kl": kl}
         run.start(config.steps, shared=shared, per_rank={"rollouts": rollouts}, x="iteration", y="reward")
         if run.iteration == 0:
             run.summary["eval_return_before"] = exam.take(run.path / "answers_before.jsonl")

@@ -60,7 +60,7 @@ class Rollouts:
         """Reward the answers, and refill the batch."""
         config, self.env.trainer_state.global_step = self._model.config, step
         batch = sampled if "next" in sampled else self.env.step(sampled)  # older checkpoints hold rewards
-        if step == 0 and self._run.is_main:
+        if step == 0 and self._run.is_main and config.teacher is None:
             self._warn_of_equal_rewards(batch)
         if config.refill:
             more = (self.env.step(self._sample(step, step, n + 1)) for n in range(config.refill_tries))

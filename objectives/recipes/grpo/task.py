@@ -99,7 +99,7 @@ def _read(config: GRPOConfig, path: Path, splits: Sequence[str]) -> list[Example
         warnings.simplefilter("always", UserWarning)
         examples = read_examples(
             path,
-            need_answers=uses_built_in,
+            need_answers=uses_built_in and config.teacher is None,
             prompt_column=config.prompt_column,
             answer_column=config.answer_column,
             splits=splits,

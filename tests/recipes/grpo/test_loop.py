@@ -1,6 +1,7 @@
 import functools
 import json
 import math
+import shutil
 import sys
 
 import pytest
@@ -129,6 +130,32 @@ def test_overlong_answers_are_masked_on_request(train):
     assert metrics["num_mask_sample_filtered"][0] > 0
 
 
+def test_the_overlong_buffer_charges_by_length_and_shortens_the_answers(train):
+    metrics = train("--reward", f"{REWARDS}:lengths", "--overlong-buffer", 4, "--steps", 6).metrics
+    charged = [a - b for a, b in zip(metrics["reward_unpenalised"], metrics["reward"], strict=True)]
+    assert charged == pytest.approx([length / 4 for length in metrics["answer_tokens"]], abs=1e-4)
+    assert metrics["answer_tokens"][-1] < metrics["answer_tokens"][0] - 1
+
+
+def test_a_student_learns_from_its_teacher_without_answers(train, tiny, tmp_path, capsys):
+    teacher = train("--steps", 12).path / "model"
+    (data := tmp_path / "prompts.csv").write_text("prompt\n" + "".join(f"{n}+1=\n" for n in range(25)))
+    run = train("--teacher", teacher, "--data", data, "--reward", "exact", "--steps", 15)
+    assert "warning" not in capsys.readouterr().err
+    assert run.metrics["teacher_kl"][-1] < run.metrics["teacher_kl"][0] / 4
+    assert json.loads((run.path / "answers.jsonl").read_text().splitlines()[0])["completion"] == "7777"
+    itself = train("--teacher", tiny[1], "--group-size", 1, "--steps", 1)
+    assert itself.metrics["teacher_kl"] == pytest.approx([0], abs=1e-5)
+
+
+def test_a_teacher_with_other_tokens_is_refused(train, tiny, tmp_path, capsys):
+    tokenizer = hf.AutoTokenizer.from_pretrained(teacher := shutil.copytree(tiny[1], tmp_path / "teacher"))
+    tokenizer.add_tokens(["d"])
+    tokenizer.save_pretrained(teacher)
+    train("--teacher", teacher, status=1)
+    assert "its vocabulary is not that of --model" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "option", [["--micro-batch-tokens", "30"], ["--activation-checkpointing"]], ids=" ".join
 )
@@ -181,6 +208,9 @@ def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
         (["--reward-weights", "nan"], "must be finite"),
         (["--answer-column", "anwser"], '"anwser" is missing'),
         (["--data", "None", "--prompt-column", "q"], "--prompt-column needs --data"),
+        (["--overlong-buffer", 5], "--overlong-buffer must be from 1 to 4"),
+        (["--teacher", "./absent"], "cannot load --teacher ./absent"),
+        (["--teacher", "./absent", "--refill"], "Leave out --refill"),
         (["--lora-rank", 0], "--lora-rank must be above 0"),
     ],
 )
