@@ -86,10 +86,10 @@ def _records(lines: list[str], separator: str, first_line: int) -> list[_Record]
 
 def _refuse_spills(header: _Record, records: list[_Record], separator: str, columns: Columns) -> None:
     """An unquoted separator, as in 1,200, pushes the rest of its row to the right."""
-    last_read = max(index for index, name in enumerate(header.cells, 1) if columns.reads(name))
+    last_read = max((index for index, name in enumerate(header.cells, 1) if columns.reads(name)), default=0)
     # Only a cell that is read can spill harmfully, so a number counts if it begins in one.
     is_split = [
-        separator == "," and any(_is_split_at(record, index) for index in range(last_read))
+        separator == "," and any(_is_split_at(record, index) for index in range(min(last_read, record.width)))
         for record in records
     ]
     others = [record for record, split in zip(records, is_split, strict=True) if not split]

@@ -1,5 +1,6 @@
 """Reading examples from JSON Lines, JSON, CSV, TSV, Parquet, and folders saved by `datasets`."""
 
+import codecs
 import json
 import os
 import re
@@ -65,7 +66,7 @@ def _file_rows(path: Path, columns: Columns) -> Iterable[Row]:
     raw = path.read_bytes()
     if raw.startswith(_PARQUET) or path.suffix.lower() == ".parquet":
         return _numbered(_parquet_records(path))
-    text = _decode(raw, path)
+    text = _decode(raw, path) if raw.lstrip(codecs.BOM_UTF8 + codecs.BOM_UTF16) else ""
     is_json = _IS_JSON.get(path.suffix.lower(), text.lstrip().startswith(("{", "[")))
     return (json_rows if is_json else csv_rows)(text, columns) if text.strip() else []
 
@@ -74,17 +75,16 @@ def _decode(raw: bytes, path: Path) -> str:
     require("bs4", "lm")
     from bs4 import UnicodeDammit
 
-    unicode = json.detect_encoding(raw)
-    found = UnicodeDammit(raw, user_encodings=[unicode, _WINDOWS])
-    text, encoding = found.unicode_markup or "", found.original_encoding or unicode
-    if not encoding.startswith("utf") or found.contains_replacement_characters:
-        if encoding != _WINDOWS or "\0" in text:
-            raise DataError(f"{path} is not UTF-8 text. Save it as JSON Lines, JSON, CSV or Parquet.")
+    found = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), _WINDOWS])
+    text, encoding = found.unicode_markup or "", found.original_encoding or ""
+    if encoding == _WINDOWS and "\0" not in text:
         # What a spreadsheet on Windows writes. Nothing in the file says so, hence the warning.
-        line = re.split("[^\0-\x7f]", text, maxsplit=1)[0].count("\n") + 1
+        line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         warnings.warn(
             f"{path}, line {line}, is not UTF-8, so the file is read as Windows-1252.", stacklevel=4
         )
+    elif not encoding.startswith("utf") or found.contains_replacement_characters:
+        raise DataError(f"{path} is not UTF-8 text. Save it as JSON Lines, JSON, CSV or Parquet.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -96,7 +96,7 @@ def test_torchrun_trains_one_model_on_uneven_shares(tiny, train, tmp_path):
         "--micro-batch-tokens",
         "60",
     ]
-    options += [*ADAPTIVE_KL, "--kl-in", "reward", "--kl-target", "5"]
+    options += [*ADAPTIVE_KL, "--kl-in", "reward", "--kl-target", "5", "--refill", "--refill-tries", "1"]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "objectives", "train", "grpo"]
     subprocess.run(
