@@ -42,6 +42,13 @@ class TextEnv(EnvBase):
 
     Attributes:
         trainer_state: What a reward written for TRL gets under that name. Set its `global_step` as you train.
+
+    Examples:
+        >>> from transformers import ByT5Tokenizer
+        >>> examples = [Example("1 + 1?", "2")]
+        >>> env = TextEnv(examples, ByT5Tokenizer(), prompts_per_batch=1, group_size=4, max_new_tokens=8)
+        >>> env.reset()["group_id"].tolist()
+        [0, 0, 0, 0]
     """
 
     batch_locked = True

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 Prompt = str | list[dict[str, str]]
@@ -33,6 +34,9 @@ class Example:
         return self.source or f"the prompt {str(self.prompt)[:40]!r}"
 
 
+Example.columns = MappingProxyType({})  # for an example that was pickled without them
+
+
 @dataclass(frozen=True)
 class Task:
     """Examples to train on, and others to evaluate on."""
@@ -45,6 +49,11 @@ def hold_out(examples: Sequence[Example], count: int) -> Task:
     """Keep `count` different prompts out of training, with all their repeats, but no more than a fifth.
 
     The choice is random, and the same on every call.
+
+    Examples:
+        >>> task = hold_out([Example(f"{n} + 1?") for n in range(10)], 128)
+        >>> len(task.train), len(task.held_out)
+        (8, 2)
     """
     by_prompt = {str(example.prompt): example for example in examples}
     if len(by_prompt) < 2:
