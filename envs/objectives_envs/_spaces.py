@@ -5,9 +5,34 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import (
+    Binary,
+    Bounded,
+    BoundedContinuous,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    TensorSpec,
+    Unbounded,
+)
 
 _MAX_INTEGER_CHOICES = 1024
+
+
+class _PartlyBounded(BoundedContinuous):
+    """Some bounds are infinite, between which `Bounded` would draw NaN."""
+
+    def rand(self, shape: torch.Size | None = None) -> torch.Tensor:
+        return torch.randn(*(shape or ()), *self.shape, device=self.device).clamp(*self.space)
+
+
+def parts_of(space: spaces.Space) -> dict[str, tuple[Any, spaces.Space]] | None:
+    """Each part of a Dict or a Tuple by the name of its entry, with its own key or position."""
+    if isinstance(space, spaces.Dict):
+        return {str(key): (key, part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return {str(index): (index, part) for index, part in enumerate(space.spaces)}
+    return None
 
 
 def action_spec(space: spaces.Space) -> TensorSpec:
@@ -20,18 +45,16 @@ def action_spec(space: spaces.Space) -> TensorSpec:
         case spaces.MultiBinary():
             return Binary(shape=(spaces.flatdim(space),), dtype=torch.long)
         case spaces.Box() if np.issubdtype(space.dtype, np.floating):
-            if not space.is_bounded():
-                return Unbounded((spaces.flatdim(space),))
             low, high = (
                 torch.tensor(bound.ravel(), dtype=torch.float32) for bound in (space.low, space.high)
             )
-            return Bounded(low, high)
+            if not (low.isfinite() | high.isfinite()).any():
+                return Unbounded(low.shape)
+            return (Bounded if (high - low).isfinite().all() else _PartlyBounded)(low, high)
         case spaces.Box() if (space.high.astype(float) - space.low).max() < _MAX_INTEGER_CHOICES:
             return MultiCategorical((space.high.astype(int) - space.low + 1).ravel().tolist())
-        case spaces.Tuple():
-            return Composite({str(index): action_spec(part) for index, part in enumerate(space.spaces)})
-        case spaces.Dict():
-            return Composite({str(name): action_spec(part) for name, part in space.spaces.items()})
+    if (parts := parts_of(space)) is not None:
+        return Composite({name: action_spec(part) for name, (_, part) in parts.items()})
     raise ValueError(
         f"The action space {space} is not supported. Use Discrete, Box (of floats, or of at most "
         f"{_MAX_INTEGER_CHOICES} integers), MultiDiscrete, MultiBinary, or a Tuple or Dict of those."

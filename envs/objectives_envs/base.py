@@ -1,6 +1,9 @@
 """The base of the control environments: many episodes side by side, which restart on their own."""
 
 import abc
+import traceback
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +12,36 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+_RAISED_IN = "Raised in the environment's "
+
+
+def failure_of(error: BaseException) -> str | None:
+    """One line on an error that an environment raised, with its step and place. None for any other error."""
+    notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_RAISED_IN)]
+    if not notes:
+        return None
+    frame, gist = traceback.extract_tb(error.__traceback__)[-1], " ".join(str(error).split())
+    when, place = notes[0].removeprefix(_RAISED_IN), f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"the environment's {when} raised {type(error).__name__}: {gist} ({place})"
+
+
+class Translator:
+    """Between what an environment itself takes and gives, and a batch of one. Here both are tensors."""
+
+    def __init__(self, groups: list[str], device: torch.device) -> None:
+        self._level, self._device = tuple(groups), device
+
+    def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
+        """The entries that a policy reads."""
+        if action_mask is not None:
+            raise ValueError("This policy's environment has no action mask, so it cannot take one.")
+        observed = torch.as_tensor(observation, dtype=torch.float32, device=self._device)
+        return TensorDict({(*self._level, "observation"): observed.unsqueeze(0)}, [1])
+
+    def decode(self, tensordict: TensorDictBase) -> Any:
+        """The action that a policy has written."""
+        return tensordict[*self._level, "action"][0]
+
 
 class BatchEnv(EnvBase):
     """An `EnvBase` that holds `num_envs` episodes, with the batch size ``[num_envs]``.
@@ -16,6 +49,9 @@ class BatchEnv(EnvBase):
     A subclass sets its specs and says how to `_advance`, `_restart` and `_observe`. This class adds ``done``
     and ``episode_return``, the sum of the episode's rewards so far (of the agents' mean reward, if there are
     several). The step that ends an episode shows its final observation under ``next``.
+
+    A ``recurrent_state`` that the policy writes under ``next``, at the root or in a group of agents, is
+    handed to the following step, with an ``is_init`` that is true where it is to be forgotten.
     """
 
     episode_return: Tensor
@@ -31,6 +67,14 @@ class BatchEnv(EnvBase):
             observation, episode_return=Unbounded((num_envs, 1)), shape=(num_envs,)
         )
         self._continue_at_reset = False  # set by a subclass that has loaded episodes in flight
+        self._lost: Tensor | None = None  # the rows of those that could not be loaded
+        self._steps_taken = 0
+        self._groups_of_agents = [
+            name
+            for name, spec in self.observation_spec.items()
+            if isinstance(spec, Composite) and spec.ndim == 2
+        ]
+        self._carried: dict[tuple[str, ...], Tensor] = {}
 
     @abc.abstractmethod
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
@@ -44,30 +88,85 @@ class BatchEnv(EnvBase):
     def _observe(self) -> dict[str, Any]:
         """The present observation, in tensors that later steps leave unchanged."""
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        outcome = self._advance(tensordict)
+    def translator(self) -> Translator:
+        """What lets a policy act on this environment's own observations. It is for a batch of one."""
+        return Translator(self._groups_of_agents, self.device)
+
+    def in_flight(self) -> dict[str, Any]:
+        """What `take_up` needs, beside the `state_dict`, to go on with the present episodes."""
+        return {"steps": self._steps_taken, "carried": dict(self._carried)}
+
+    def take_up(self, saved: dict[str, Any]) -> int:
+        """Call before `load_state_dict`. Returns how many episodes the next `reset` will fail to continue."""
+        self._steps_taken = saved["steps"]
+        self._carried = {key: entry.to(self.device) for key, entry in saved["carried"].items()}
+        return 0
+
+    def _team_reward(self, outcome: dict[Any, Tensor]) -> Tensor:
         reward = outcome[self.reward_key]
-        self.episode_return.add_((reward if reward.ndim == 2 else reward.mean(1)).to(self.device))
+        return reward if reward.ndim == 2 else reward.mean(1)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._steps_taken += 1
+        try:
+            outcome = self._advance(tensordict)
+        except Exception as error:
+            error.add_note(f"{_RAISED_IN}step {self._steps_taken}")
+            raise
+        self.episode_return.add_(self._team_reward(outcome).to(self.device))
         return self._show({**outcome, "done": outcome["terminated"] | outcome["truncated"]})
 
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         rows = None if tensordict is None else tensordict.get("_reset", None)
         if rows is None:
             rows = torch.full_like(self.episode_return, not self._continue_at_reset, dtype=torch.bool)
+            rows = rows if self._lost is None else rows | self._lost
         first = self._begin(rows)
-        self._continue_at_reset = False
+        if self._continue_at_reset:
+            for key, entry in self._carried.items():
+                first.set(key, entry | _along(rows, entry) if key[-1] == "is_init" else entry)
+        self._continue_at_reset, self._lost = False, None
         return first
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """What a collector calls. It equals the general method, which costs several times a cheap step."""
-        outcome = self._step(tensordict)
-        return tensordict.set("next", outcome), self._begin(outcome.get("done"))
+        written, outcome = tensordict.get("next", None), self._step(tensordict)
+        following = self._begin(outcome.get("done"))
+        if written is None:
+            return tensordict.set("next", outcome), following
+        tensordict.set("next", written.update(outcome))
+        return tensordict, self._carry(tensordict, following)
+
+    @property
+    def _step_mdp(self) -> Callable[[TensorDictBase], TensorDictBase]:
+        """How a `rollout` that stops at an end gets to the following step. TorchRL's drops the state."""
+        general = super()._step_mdp
+        return lambda step: self._carry(step, general(step))
+
+    def _carry(self, step: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        self._carried = {}
+        for level in [(), *zip(self._groups_of_agents)]:
+            if (state := step.get(("next", *level, "recurrent_state"), None)) is not None:
+                is_init = _along(step["next", "done"], state)
+                if level and (alive := step.get((*level, "mask"), None)) is not None:
+                    is_init = is_init | ~alive.unsqueeze(-1)
+                self._carried |= {(*level, "recurrent_state"): state, (*level, "is_init"): is_init}
+        return following.update(self._carried)
 
     def _begin(self, rows: Tensor) -> TensorDictBase:
-        self._restart(rows)
+        try:
+            self._restart(rows)
+        except Exception as error:
+            error.add_note(f"{_RAISED_IN}reset after step {self._steps_taken}")
+            raise
         self.episode_return.masked_fill_(rows, 0.0)
         return self._show({name: torch.zeros_like(rows) for name in ("done", "terminated", "truncated")})
 
     def _show(self, entries: dict[Any, Tensor]) -> TensorDictBase:
         entries = {**self._observe(), "episode_return": self.episode_return.clone(), **entries}
         return TensorDict(entries, self.batch_size, device=self.device)
+
+
+def _along(rows: Tensor, entry: Tensor) -> Tensor:
+    """The flags `rows`, ``[num_envs, 1]``, for each agent of `entry`, if it has any."""
+    return rows if entry.ndim == 2 else rows.unsqueeze(1).expand(*entry.shape[:2], 1)

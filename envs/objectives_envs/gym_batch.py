@@ -1,72 +1,96 @@
 """Any Gymnasium environment, many at a time."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Unbounded
 
-from objectives_envs.base import BatchEnv
+from objectives_envs._generators import generator_state, restore_generator
+from objectives_envs.base import Translator
+from objectives_envs.copies import Copies
 
 if TYPE_CHECKING:
     import gymnasium
 
+    from objectives_envs._seats import Seats
 
-class GymBatch(BatchEnv):
+
+class GymBatch(Copies):
     """`num_envs` copies of a Gymnasium environment, stepped in this process.
 
-    ``observation`` is the flattened observation, in float32. ``action`` mirrors the action space: a Tuple's
-    parts are named "0", "1", ... and a Dict's keep their names. Continuous actions are clipped to their
-    bounds.
+    ``action`` mirrors the action space: a Tuple's parts are named "0", "1", ... and a Dict's keep their
+    names. Continuous actions are clipped to their bounds. ``action_mask`` mirrors its discrete parts, if the
+    environment has ``action_masks()``, or an ``"action_mask"`` in its observation or its info. To find that
+    out, the first copy is reset once.
 
-    Gymnasium cannot save an episode, so a `state_dict` holds only each copy's random state.
+    A `state_dict` holds only each copy's random state; the episodes are in `in_flight`.
 
     Args:
         make: Returns one copy, such as ``lambda: gymnasium.make("CartPole-v1")``.
+        flatten: Make ``observation`` one float32 vector. Otherwise it mirrors the observation space: images
+            keep their shape and their ``uint8``, and only what is no array is flattened.
+
+    >>> import gymnasium
+    >>> GymBatch(lambda: gymnasium.make("Blackjack-v1"), 2, flatten=False).reset()["observation", "1"].shape
+    torch.Size([2, 11])
     """
 
     def __init__(
-        self, make: Callable[[], "gymnasium.Env"], num_envs: int = 1, *, device: torch.device | str = "cpu"
+        self,
+        make: Callable[[], "gymnasium.Env"],
+        num_envs: int = 1,
+        *,
+        device: torch.device | str = "cpu",
+        flatten: bool = True,
     ) -> None:
-        from gymnasium.spaces import flatdim, flatten
-
-        from objectives_envs._spaces import action_spec, split_actions
+        from objectives_envs._masks import mask_in, options_of
+        from objectives_envs._seats import Seats
 
         copies = [make() for _ in range(num_envs)]
-        space = copies[0].observation_space
-        if not space.is_np_flattenable:
-            raise ValueError(f"The observation space {space} has no fixed size. Wrap it in one that has.")
-        super().__init__(
-            num_envs, device=device, observation={"observation": Unbounded((num_envs, flatdim(space)))}
+        first, asks = copies[0], [_mask_method(copy) for copy in copies]
+        masked = bool(options_of(first.action_space)) and (
+            asks[0] is not None or mask_in(*first.reset()) is not None
         )
-        self.full_action_spec = Composite(action=action_spec(copies[0].action_space)).expand(num_envs)
+        seats = Seats(
+            first.observation_space, first.action_space, (num_envs,), flatten=flatten, masked=masked
+        )
+        super().__init__(copies, device=device, observation=seats.specs)
+        self.full_action_spec = seats.action_spec
         self.reward_spec = Unbounded((num_envs, 1))
-        self._copies, self._action_space, self._split_actions = copies, copies[0].action_space, split_actions
-        self._flatten = functools.partial(flatten.dispatch(type(space)), space)
-        self._observations = np.zeros((num_envs, flatdim(space)), dtype=np.float32)
+        self._seats, self._asks = seats, asks if masked else [None] * num_envs
         self._seeds: dict[int, int] = {}
 
-    def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
-        actions = self._split_actions(self._action_space, tensordict.get("action"))
-        reward = np.empty((len(actions), 1), dtype=np.float32)
-        terminated, truncated = np.empty((2, len(actions), 1), dtype=bool)
-        for row, (copy, action) in enumerate(zip(self._copies, actions, strict=True)):
-            observation, reward[row], terminated[row], truncated[row], _ = copy.step(action)
-            self._observations[row] = self._flatten(observation)
+    def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
+        copies, seats, asks, actions = self._copies, self._seats, self._asks, self._seats.actions(tensordict)
+        reward = np.zeros((len(actions), 1), dtype=np.float32)
+        terminated, truncated = np.zeros((2, len(actions), 1), dtype=bool)
+        for row in rows:
+            observation, reward[row], ended, cut, info = copies[row].step(actions[row])
+            if last := ended or cut:
+                terminated[row], truncated[row] = ended, cut
+            seats.write(row, observation, info, None if last or not (ask := asks[row]) else ask(), last=last)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         return {name: torch.from_numpy(values) for name, values in outcome.items()}
 
-    def _restart(self, rows: Tensor) -> None:
-        for row in rows.numpy(force=True).nonzero()[0]:
-            observation, _ = self._copies[row].reset(seed=self._seeds.pop(row, None))
-            self._observations[row] = self._flatten(observation)
+    def _next_start(self, row: int) -> Any:
+        return self._seeds.pop(row) if row in self._seeds else generator_state(self._copies[row].np_random)
+
+    def _start(self, row: int, start: Any, *, again: bool) -> None:
+        seed, ask = start if isinstance(start, int) else None, self._asks[row]
+        if again and seed is None:
+            restore_generator(self._copies[row], start)
+        observation, info = self._copies[row].reset(seed=seed)
+        self._seats.write(row, observation, info, ask and ask())
+
+    def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
+        return self._seats.allows(tensordict)
 
     def _observe(self) -> dict[str, Any]:
-        return {"observation": torch.from_numpy(self._observations.copy())}
+        return self._seats.read()
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:  # Gymnasium takes a seed only with a reset
@@ -74,15 +98,33 @@ class GymBatch(BatchEnv):
                 enumerate(np.random.SeedSequence(seed).generate_state(len(self._copies)).tolist())
             )
 
+    def translator(self) -> Translator:
+        return _GymTranslator(self._seats)
+
     def get_extra_state(self) -> list[Any]:
-        return [copy.np_random.bit_generator.state for copy in self._copies]
+        return [generator_state(copy.np_random) for copy in self._copies]
 
     def set_extra_state(self, state: list[Any]) -> None:
         self._seeds = {}
         for copy, random_state in zip(self._copies, state, strict=True):
-            copy.np_random.bit_generator.state = random_state
+            restore_generator(copy, random_state)
 
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        for copy in self._copies:
-            copy.close()
-        super().close(raise_if_closed=raise_if_closed)
+
+def _mask_method(copy: "gymnasium.Env") -> Callable[[], Any] | None:
+    try:
+        method = copy.get_wrapper_attr("action_masks")
+    except AttributeError:
+        return None
+    return method if callable(method) else None
+
+
+class _GymTranslator(Translator):
+    def __init__(self, seats: "Seats") -> None:
+        self._seats = seats
+
+    def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
+        self._seats.write_given(0, observation, info, action_mask)
+        return TensorDict(self._seats.read(), [1])
+
+    def decode(self, tensordict: TensorDictBase) -> Any:
+        return self._seats.actions(tensordict)[0]

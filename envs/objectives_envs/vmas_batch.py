@@ -23,7 +23,13 @@ class VmasBatch(BatchEnv):
     """
 
     def __init__(
-        self, scenario: str, num_envs: int = 1, *, device: torch.device | str = "cpu", max_steps: int = 100
+        self,
+        scenario: str,
+        num_envs: int = 1,
+        *,
+        device: torch.device | str = "cpu",
+        max_steps: int = 100,
+        **scenario_options: Any,
     ) -> None:
         import vmas
         from gymnasium.spaces import Box
@@ -34,7 +40,7 @@ class VmasBatch(BatchEnv):
         if scenario not in known:
             raise ValueError(f"VMAS has no scenario {scenario!r}. It has: {', '.join(known)}.")
         options = {"max_steps": max_steps, "clamp_actions": True, "terminated_truncated": True}
-        world = vmas.make_env(scenario, num_envs, device=device, **options)
+        world = vmas.make_env(scenario, num_envs, device=device, **options, **scenario_options)
         first, *others = world.action_space
         if any(space != first for space in others):
             raise ValueError(

@@ -1,0 +1,70 @@
+"""What passes between a policy and agents that have the same Gymnasium spaces."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+
+from objectives_envs._masks import Masks, mask_in, options_of
+from objectives_envs._observations import observations_of
+from objectives_envs._spaces import action_spec, split_actions
+
+
+class Seats:
+    """The observations and masks of `shape` agents, and the way back from a policy's actions."""
+
+    def __init__(
+        self,
+        observed: spaces.Space,
+        actions: spaces.Space,
+        shape: tuple[int, ...],
+        *,
+        flatten: bool,
+        masked: bool,
+    ) -> None:
+        self._actions, self._shape, self._has_choices = actions, shape, bool(options_of(actions))
+        self._observations = observations_of(observed, shape, flatten=flatten)
+        self.masks = Masks(actions, shape) if masked and self._has_choices else None
+        self.action_spec = Composite(action=action_spec(actions)).expand(shape)
+        self.specs = {"observation": self._observations.spec}
+        if self.masks is not None:
+            self.specs["action_mask"] = self.masks.spec
+
+    def write(self, index: Any, observation: Any, info: Any, mask: Any = None, *, last: bool = False) -> None:
+        """Without `mask`, it is looked for in the other two. After the `last` step nothing is chosen."""
+        self._observations.write(index, observation)
+        if self.masks is not None:
+            self.masks.write(index, None if last else mask_in(observation, info) if mask is None else mask)
+        elif info and self._has_choices and not last and mask_in(None, info) is not None:
+            raise ValueError('info has an "action_mask" now, but had none after reset. Give it there too.')
+
+    def write_given(self, index: Any, observation: Any, info: Any, mask: Any) -> None:
+        """`write` for what a user passes by hand, who may forget the mask, or bring one that is new."""
+        if self.masks is not None and mask is None and mask_in(observation, info) is None:
+            raise ValueError(
+                "This environment has an action mask outside its observation. Pass it too: "
+                "act(observation, info), or act(observation, action_mask=env.action_masks())."
+            )
+        if self.masks is None and mask is not None:
+            raise ValueError("This policy's environment has no action mask, so it cannot take one.")
+        self.write(index, observation, info, mask)
+
+    def clear(self, index: Any) -> None:
+        """Show zeros for agents that are not there."""
+        self._observations.clear(index)
+
+    def read(self) -> dict[Any, Any]:
+        """The entries, in tensors that later writes leave unchanged."""
+        entries = {"observation": self._observations.read()}
+        return entries if self.masks is None else entries | self.masks.read()
+
+    def allows(self, entries: TensorDictBase) -> np.ndarray:
+        """Where the action is one that the mask allows."""
+        return np.ones(self._shape, dtype=bool) if self.masks is None else self.masks.allows(entries)
+
+    def actions(self, entries: TensorDictBase) -> list[Any]:
+        """Each agent's action in the space's own form, row by row."""
+        batch = entries.get("action")
+        return split_actions(self._actions, batch if len(self._shape) == 1 else batch.flatten(0, 1))

@@ -1,0 +1,107 @@
+"""Copies of an environment that is written in plain Python, and their episodes saved by replay."""
+
+import abc
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from objectives_envs.base import BatchEnv
+
+_MOST_REPLAYED = 10_000  # steps of an episode
+
+
+class Copies(BatchEnv):
+    """Steps its copies one after the other, in this process.
+
+    Such an environment cannot save an episode. So `in_flight` holds the random state with which each began
+    and the actions since, and `take_up` plays them again. An episode that then goes another way restarts.
+    """
+
+    def __init__(
+        self, copies: Sequence[Any], *, device: torch.device | str, observation: dict[str, Any]
+    ) -> None:
+        if len({id(getattr(copy, "unwrapped", copy)) for copy in copies}) < len(copies):
+            raise ValueError("The function returns the same environment twice. Make a new one at each call.")
+        super().__init__(len(copies), device=device, observation=observation)
+        self._copies, self._rows = copies, range(len(copies))
+        self._taken: collections.deque[list[Tensor]] = collections.deque(maxlen=_MOST_REPLAYED)
+        self._clock = 0
+        self._began: list[tuple[int, Any]] = [(0, None)] * len(copies)  # the clock, and `_next_start`
+
+    @abc.abstractmethod
+    def _next_start(self, row: int) -> Any:
+        """The plain value that decides the copy's next episode: a seed, or a random state."""
+
+    @abc.abstractmethod
+    def _start(self, row: int, start: Any, *, again: bool) -> None:
+        """Reset the copy. With `again`, `start` is that of an earlier episode."""
+
+    @abc.abstractmethod
+    def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
+        """`_advance`, for these copies only."""
+
+    @abc.abstractmethod
+    def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
+        """For each copy, whether its masks allow the actions."""
+
+    def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
+        self._taken.append([tensordict.get(key) for key in self.action_keys])
+        self._clock += 1
+        return self._play(tensordict, self._rows)
+
+    def _restart(self, rows: Tensor) -> None:
+        for row in rows.numpy(force=True).nonzero()[0].tolist():
+            self._began[row] = (self._clock, start := self._next_start(row))
+            self._start(row, start, again=False)
+
+    def in_flight(self) -> dict[str, Any]:
+        ages = [self._clock - clock for clock, _ in self._began]
+        longest = max((age for age in ages if age <= len(self._taken)), default=0)
+        taken = itertools.islice(self._taken, len(self._taken) - longest, None)
+        return super().in_flight() | {
+            "ages": ages,
+            "starts": [start for _, start in self._began],
+            "actions": [torch.stack(leaf).detach() for leaf in zip(*taken, strict=True)],
+            "observed": self._show({}).exclude("episode_return").to_dict(),
+        }
+
+    def take_up(self, saved: dict[str, Any]) -> int:
+        super().take_up(saved)
+        ages, steps = np.array(saved["ages"]), len(saved["actions"][0]) if saved["actions"] else 0
+        self._taken.clear()
+        self._taken.extend([leaf[step].to(self.device) for leaf in saved["actions"]] for step in range(steps))
+        self._clock, self._began = 0, list(zip((-ages).tolist(), saved["starts"], strict=True))
+        same = self._replay(ages, saved["starts"])
+        then = TensorDict(saved["observed"], self.batch_size, device=self.device)
+        for key, now in self._show({}).exclude("episode_return").items(True, True):
+            same &= (now == then[key]).reshape(len(same), -1).all(1).numpy(force=True)
+        self._continue_at_reset, self._lost = True, torch.from_numpy(~same).to(self.device).unsqueeze(-1)
+        return int((~same).sum())
+
+    def _replay(self, ages: np.ndarray, starts: list[Any]) -> np.ndarray:
+        """Play the episodes so that they all arrive at the present together. Say which did."""
+        going = np.zeros(len(ages), dtype=bool)
+        for left, actions in zip(range(len(self._taken), -1, -1), [*self._taken, None], strict=True):
+            for row in (ages == left).nonzero()[0].tolist():
+                self._start(row, starts[row], again=True)
+                going[row] = True
+            if actions is not None:
+                step = self.full_action_spec.zero().update(dict(zip(self.action_keys, actions, strict=True)))
+                going &= self._allows(step)
+                with contextlib.suppress(Exception):  # on another course it may refuse an action
+                    rows, going = going.nonzero()[0].tolist(), np.zeros_like(going)
+                    outcome = self._play(step, rows)
+                    going[rows] = ~(outcome["terminated"] | outcome["truncated"]).numpy()[rows, 0]
+        return going
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        for copy in self._copies:
+            copy.close()
+        super().close(raise_if_closed=raise_if_closed)
