@@ -16,33 +16,46 @@ from torchrl.envs import EnvBase
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.ppo.failures import reporting_failures, require_finite
 from objectives.recipes.ppo.parts import build_env
-from objectives.recipes.ppo.policy import Policy
+from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.collectors import LEAN
-from objectives.recipes.run.errors import first_line
+from objectives.recipes.run.errors import first_line, note
+from objectives_envs.base import BatchEnv
 
 
 class LocalCollection:
     """TorchRL's `Collector` in this process. It acts with the live weights, so no step is ever stale."""
 
-    def __init__(self, config: PPOConfig, env: EnvBase, policy: Policy) -> None:
+    def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
         self._env = env
         self._start = functools.partial(
             Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **LEAN
         )
-        self._rollouts = iter(self._start())
+        self._run = run
+        self._begin()
+
+    def _begin(self) -> None:
+        with reporting_failures():
+            self._rollouts = iter(self._start())
 
     def __next__(self) -> TensorDictBase:
-        return next(self._rollouts)
+        with reporting_failures():
+            rollout = next(self._rollouts)
+        return require_finite(rollout, self._env, steps_before=self._run.iteration * rollout.shape[-1])
 
     def state_dict(self) -> dict[str, Any]:
-        return self._env.state_dict()
+        episodes = {"in_flight": self._env.in_flight()} if isinstance(self._env, BatchEnv) else {}
+        return {**self._env.state_dict(), **episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "in_flight" in state and (lost := self._env.take_up(state.pop("in_flight"))):
+            note(f"{lost} episodes in flight restart, since playing them again led elsewhere.")
         self._env.load_state_dict(state)
-        self._rollouts = iter(self._start())  # a collector holds the last observation that it saw
+        self._begin()  # a collector holds the last observation that it saw
 
     def close(self) -> None:
         """The environment belongs to the caller."""
@@ -51,8 +64,8 @@ class LocalCollection:
 class WorkerCollection:
     """Workers that collect on the CPU while the learner trains. Each rollout comes from one of them."""
 
-    def __init__(self, config: PPOConfig, policy: Policy, run: Run) -> None:
-        self._config, self._policy, self._run = config, policy, run
+    def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
+        self._config, self._env, self._policy, self._run = config, env, policy, run
         # The workers' copy: with the live weights they would act on every optimiser step, and age would blur.
         self._pushed = copy.deepcopy(policy).cpu().requires_grad_(False)
         self._cleanup = contextlib.ExitStack()
@@ -68,7 +81,7 @@ class WorkerCollection:
                 self._cleanup.callback(self._collector.shutdown, timeout=5)
                 self._rollouts = iter(self._collector)
             self._announce_weights()
-            return next(self._rollouts).to(self._run.device)
+            return require_finite(next(self._rollouts).to(self._run.device), self._env, steps_before=None)
         except RunError:
             raise
         except Exception as error:  # whatever the environment or the transport raised
@@ -112,8 +125,8 @@ class WorkerCollection:
 class RayCollection(WorkerCollection):
     """The workers are Ray actors, on any machines of a cluster."""
 
-    def __init__(self, config: PPOConfig, policy: Policy, run: Run) -> None:
-        super().__init__(config, policy, run)
+    def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
+        super().__init__(config, env, policy, run)
         self._cleanup.enter_context(ray_cluster(config.ray_address, cpus=config.workers))
 
     def _start(self, env_makers: list[Callable[[], EnvBase]]) -> Any:
@@ -142,12 +155,12 @@ class RayCollection(WorkerCollection):
 
 
 def open_collection(
-    config: PPOConfig, env: EnvBase, policy: Policy, run: Run
+    config: PPOConfig, env: EnvBase, policy: Acting, run: Run
 ) -> LocalCollection | WorkerCollection:
     """The collection that ``--collector`` names. ``next`` gives a rollout of ``[envs, time]``."""
     if config.collector == "sync":
-        return LocalCollection(config, env, policy)
-    return (RayCollection if config.collector == "ray" else WorkerCollection)(config, policy, run)
+        return LocalCollection(config, env, policy, run)
+    return (RayCollection if config.collector == "ray" else WorkerCollection)(config, env, policy, run)
 
 
 def _worker_env(config: PPOConfig, seed: int) -> EnvBase:

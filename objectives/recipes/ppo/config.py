@@ -1,9 +1,22 @@
 """The options of ``objectives train ppo`` and ``objectives train mappo``."""
 
 import dataclasses
-from typing import ClassVar, Literal
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from objectives.recipes.run import RunConfig, RunError
+from objectives.recipes.run.files import read_json
+
+if TYPE_CHECKING:
+    Named = str | Callable[..., Any]
+    Json = str | Mapping[str, Any]
+else:  # on the command line and in config.json they are text
+    Named = Json = str
+
+NETWORKS = ("auto", "mlp", "cnn")
+_SHORTEST_SLICE = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -12,9 +25,13 @@ class PPOConfig(RunConfig):
 
     recipe: ClassVar[str] = "ppo"
     fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
+    fixed += ("network", "memory", "normalize_values")
+    former_defaults: ClassVar[Mapping[str, Any]] = {"network": "mlp"}
 
-    env: str = "golf"
-    """golf (built in, with a composite action), a Gymnasium id, or vmas:SCENARIO."""
+    env: Named = "golf"
+    """golf (built in), a Gymnasium id, vmas:SCENARIO, or a function: file.py:function or module:function."""
+    env_kwargs: Json | None = None
+    """Arguments for the environment, as a JSON object."""
     frames: int = 350_000
     """Environment steps to train on, rounded up to whole batches."""
     num_envs: int = 32
@@ -25,6 +42,10 @@ class PPOConfig(RunConfig):
     """Passes over each batch."""
     minibatch_size: int = 256
     """Steps in each optimiser step."""
+    stop_kl: float | None = None
+    """End an update after an epoch whose kl_approx is above this."""
+    init_from: Path | None = None
+    """A run whose weights and normalisers this one starts from."""
     eval_episodes: int = 32
     """Episodes that measure the policy before and after the training."""
 
@@ -54,6 +75,12 @@ class PPOConfig(RunConfig):
     kl_estimator: Literal["exact", "k1", "k2", "k3", "abs"] = "exact"
     """How the penalty's KL is computed."""
 
+    network: Named = "auto"
+    """The encoder: auto (a CNN for each image), mlp (all is flattened), cnn, or file.py:function."""
+    memory: Literal["lstm", "gru"] | None = None
+    """A recurrent layer behind the encoder, for the actor and the critic."""
+    slice_length: int | None = None
+    """With --memory, the steps that the gradient goes back through. By default 16, or the next that fits."""
     hidden: tuple[int, ...] = (64, 64)
     """The widths of the hidden layers, in the actor and in the critic."""
     tanh: bool = False
@@ -62,6 +89,8 @@ class PPOConfig(RunConfig):
     """Standardise observations by their running moments."""
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
+    normalize_values: bool = False
+    """Train the critic on targets that are standardised by their running moments."""
 
     collector: Literal["sync", "async", "ray"] = "sync"
     """Collect in this process, in worker processes while it trains, or in Ray actors."""
@@ -83,7 +112,7 @@ class PPOConfig(RunConfig):
         super().__post_init__()
         self.require_positive("frames", "num_envs", "frames_per_batch", "epochs", "minibatch_size", "workers")
         self.require_positive("eval_episodes", "lr", "max_grad_norm", "clip", "value_coef", "value_clip")
-        self.require_positive("kl_target")
+        self.require_positive("kl_target", "stop_kl", "slice_length")
         self.require_between("entropy_coef", "kl_coef", "max_age", low=0)
         self.require_between("gamma", "gae_lambda", low=0, high=1)
         if not self.hidden or min(self.hidden) < 1:
@@ -95,6 +124,24 @@ class PPOConfig(RunConfig):
             raise RunError("--kl-target cannot adapt a --kl-coef of 0. Give one above 0, or leave it out.")
         if self.ray_address is not None and self.collector != "ray":
             raise RunError("--ray-address needs --collector ray.")
+        if self.slice_length is not None and self.memory is None:
+            raise RunError("--slice-length needs --memory.")
+        if (steps := self.frames_per_batch // self.num_envs) % self.slice_steps:
+            sizes = f"--frames-per-batch / --num-envs ({steps}) must be a multiple of"
+            raise RunError(f"{sizes} --slice-length ({self.slice_length}).")
+        if self.env_kwargs is not None:  # as text, so that a resumed run gets the very same
+            object.__setattr__(self, "env_kwargs", _json_object(self.env_kwargs))
+        if self.network == "auto" and self.out is not None and _was_flattened(self.out):
+            object.__setattr__(self, "network", "mlp")
+        if isinstance(self.network, str) and self.network not in NETWORKS and ":" not in self.network:
+            raise RunError(f"--network must be auto, mlp, cnn or file.py:function, but is {self.network!r}.")
+
+    @property
+    def slice_steps(self) -> int:
+        """How many steps stay together in the buffer."""
+        steps = self.frames_per_batch // self.num_envs
+        fitting = (length for length in range(_SHORTEST_SLICE, steps) if steps % length == 0)
+        return 1 if self.memory is None else self.slice_length or next(fitting, steps)
 
     @property
     def iterations(self) -> int:
@@ -117,12 +164,12 @@ class PPOConfig(RunConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MAPPOConfig(PPOConfig):
-    """Train a team with MAPPO: one policy that the agents share, and a critic that sees them all."""
+    """Train a team with MAPPO: a policy for each group of alike agents, and critics that see them all."""
 
     recipe: ClassVar[str] = "mappo"
 
-    env: str = "vmas:balance"
-    """vmas:SCENARIO."""
+    env: Named = "vmas:balance"
+    """vmas:SCENARIO, or a function that returns a PettingZoo parallel environment: file.py:function."""
     frames: int = 300_000
     """Environment steps to train on, rounded up to whole batches."""
     num_envs: int = 64
@@ -131,3 +178,24 @@ class MAPPOConfig(PPOConfig):
     """Steps to collect for each update."""
     minibatch_size: int = 400
     """Steps in each optimiser step."""
+
+
+def _json_object(given: Json) -> str:
+    try:
+        found = json.loads(given) if isinstance(given, str) else given
+        if isinstance(found, Mapping):
+            return json.dumps(dict(found), ensure_ascii=False)
+        problem = "it is no object"
+    except (TypeError, ValueError) as error:
+        problem = str(error)
+    raise RunError(
+        f"""--env-kwargs must be a JSON object, such as '{{"size": 5}}', but is {given} ({problem})."""
+    )
+
+
+def _was_flattened(folder: Path) -> bool:
+    """A program that resumes a run from before ``--network`` builds its config without that option."""
+    try:
+        return read_json(folder / "config.json").get("network", "mlp") == "mlp"
+    except RunError:
+        return False

@@ -1,6 +1,7 @@
 """Measuring a policy, and reading one back from its run folder."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,9 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.networks import make_actor
-from objectives.recipes.ppo.parts import build_env, build_policy
-from objectives.recipes.ppo.policy import Policy
+from objectives.recipes.ppo.failures import reporting_failures
+from objectives.recipes.ppo.parts import build_actors, build_env, build_policy
+from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import RunError, choose_device
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.files import read_json
@@ -40,35 +41,50 @@ def episode_returns(env: EnvBase, policy: Callable[[TensorDictBase], TensorDictB
     return returns.squeeze(-1)
 
 
-def measure(config: PPOConfig, policy: Policy, *, name: str = "eval_return") -> dict[str, float]:
+def measure(config: PPOConfig, policy: Acting, *, name: str = "eval_return") -> dict[str, float]:
     """The mean return and its standard error, on episodes that depend only on ``--seed``."""
     env = build_env(config, num_envs=config.eval_episodes, device=policy.version.device, seed=config.seed)
-    with contextlib.closing(env):
-        returns = episode_returns(env, policy)
+    modes = [(module, module.training) for module in policy.modules()]
+    with contextlib.closing(env), reporting_failures("in the evaluation, "):
+        returns = episode_returns(env, policy.eval())
+    for module, training in modes:
+        module.training = training
     error = returns.std().item() / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
     return {name: returns.mean().item(), f"{name}_stderr": error}
 
 
-def load_policy(folder: str | Path, *, device: str = "cpu") -> Policy:
-    """The policy in a run's last checkpoint. It maps raw observations to actions."""
-    folder = Path(folder)
-    config = PPOConfig.from_json(read_json(folder / "config.json"))
+def load_policy(
+    folder: str | Path,
+    *,
+    device: str = "cpu",
+    env: Callable[..., Any] | None = None,
+    network: Callable[..., Any] | None = None,
+) -> Acting:
+    """The policy in a run's last checkpoint. Its `act` maps the environment's observations to its actions.
+
+    Args:
+        env: The run's function, if ``config.json`` cannot name it, as for a lambda.
+        network: Likewise.
+    """
+    folder, given = Path(folder), {k: v for k, v in {"env": env, "network": network}.items() if v is not None}
+    saved = {name: value for name, value in read_json(folder / "config.json").items() if name not in given}
+    config = dataclasses.replace(PPOConfig.from_json(saved | {"out": None}), **given)
     checkpoint = require_checkpoint(folder)
-    with contextlib.closing(build_env(config, num_envs=1, device=choose_device(device))) as env:
-        policy = build_policy(
-            config, env, make_actor(env, hidden=config.hidden, tanh=config.tanh, bf16=config.bf16)
-        )
+    with contextlib.closing(build_env(config, num_envs=1, device=choose_device(device))) as one:
+        policy = build_policy(config, one, *build_actors(config, one).values())
+        policy.translator, policy.example = one.translator(), one.observation_spec.zero()
     try:
         policy.load_state_dict(checkpoint["shared"]["policy"])
     except RuntimeError as error:
         raise RunError(
             f"the policy in {folder} does not fit its config.json. Undo any edit of that file."
         ) from error
-    return policy
+    return policy.eval()
 
 
 def evaluate(config: PPOConfig) -> dict[str, Any]:
     """``objectives evaluate``: measure the last checkpoint of the run in ``config.out``."""
     assert config.out is not None
-    policy = load_policy(config.out, device=config.device)
+    functions = {name: value for name in ("env", "network") if callable(value := getattr(config, name))}
+    policy = load_policy(config.out, device=config.device, **functions)
     return {**measure(config, policy), "frames": int(policy.version) * config.frames_per_batch}

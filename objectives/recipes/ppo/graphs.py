@@ -1,5 +1,6 @@
 """Taking work out of a traced step, without changing what it computes."""
 
+import copy
 from typing import Any
 
 import torch
@@ -25,6 +26,18 @@ def pruned(module: fx.GraphModule) -> fx.GraphModule:
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    """Another graph on the same tensors."""
+    return fx.GraphModule(module, copy.deepcopy(module.graph))
+
+
+def without_results(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that makes the same changes, and leaves out all that leads only to the results."""
+    module = copied(module)
+    module.graph.output_node().args = ((),)
+    return pruned(module)
 
 
 def folded(module: fx.GraphModule, inputs: list[Tensor]) -> fx.GraphModule:

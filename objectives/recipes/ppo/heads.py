@@ -11,7 +11,9 @@ from torch.nn.functional import one_hot
 from torchrl import data as specs
 from torchrl.modules import TanhNormal
 
-_NEVER = -1e9  # the logit of a choice that does not exist; finite, so that it times its probability is 0
+NEVER = -1e9  # the logit of a forbidden or absent option; finite, so that it times its probability is 0
+_NO_BOUND = 1e18  # a larger one, such as float32's largest number, stands for none
+_WIDE = 2.0**16  # stretched this far, a tanh is a straight line where the actions are
 
 
 def linear(inputs: int, outputs: int, *, gain: float) -> nn.Linear:
@@ -57,12 +59,13 @@ class ChoiceHead(Head):
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         logits = self._project(features)
-        return {"logits": logits if self.missing is None else logits.masked_fill(self.missing, _NEVER)}
+        return {"logits": logits if self.missing is None else logits.masked_fill(self.missing, NEVER)}
 
     def act(self, arguments: dict[str, Tensor], *, explore: bool) -> Tensor:
         logits = arguments["logits"]
         if explore:  # the Gumbel-max trick
-            logits = logits - torch.empty_like(logits).exponential_().log_()
+            # The floor keeps a draw of 0 from lifting a forbidden option to infinity.
+            logits = logits - torch.empty_like(logits).exponential_().clamp_min_(1e-30).log_()
         return logits.argmax(-1)
 
 
@@ -76,19 +79,34 @@ class OneHotHead(ChoiceHead):
 
 
 class NormalHead(Head):
-    """A Gaussian whose spread is learned apart from the state. ±1 in the network is `low` and `high`."""
+    """A Gaussian whose spread is learned apart from the state. ±1 in the network is `low` and `high`.
+
+    A dimension with one bound starts one unit inside it, and one without starts at 0.
+    """
 
     distribution: type[Distribution] = Normal
     arguments = ("loc", "scale")
+    bounds: Tensor
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, features: int, low: Tensor, high: Tensor) -> None:
+    def __init__(self, features: int, low: Tensor, high: Tensor, *, device: torch.device) -> None:
         super().__init__(features, tuple(low.shape))
         self.log_scale = nn.Parameter(torch.zeros(self.shape))
-        self.register_buffer("centre", (high + low) / 2, persistent=False)
-        self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-6), persistent=False)
-        self._is_unit = bool((low == -1).all() and (high == 1).all())
+        self.register_buffer("bounds", torch.stack([low, high]), persistent=False)
+        # Version 0.1 scaled no dimension if one lacked a bound. Its weights come without these entries.
+        is_saved = not _is_bounded(low, high).all() and bool(self.bounds.abs().min() < _NO_BOUND)
+        for name, value in self._scaling(low, high).items():
+            self.register_buffer(name, value.to(device), persistent=is_saved)
+        self._is_unit = not is_saved and bool((self.centre == 0).all() and (self.radius == 1).all())
+        if is_saved:
+            self.register_load_state_dict_pre_hook(_unscaled_if_absent)
+
+    @staticmethod
+    def _scaling(low: Tensor, high: Tensor) -> dict[str, Tensor]:
+        inside = torch.where(low > -_NO_BOUND, low + 1, torch.where(high < _NO_BOUND, high - 1, 0))
+        centre = torch.where(_is_bounded(low, high), (high + low) / 2, inside)
+        return {"centre": centre, "radius": torch.where(_is_range(low, high), (high - low) / 2, 1)}
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         loc, scale = self._project(features), self.log_scale.exp()
@@ -102,17 +120,43 @@ class NormalHead(Head):
 
 
 class TanhHead(NormalHead):
-    """A Gaussian that a tanh squashes into the bounds."""
+    """A Gaussian that a tanh squashes into the bounds. A dimension without a range stays Gaussian."""
 
     distribution = TanhNormal
+    low: Tensor
+    high: Tensor
 
     def __init__(self, features: int, low: Tensor, high: Tensor, *, device: torch.device) -> None:
-        super().__init__(features, -torch.ones_like(low), torch.ones_like(high))
-        self.options = {"low": low.to(device), "high": high.to(device)}
+        super().__init__(features, low, high, device=device)
+        self.options = {"low": self.low, "high": self.high}
+
+    @staticmethod
+    def _scaling(low: Tensor, high: Tensor) -> dict[str, Tensor]:
+        squashed, centre = _is_range(low, high), NormalHead._scaling(low, high)["centre"]
+        return {
+            "centre": torch.zeros_like(low),
+            "radius": torch.where(squashed, 1, 1 / _WIDE),
+            "low": torch.where(squashed, low, centre - _WIDE),
+            "high": torch.where(squashed, high, centre + _WIDE),
+        }
 
     def act(self, arguments: dict[str, Tensor], *, explore: bool) -> Tensor:
-        share = (super().act(arguments, explore=explore).tanh() + 1) / 2
-        return torch.lerp(self.options["low"], self.options["high"], share)
+        unit = super().act(arguments, explore=explore).tanh()
+        return ((self.high + self.low) / 2 + (self.high - self.low) / 2 * unit).clamp(self.low, self.high)
+
+
+def _is_bounded(low: Tensor, high: Tensor) -> Tensor:
+    return (low > -_NO_BOUND) & (high < _NO_BOUND)
+
+
+def _is_range(low: Tensor, high: Tensor) -> Tensor:
+    return _is_bounded(low, high) & (low < high)
+
+
+def _unscaled_if_absent(head: NormalHead, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    endless = torch.full(head.shape, math.inf)
+    for name, value in head._scaling(-endless, endless).items():
+        state.setdefault(prefix + name, value)
 
 
 def make_head(spec: specs.TensorSpec, features: int, *, tanh: bool) -> Head:
@@ -126,8 +170,9 @@ def make_head(spec: specs.TensorSpec, features: int, *, tanh: bool) -> Head:
         return ChoiceHead(features, torch.full(spec.shape, 2 if isinstance(spec, specs.Binary) else spec.n))
     if isinstance(spec, specs.BoundedContinuous):
         low, high = (bound.float().expand(spec.shape).clone() for bound in (spec.space.low, spec.space.high))
-        if (high - low).isfinite().all():
-            return TanhHead(features, low, high, device=device) if tanh else NormalHead(features, low, high)
-    if isinstance(spec, specs.BoundedContinuous | specs.UnboundedContinuous):
-        return NormalHead(features, -torch.ones(spec.shape), torch.ones(spec.shape))
+        squashes = tanh and bool(_is_range(low, high).any())
+        return (TanhHead if squashes else NormalHead)(features, low, high, device=device)
+    if isinstance(spec, specs.UnboundedContinuous):
+        endless = torch.full(spec.shape, math.inf)
+        return NormalHead(features, -endless, endless, device=device)
     raise ValueError(f"There is no policy head for a {type(spec).__name__} action. Build the actor by hand.")

@@ -1,10 +1,13 @@
 """What the run folder records about a rollout."""
 
+from collections.abc import Mapping
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.distributed import Group, sum_over
+from objectives.recipes.run.epoch import summarize
 
 
 def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, Tensor]:
@@ -20,3 +23,11 @@ def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, 
         "policy_age": total_age / (kept + dropped),
         "num_stale_dropped": dropped.long(),
     }
+
+
+def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The only group's metrics. Of several, their means and sums, and then each one's under its name."""
+    if len(groups) == 1:
+        return next(iter(groups.values()))
+    each = {f"{group}/{name}": value for group, metrics in groups.items() for name, value in metrics.items()}
+    return summarize(list(groups.values())) | each

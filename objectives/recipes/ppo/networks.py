@@ -7,46 +7,81 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase, unravel_key
-from tensordict.nn import CompositeDistribution, TensorDictModuleBase
+from tensordict.nn import CompositeDistribution, TensorDictModuleBase, TensorDictSequential
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
-from objectives.recipes.ppo.heads import Head, linear, make_head
+from objectives._utils.keys import path
+from objectives.recipes.ppo.body import Body, needs_body
+from objectives.recipes.ppo.encoders import Network
+from objectives.recipes.ppo.heads import NEVER, ChoiceHead, Head, linear, make_head
+from objectives.recipes.ppo.specs import (
+    Group,
+    chosen_group,
+    group_of,
+    groups_of,
+    key_in,
+    leaves_of,
+    observed,
+    one_decision,
+)
 
 
 def has_agents(env: EnvBase) -> bool:
-    """Whether the environment's entries are under the group ``agents``."""
-    return "agents" in env.observation_spec
-
-
-def agent_key(env: EnvBase, name: str) -> NestedKey:
-    """Where an entry that each agent has is found."""
-    return ("agents", name) if has_agents(env) else name
+    """Whether the environment's entries are under groups of agents."""
+    return groups_of(env) != [None]
 
 
 def make_actor(
-    env: EnvBase, *, hidden: Sequence[int] = (64, 64), tanh: bool = False, bf16: bool = False
+    env: EnvBase,
+    *,
+    hidden: Sequence[int] = (64, 64),
+    tanh: bool = False,
+    bf16: bool = False,
+    network: Network = "auto",
+    memory: str | None = None,
+    group: Group = None,
 ) -> ProbabilisticActor:
-    """A tanh MLP on ``observation``, with a head for each leaf of the action spec. Agents share it.
+    """A tanh MLP on the encoded ``observation``, with a head for each leaf of the action spec.
+
+    A discrete head reads its part of ``action_mask``, if the environment has one, and never draws what that
+    forbids. The agents of a group share the actor.
 
     Args:
         tanh: Squash bounded actions with a tanh. Otherwise they are Gaussian, and the environment must
             clip them, as those of `objectives_envs` do.
         bf16: Run the hidden layers under bfloat16 autocast. The heads stay in float32.
+        network: The encoder. ``"auto"`` gives each image a CNN, ``"cnn"`` every grid and ``"mlp"`` nothing.
+            Or a function from one observation's spec to a module, which maps N observations to
+            ``[N, features]``.
+        memory: ``"lstm"`` or ``"gru"``, as wide as the first hidden layer. It reads ``is_init`` and
+            ``recurrent_state``, and writes the latter under ``next``.
+        group: Whose actor it is, if there are several groups of agents.
 
     >>> from objectives_envs import make_env
     >>> make_actor(make_env("golf")).dist_sample_keys
     [('action', 'club'), ('action', 'aim'), ('action', 'power')]
     """
-    observation = agent_key(env, "observation")
-    *decisions, features = env.observation_spec[observation].shape
+    group = chosen_group(env, group)
+    observation, body = key_in(group, "observation"), None
+    if memory is not None or needs_body(env, observation, network):
+        body = Body(env, observation, network, into="features", bf16=bf16)
+        if memory is not None:
+            body.add_memory(env, memory, hidden[0])
     heads = {
-        key: make_head(spec[(0,) * len(decisions)] if decisions else spec, hidden[-1], tanh=tanh)
+        key: make_head(one_decision(spec, key, env), hidden[-1], tanh=tanh)
         for key, spec in env.full_action_spec.items(include_nested=True, leaves_only=True)
+        if group_of(key, env) == group
     }
-    network = ActorNetwork(observation, _trunk(features, hidden, bf16), heads)
+    source, features = _output_of(env, observation, body)
+    top = ActorNetwork(source, _trunk(features, hidden, bf16), heads, _mask_keys(env, group, heads))
+    return _probabilistic(top if body is None else TensorDictSequential(body, top), top).to(env.device)
+
+
+def _probabilistic(module: TensorDictModuleBase, network: "ActorNetwork") -> ProbabilisticActor:
+    heads = dict(zip(network.action_keys, network.heads, strict=True))
     if len(heads) == 1:
         (head,) = heads.values()
         in_keys = dict(zip(head.arguments, network.out_keys, strict=True))
@@ -58,31 +93,98 @@ def make_actor(
             "distribution_map": {key: head.distribution for key, head in heads.items()},
             "extra_kwargs": {key: head.options for key, head in heads.items()},
         }
-    actor = ProbabilisticActor(
-        network,
+    return ProbabilisticActor(
+        module,
         in_keys=in_keys,
         out_keys=list(heads),
         distribution_class=distribution,
         distribution_kwargs=options,
         return_log_prob=True,
     )
-    return actor.to(env.device)
+
+
+def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict[NestedKey, NestedKey]:
+    """Each masked head's mask. It mirrors the action, or is the only one of the only discrete head."""
+    root = key_in(group, "action_mask")
+    if root not in env.observation_spec.keys(True):
+        return {}
+    choices = [key for key, head in heads.items() if isinstance(head, ChoiceHead)]
+    masks, found = leaves_of(observed(env, root), root), {}
+    for mask, spec in masks.items():
+        mirrored = unravel_key(tuple("action" if name == "action_mask" else name for name in path(mask)))
+        action = choices[0] if len(choices) == len(masks) == 1 else mirrored
+        if choices and (action not in choices or spec.shape != heads[action].shape):
+            shapes = {key: list(heads[key].shape) for key in choices}
+            raise ValueError(f"The mask {mask} has the shape {list(spec.shape)}, and fits none of {shapes}.")
+        found[action] = mask
+    return found if choices else {}
 
 
 def make_critic(
-    env: EnvBase, *, hidden: Sequence[int] = (64, 64), central: bool = False, bf16: bool = False
+    env: EnvBase,
+    *,
+    hidden: Sequence[int] = (64, 64),
+    central: bool = False,
+    bf16: bool = False,
+    actor: ProbabilisticActor | None = None,
+    group: Group = None,
 ) -> TensorDictModuleBase:
-    """A tanh MLP from ``observation`` to ``state_value``, which is per agent where there are agents.
+    """A tanh MLP from the encoded ``observation`` to ``state_value``, which is per agent if there are agents.
 
     Args:
-        central: Show the critic all agents' observations, as MAPPO does.
+        central: Show the critic the environment's ``state``, or else all agents' observations, as MAPPO does.
         bf16: As for `make_actor`.
+        actor: One from `make_actor`, whose encoder and memory the critic shares. Otherwise it has its own
+            encoder, and no memory.
+        group: As for `make_actor`.
+
+    >>> from objectives_envs import make_env
+    >>> env = make_env("golf")
+    >>> make_critic(env, actor=make_actor(env, memory="gru")).in_keys
+    ['observation', 'recurrent_state', 'is_init']
     """
     if central and not has_agents(env):
         raise ValueError(
             'A central critic needs an environment with the group "agents", such as vmas:balance.'
         )
-    return _Critic(env, hidden, central=central, bf16=bf16).to(env.device)
+    group = chosen_group(env, group)
+    own, shared = key_in(group, "observation"), None if actor is None else body_of(actor)
+    keys = [key_in(each, "observation") for each in groups_of(env)] if central else [own]
+    if central and has_state(env):
+        keys = ["state"] if shared is None or shared.memory is None else ["state", own]
+    bodies, sources, features = [], [], 0
+    for key in keys:
+        body = shared if key == own else None
+        if body is None and needs_body(env, key, "auto"):
+            body = Body(env, key, "auto", into="critic_features", bf16=bf16)
+        source, width = _output_of(env, key, body)
+        bodies, sources = bodies + ([] if body is None else [body]), [*sources, source]
+        features += width * (_count(env, group_of(key, env)) if central else 1)
+    layers = (
+        _trunk(features, hidden, bf16),
+        linear(hidden[-1], _count(env, group) if central else 1, gain=1.0),
+    )
+    critic = _Critic(sources, key_in(group, "state_value"), *layers, central=central)
+    bodies.sort(key=lambda body: body is not shared)  # the loss runs a common beginning only once
+    return (TensorDictSequential(*bodies, critic) if bodies else critic).to(env.device)
+
+
+def has_state(env: EnvBase) -> bool:
+    """Whether the environment shows a ``state`` of the whole team."""
+    return has_agents(env) and "state" in env.observation_spec
+
+
+def body_of(actor: ProbabilisticActor) -> Body | None:
+    """The encoder and memory of an actor from `make_actor`, if it has either."""
+    return actor[0][0] if isinstance(actor[0], TensorDictSequential) else None
+
+
+def _output_of(env: EnvBase, key: NestedKey, body: Body | None) -> tuple[NestedKey, int]:
+    return (key, observed(env, key).shape[-1]) if body is None else (body.out_keys[0], body.width)
+
+
+def _count(env: EnvBase, group: Group) -> int:
+    return 1 if group is None else env.observation_spec[key_in(group, "observation")].shape[env.ndim]
 
 
 class _Trunk(nn.ModuleList):
@@ -113,8 +215,15 @@ class ActorNetwork(TensorDictModuleBase):
 
     heads: Any  # a ModuleList of heads
 
-    def __init__(self, observation_key: NestedKey, trunk: nn.Module, heads: dict[NestedKey, Head]) -> None:
+    def __init__(
+        self,
+        observation_key: NestedKey,
+        trunk: nn.Module,
+        heads: dict[NestedKey, Head],
+        masks: dict[NestedKey, NestedKey],
+    ) -> None:
         super().__init__()
+        self.mask_keys = [masks.get(key) for key in heads]
         self.trunk, self.heads, self.action_keys = trunk, nn.ModuleList(heads.values()), list(heads)
         # Each head of a composite has its arguments under its key. A lone head's go beside the observation.
         group = () if isinstance(observation_key, str) else observation_key[:-1]
@@ -125,28 +234,39 @@ class ActorNetwork(TensorDictModuleBase):
             }
             for key, head in heads.items()
         ]
-        self.in_keys = [observation_key]
+        self.in_keys = [observation_key, *masks.values()]
         self.out_keys = [key for keys in self.argument_keys for key in keys.values()]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        features = self.trunk(tensordict.get(self.in_keys[0]))
-        for head, keys in zip(self.heads, self.argument_keys, strict=True):
-            for name, value in head(features).items():
-                tensordict.set(keys[name], value)
+        self.write_arguments(tensordict.get(self.in_keys[0]), tensordict)
         return tensordict
+
+    def write_arguments(self, features: Tensor, tensordict: TensorDictBase) -> list[dict[str, Tensor]]:
+        """`forward` from these features. It also returns what it wrote, head by head."""
+        features, found = self.trunk(features), []
+        for head, keys, mask in zip(self.heads, self.argument_keys, self.mask_keys, strict=True):
+            found.append(arguments := head(features))
+            if mask is not None:
+                arguments["logits"] = arguments["logits"].where(tensordict[mask].bool(), NEVER)
+            for name, value in arguments.items():
+                tensordict.set(keys[name], value)
+        return found
 
 
 class _Critic(TensorDictModuleBase):
-    def __init__(self, env: EnvBase, hidden: Sequence[int], *, central: bool, bf16: bool) -> None:
+    """A central one sees its sources side by side, and gives all the agents' values at once."""
+
+    def __init__(
+        self, sources: list[NestedKey], into: NestedKey, trunk: nn.Module, layer: nn.Module, *, central: bool
+    ) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = [agent_key(env, "observation")], [agent_key(env, "state_value")]
-        shape = env.observation_spec[self.in_keys[0]].shape
-        values = shape[-2] if central else 1
-        self.trunk = _trunk(values * shape[-1], hidden, bf16)
-        self.layer = linear(hidden[-1], values, gain=1.0)
-        self.central = central
+        self.in_keys, self.out_keys = sources, [into]
+        self.trunk, self.layer, self.central = trunk, layer, central
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        observation = tensordict.get(self.in_keys[0])
-        value = self.layer(self.trunk(observation.flatten(-2) if self.central else observation))
-        return tensordict.set(self.out_keys[0], value.unsqueeze(-1) if self.central else value)
+        if not self.central:
+            return tensordict.set(self.out_keys[0], self.layer(self.trunk(tensordict.get(self.in_keys[0]))))
+        # The state is at the root, and has no dimension of agents.
+        seen = [tensordict.get(key).flatten(-1 if isinstance(key, str) else -2) for key in self.in_keys]
+        value = self.layer(self.trunk(seen[0] if len(seen) == 1 else torch.cat(seen, -1)))
+        return tensordict.set(self.out_keys[0], value.unsqueeze(-1))

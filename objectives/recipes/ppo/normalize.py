@@ -6,23 +6,26 @@ learner, which is far cheaper and keeps every rank and worker on the same statis
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from objectives._utils.distributed import Group, sum_over, world_size
-from objectives.recipes.ppo.networks import agent_key
+from objectives._utils.distributed import Group, sum_over
+from objectives._utils.numerics import align
+from objectives.recipes.ppo.encoders import has_own_scale
+from objectives.recipes.ppo.specs import chosen_group, key_in, leaves_of, observed, reward_key
 
 _CLIP = 10.0
 
 
 class Normalizer(nn.Module):
-    """Standardises the last dimension by the moments of all the data given to `update`, and clips to ±10."""
+    """Standardises each feature by the moments of all the data given to `update`, and clips to ±10."""
 
     count: Tensor
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, features: int | torch.Size) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros((), dtype=torch.long))
         self.register_buffer("mean", torch.zeros(features))
@@ -36,15 +39,33 @@ class Normalizer(nn.Module):
         return (values * (self.variance + 1e-8).rsqrt_()).clamp_(-_CLIP, _CLIP)
 
     @torch.no_grad()
-    def update(self, values: Tensor, process_group: Group = None) -> None:
-        """Merge in the moments of `values`, of which every rank has equally many (Chan et al., 1979)."""
-        values, ranks = values.reshape(-1, len(self.mean)), world_size(process_group)
-        mean = sum_over(values.mean(0), process_group) / ranks
-        variance = sum_over((values - mean).square().mean(0), process_group) / ranks
-        added = len(values) * ranks
-        share = added / self.count.add_(added)
+    def update(self, values: Tensor, process_group: Group = None, *, where: Tensor | None = None) -> None:
+        """Merge in the moments of all ranks' `values` (Chan et al., 1979), of those rows `where` true."""
+        values = (
+            (values if where is None else values[where]).reshape(-1, *self.mean.shape).to(self.mean.dtype)
+        )
+        added = sum_over(self.count.new_tensor(len(values)), process_group)
+        rows = added.clamp_min(1)
+        rough = sum_over(values.sum(0), process_group) / rows
+        # The second pass takes out the first one's rounding, which is all that a constant would leave.
+        centred = values - rough
+        rest, squares = sum_over(torch.stack([centred.sum(0), centred.square().sum(0)]), process_group) / rows
+        mean, variance = rough + rest, (squares - rest.square()).clamp_min(0)
+        share = added / self.count.add_(added).clamp_min(1)
         self.variance.lerp_(variance, share).add_(share * (1 - share) * (mean - self.mean).square())
         self.mean.lerp_(mean, share)
+
+
+def normalizer_for(env: EnvBase, key: NestedKey) -> nn.Module:
+    """For the observed entry `key`: a `Normalizer`, or a list with one for each part. Images get none."""
+    leaves = leaves_of(observed(env, key), key)
+    each = [nn.Identity() if has_own_scale(leaf) else Normalizer(leaf.shape) for leaf in leaves.values()]
+    return (each[0] if len(each) == 1 else nn.ModuleList(each)).to(env.device)
+
+
+def per_part(normalizer: nn.Module) -> list[nn.Module]:
+    """What `normalizer_for` gave, as a list."""
+    return list(normalizer) if isinstance(normalizer, nn.ModuleList) else [normalizer]
 
 
 class RewardScaler(nn.Module):
@@ -57,43 +78,65 @@ class RewardScaler(nn.Module):
         self.gamma, self.returns = gamma, Normalizer(1)
         self.register_buffer("discounted", torch.zeros(shape))
 
-    def forward(self, reward: Tensor, done: Tensor, process_group: Group = None) -> Tensor:
+    def forward(
+        self, reward: Tensor, done: Tensor, process_group: Group = None, *, alive: Tensor | None = None
+    ) -> Tensor:
         """Update the statistics with a rollout's rewards, ``[envs, time, ...]``, and return them scaled."""
-        decay = (self.gamma * ~done).reshape(*done.shape[:2], *[1] * (reward.ndim - 2))
+        ends = align(done, reward) if alive is None else align(done, reward) | ~alive.unsqueeze(-1)
+        decay = self.gamma * ~ends
         carried, returns = self.discounted, []
         for step_reward, step_decay in zip(reward.unbind(1), decay.unbind(1), strict=True):
             returns.append(carried + step_reward)
             carried = returns[-1] * step_decay
         self.discounted.copy_(carried)
-        self.returns.update(torch.stack(returns), process_group)
+        self.returns.update(torch.stack(returns, 1), process_group, where=alive)
         return self.returns.scale(reward)
 
 
 class NormalizeRollout(nn.Module):
-    """Normalises a rollout's observations and rewards in place, and learns from them. None skips either.
+    """Normalises one group's observations and rewards in place, and learns from those of the living.
 
     Observations are normalised first and learnt from afterwards, so they are those that the policy saw.
+    `state` is for the team's state. None skips any of the three.
     """
 
     def __init__(
         self,
         env: EnvBase,
-        observations: Normalizer | None,
+        observations: nn.Module | None,
         rewards: RewardScaler | None,
         process_group: Group = None,
+        *,
+        group: str | None = None,
+        state: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.observations, self.rewards, self._process_group = observations, rewards, process_group
-        self._observation_key, self._reward_key = agent_key(env, "observation"), ("next", env.reward_key)
+        self.observations, self.rewards, self.state = observations, rewards, state
+        self._group, self._process_group = chosen_group(env, group), process_group
+        observation = key_in(self._group, "observation")
+        self._observation_keys = list(leaves_of(env.observation_spec[observation], observation))
+        self._state_keys = [] if state is None else list(leaves_of(env.observation_spec["state"], "state"))
+        self._reward_key = reward_key(env, self._group)
 
     def forward(self, rollout: TensorDictBase) -> TensorDictBase:
+        alive = None if self._group is None else rollout.get((self._group, "mask"), None)
         if self.observations is not None:
-            raw = rollout[self._observation_key]
-            for key in (self._observation_key, ("next", self._observation_key)):
-                # The clip would hide an infinity from the loss, and the statistics would be saved as NaN.
-                rollout[key] = self.observations(rollout[key]).where(rollout[key].isfinite(), torch.nan)
-            self.observations.update(raw, self._process_group)
+            self._standardise(rollout, self._observation_keys, self.observations, alive)
+        if self.state is not None:
+            self._standardise(rollout, self._state_keys, self.state, None)
         if self.rewards is not None:
-            reward, done = rollout[self._reward_key], rollout["next", "done"]
-            rollout[self._reward_key] = self.rewards(reward, done, self._process_group)
+            done = rollout.get(("next", key_in(self._group, "done")), rollout["next", "done"])
+            reward = rollout["next", self._reward_key]
+            rollout["next", self._reward_key] = self.rewards(reward, done, self._process_group, alive=alive)
         return rollout
+
+    def _standardise(
+        self, rollout: TensorDictBase, keys: list[NestedKey], normalizer: nn.Module, alive: Tensor | None
+    ) -> None:
+        for key, part in zip(keys, per_part(normalizer), strict=True):
+            if isinstance(part, Normalizer):
+                raw = rollout[key]
+                for place in (key, ("next", key)):
+                    # The clip would hide an infinity from the loss, and the statistics would be saved as NaN.
+                    rollout[place] = part(rollout[place]).where(rollout[place].isfinite(), torch.nan)
+                part.update(raw, self._process_group, where=alive)

@@ -1,18 +1,25 @@
 """From the options to the objects that they describe."""
 
-from typing import cast
+import json
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from tensordict.nn import TensorDictModuleBase
+from torch import nn
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
-from objectives import KL, Band, Correction, Objective, PolicyTerm, Steps, mappo, ppo
-from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.networks import has_agents
-from objectives.recipes.ppo.normalize import Normalizer, NormalizeRollout, RewardScaler
-from objectives.recipes.ppo.policy import Policy
-from objectives.recipes.run import Run, RunError
+from objectives import GAE, KL, Band, Correction, Objective, PolicyTerm, Steps, mappo, ppo
+from objectives._utils.extras import require
+from objectives.recipes.ppo.config import NETWORKS, PPOConfig
+from objectives.recipes.ppo.networks import body_of, has_agents, has_state, make_actor
+from objectives.recipes.ppo.normalize import NormalizeRollout, RewardScaler, normalizer_for
+from objectives.recipes.ppo.policy import Acting, Policy, Team
+from objectives.recipes.ppo.specs import Group, groups_of, key_in, reward_key
+from objectives.recipes.ppo.values import RecurrentValues
+from objectives.recipes.run import Run, RunError, import_function
+from objectives.recipes.run.errors import first_line
 from objectives_envs import make_env
 
 _FIRST_KL_COEF = 0.2
@@ -21,19 +28,72 @@ _MAX_STALE_WEIGHT = 2.0
 
 def build_env(config: PPOConfig, *, num_envs: int, device: torch.device, seed: int | None = None) -> EnvBase:
     """The environment of ``--env``."""
+    name, kwargs = (
+        getattr(config.env, "__name__", config.env),
+        json.loads(cast(str, config.env_kwargs or "{}")),
+    )
+    source, flatten = _env_source(config.env), config.network == "mlp"
     try:
-        env = make_env(config.env, num_envs=num_envs, device=device, seed=seed)
+        env = make_env(source, num_envs=num_envs, device=device, seed=seed, kwargs=kwargs, flatten=flatten)
+    except ModuleNotFoundError:
+        raise
     except ValueError as error:
-        raise RunError(str(error)) from error
+        raise RunError(first_line(error)) from error
+    except Exception as error:  # whatever the user's function raises, or an argument that it lacks
+        raise RunError(f"cannot make {name}: {type(error).__name__}: {first_line(error)}") from error
     if config.recipe == "mappo" and not has_agents(env):
-        raise RunError(f"{config.env} has a single agent. Train it with ppo, or use --env vmas:SCENARIO.")
+        raise RunError(f"{name} has a single agent. Train it with ppo, or use --env vmas:SCENARIO.")
     return env
 
 
-def build_policy(config: PPOConfig, env: EnvBase, actor: ProbabilisticActor) -> Policy:
-    """What acts with `actor`'s weights, behind the observation normaliser."""
-    features = env.observation_spec[actor.in_keys[0]].shape[-1]
-    return Policy(actor, Normalizer(features).to(env.device) if config.normalize_observations else None)
+def _env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
+    """The function that ``--env`` names, if it does. Gymnasium's own ``module:id`` looks the same."""
+    if not isinstance(name, str) or ":" not in name or name.startswith("vmas:"):
+        return name
+    where, _, last = name.rpartition(":")
+    if not all(part.isidentifier() for part in last.split(".")):
+        return name
+    try:
+        function = import_function(name, "--env")
+    except RunError:
+        if where.endswith(".py") or not _is_registered(last):
+            raise
+        return name
+    return name if _is_registered(last) and not where.endswith(".py") else function
+
+
+def _is_registered(name: str) -> bool:
+    return any(spec.name == name for spec in require("gymnasium", "train").registry.values())
+
+
+def build_actors(
+    config: PPOConfig, env: EnvBase, make: Callable[..., ProbabilisticActor] = make_actor
+) -> dict[Group, ProbabilisticActor]:
+    """An actor for each group of agents, from `make` and the options."""
+    network = config.network
+    if isinstance(network, str) and network not in NETWORKS:
+        network = import_function(network, "--network")
+    options: dict[str, Any] = {name: getattr(config, name) for name in ("hidden", "tanh", "bf16", "memory")}
+    try:
+        return {group: make(env, network=network, group=group, **options) for group in groups_of(env)}
+    except Exception as error:  # also whatever the user's network raises
+        raise RunError(f"cannot build the network: {type(error).__name__}: {first_line(error)}") from error
+
+
+def build_policy(
+    config: PPOConfig, env: EnvBase, actor: ProbabilisticActor, *others: ProbabilisticActor
+) -> Acting:
+    """What acts with the weights of each group's actor, behind the observation normalisers."""
+    body = body_of(actor)
+    if config.memory is not None and (body is None or body.memory is None):
+        raise RunError("--memory needs an actor with memory. Build it with parts.build_actors.")
+    members = [
+        Policy(
+            each, normalizer_for(env, key_in(group, "observation")) if config.normalize_observations else None
+        )
+        for group, each in zip(groups_of(env), (actor, *others), strict=True)
+    ]
+    return Team(members) if others else members[0]
 
 
 def build_kl(config: PPOConfig) -> KL | None:
@@ -65,8 +125,23 @@ def build_loss(
     return loss
 
 
-def build_normalize(config: PPOConfig, env: EnvBase, policy: Policy, run: Run) -> NormalizeRollout:
+def build_advantage(config: PPOConfig, critic: TensorDictModuleBase, layout: Steps) -> nn.Module:
+    """What writes a rollout's values, advantages and value targets."""
+    if config.memory is None:
+        return GAE(critic, gamma=config.gamma, lmbda=config.gae_lambda, layout=layout)
+    stored = GAE(None, gamma=config.gamma, lmbda=config.gae_lambda, layout=layout)
+    return nn.Sequential(RecurrentValues(critic), stored)
+
+
+def build_normalize(config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> nn.Module:
     """What normalises a rollout, with the observation statistics that `policy` acts on."""
-    shape = env.full_reward_spec[env.reward_key].shape
-    rewards = RewardScaler(shape, gamma=config.gamma).to(env.device) if config.normalize_rewards else None
-    return NormalizeRollout(env, policy.normalizer, rewards, run.process_group)
+    sees_state = config.normalize_observations and config.recipe == "mappo" and has_state(env)
+    state, each = normalizer_for(env, "state") if sees_state else None, []
+    for group, member in zip(groups_of(env), getattr(policy, "members", [policy]), strict=True):
+        shape = env.full_reward_spec[reward_key(env, group)].shape
+        rewards = RewardScaler(shape, gamma=config.gamma).to(env.device) if config.normalize_rewards else None
+        each.append(
+            NormalizeRollout(env, member.normalizer, rewards, run.process_group, group=group, state=state)
+        )
+        state = None  # the groups share it, so it is normalised once
+    return each[0] if len(each) == 1 else nn.Sequential(*each)

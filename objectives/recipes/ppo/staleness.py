@@ -6,7 +6,7 @@ from torchrl.modules import ProbabilisticActor
 
 from objectives import Rescore, Steps
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.policy import Policy
+from objectives.recipes.ppo.policy import Acting
 
 
 class Staleness(nn.Module):
@@ -17,7 +17,7 @@ class Staleness(nn.Module):
     distributions.
     """
 
-    def __init__(self, config: PPOConfig, policy: Policy, actor: ProbabilisticActor, layout: Steps) -> None:
+    def __init__(self, config: PPOConfig, policy: Acting, actor: ProbabilisticActor, layout: Steps) -> None:
         super().__init__()
         self.policy = policy
         self.max_age = 2 * config.workers if config.max_age is None else config.max_age

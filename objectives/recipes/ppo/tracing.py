@@ -5,57 +5,133 @@ optimiser's bookkeeping. None of that depends on the data, so it is run once, un
 kernels again.
 """
 
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import BuiltinFunctionType, MethodDescriptorType
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CudaGraphModule
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.split_module import split_module
 
-from objectives.recipes.ppo.graphs import folded, preallocated, pruned
+from objectives.recipes.ppo.graphs import copied, folded, preallocated, pruned, without_results
+from objectives.recipes.ppo.watching import Operations, Reads, Saved, python_state
+from objectives.recipes.run.errors import first_line, note
 
 Step = Callable[[TensorDictBase], dict[str, Tensor]]
 _Kernels = Callable[..., tuple[Tensor, ...]]
 _CUDA_WARMUP = 2
+_CHANGING = "a Python value in it changes (make that a tensor, and change it in place)"
+
+
+class _Unproved(Exception):
+    pass
 
 
 class Traced:
-    """Traces `step` once for each batch size, and from then on repeats the tensor operations that it made.
+    """Calls `step`, through a trace for each batch size where that is shown to do the same.
 
-    So `step` must not branch on its data, and whatever changes between calls must be a tensor that is changed
-    in place. Operations that lead to neither a result nor a change are left out.
+    A trace is used only if the step reads no tensor in Python, changes no Python state of `module`, and on
+    one batch gives the same results, weights, buffers and random state both ways. After `doubt`, the next
+    step is eager again, and must make the very operations that were traced. Otherwise all further steps are
+    eager, and a message says why.
 
     Args:
-        rehearsal: Gives a context in which `step` changes nothing.
         compile: Fuse the operations with ``torch.compile``, and on CUDA capture them as a graph.
+
+    Attributes:
+        seconds: The time that tracing and compiling have taken.
     """
 
-    def __init__(self, step: Step, rehearsal: Callable[[], AbstractContextManager], *, compile: bool) -> None:
-        self._step, self._rehearsal, self._compile = step, rehearsal, compile
-        self._kernels: dict[torch.Size, _Kernels] = {}
+    def __init__(self, step: Step, module: nn.Module, *, compile: bool) -> None:
+        self._step, self._module, self._compile = step, module, compile
+        self._watched: dict[torch.Size, Operations] = {}
+        self._kernels: dict[torch.Size, tuple[_Kernels, _Kernels]] = {}  # without results, and with them
         self._names: list[str] = []
+        self._in_doubt, self._is_eager, self.seconds = True, False, 0.0
 
-    def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        """`batch` has the same keys, in the same order, at every call."""
+    def doubt(self) -> None:
+        """Call when other code has run, which may have changed a number or replaced a tensor."""
+        self._in_doubt = True
+
+    def __call__(self, batch: TensorDictBase, *, report: bool) -> dict[str, Tensor]:
+        """`batch` has the same keys, in the same order, at every call. Only `report` gives results."""
+        if self._is_eager:
+            return self._step(batch)
         leaves = list(batch.values(include_nested=True, leaves_only=True))
+        if self._in_doubt:
+            self._in_doubt = False
+            return self._watch(batch, leaves)
         if batch.shape not in self._kernels:
-            with self._rehearsal():
-                graph = pruned(self._trace(batch, leaves))
-                self._kernels[batch.shape] = (_compiled if self._compile else _interpreted)(graph, leaves)
-        return dict(zip(self._names, self._kernels[batch.shape](*leaves), strict=True))
+            start = time.perf_counter()
+            out = self._prove(batch, leaves)
+            self.seconds += time.perf_counter() - start
+            if self._is_eager:
+                return out
+        return dict(zip(self._names, self._kernels[batch.shape][report](*leaves), strict=False))
 
-    def _trace(self, batch: TensorDictBase, leaves: list[Tensor]) -> fx.GraphModule:
-        # An ordinary call comes first, so that the optimiser's state is not created inside the trace.
-        self._names = list(self._step(batch))
+    def _watch(self, batch: TensorDictBase, leaves: list[Tensor]) -> dict[str, Tensor]:
+        with Operations(leaves) as made:
+            out = self._step(batch)
+        if self._watched.setdefault(batch.shape, made).listed != made.listed:
+            self._give_up(_CHANGING)
+        return out
 
+    def _prove(self, batch: TensorDictBase, leaves: list[Tensor]) -> dict[str, Tensor]:
+        """Take the step eagerly. If it can then be traced, take it back: the kernels will repeat it."""
+        held = [tensor for made in self._watched.values() for tensor in made.held.values()]
+        before, state = Saved(held), python_state(self._module.modules())
+        with Reads() as reads:
+            out = self._watch(batch, leaves)
+        if self._is_eager:
+            return out
+        after, self._names = Saved(held), list(out)
+        try:
+            if reads.found or self._watched[batch.shape].reads_data():
+                raise _Unproved("Python reads the value of a tensor in it")
+            if python_state(self._module.modules()) != state:
+                raise _Unproved(_CHANGING)
+            self._kernels[batch.shape] = self._build(batch, leaves, before, expected=(out, after), held=held)
+            before.restore()
+        except Exception as error:  # an operator may fail in any way outside of autograd
+            self._module.zero_grad()
+            after.restore()
+            self._give_up(
+                str(error) if isinstance(error, _Unproved) else f"its trace fails ({first_line(error)})"
+            )
+        return out
+
+    def _build(
+        self,
+        batch: TensorDictBase,
+        leaves: list[Tensor],
+        before: Saved,
+        *,
+        expected: tuple[dict[str, Tensor], Saved],
+        held: list[Tensor],
+    ) -> tuple[_Kernels, _Kernels]:
         def flat(*_: Tensor) -> tuple[Tensor, ...]:  # the tracer knows the leaves inside `batch` by identity
             return tuple(self._step(batch).values())
 
-        return make_fx(flat)(*leaves)
+        before.restore()
+        graph, (out, after) = pruned(make_fx(flat)(*leaves)), expected
+        quiet, reporting = (_interpreted(each(graph), leaves) for each in (without_results, copied))
+        for kernels, results in ((quiet, []), (reporting, list(out.values()))):
+            before.restore()
+            found, now = list(kernels(*leaves)), Saved(held)
+            pairs = zip(found + now.values + now.random, results + after.values + after.random, strict=True)
+            if not all(torch.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True) for pair in pairs):
+                raise _Unproved("its trace gives another result")
+        if self._compile:  # compiled, the metrics cost too little to be worth a second compilation
+            quiet = reporting = _compiled(graph, leaves)
+        return quiet, reporting
+
+    def _give_up(self, reason: str) -> None:
+        self._is_eager = True
+        self._kernels.clear()
+        note(f"the update runs eagerly, which is slower, because {reason}.")
 
 
 def _interpreted(module: fx.GraphModule, leaves: list[Tensor]) -> _Kernels:
@@ -81,6 +157,6 @@ def _compiled(module: fx.GraphModule, leaves: list[Tensor]) -> _Kernels:
     kernels = torch.no_grad()(halves.forward)
     if leaves[0].is_cuda:
         kernels = CudaGraphModule(kernels, warmup=_CUDA_WARMUP, device=leaves[0].device)
-    for _ in range(_CUDA_WARMUP + 1):  # compile and capture now, while steps change nothing
+    for _ in range(_CUDA_WARMUP + 1):  # compile and capture now, while the steps are to be taken back
         kernels(*leaves)
     return kernels

@@ -11,7 +11,7 @@ from torchrl.data import TensorDictReplayBuffer
 from objectives import Objective, accumulate
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.flat import FlatParameters
-from objectives.recipes.ppo.tracing import Step, Traced
+from objectives.recipes.ppo.tracing import Traced
 from objectives.recipes.run import GuardedStep, Run
 from objectives.recipes.run.compiler import can_compile
 from objectives.recipes.run.epoch import summarize
@@ -19,11 +19,7 @@ from objectives.recipes.run.ranks import replicate
 
 
 class Update:
-    """Trains on a buffer for ``--epochs`` epochs, and returns the metrics of the last.
-
-    Attributes:
-        compile_seconds: The time that tracing and compiling have taken.
-    """
+    """Trains on a buffer for ``--epochs`` or until ``--stop-kl``, and returns the last epoch's metrics."""
 
     def __init__(
         self,
@@ -38,26 +34,37 @@ class Update:
         self._guard = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
         self._alone = run.process_group is None
         self._forward: Any = replicate(loss, run.process_group)
-        self._reporting_step: Step = self._step
-        self._quiet_step: Step = self._step
+        self._traced: Traced | None = None
         compile = config.compile and can_compile(run.device)
         if config.trace and self._alone:  # a trace would miss DDP's hooks and waits
-            self._quiet_step = self._reporting_step = Traced(
-                self._step, self._guard.rehearsal, compile=compile
-            )
-            if not compile:  # compiled, the metrics cost too little to be worth a second compilation
-                self._quiet_step = Traced(self._step_without_metrics, self._guard.rehearsal, compile=False)
+            self._traced = Traced(self._step, loss, compile=compile)
         elif compile:
             self._forward = torch.compile(self._forward, dynamic=False)
-        self._warm: set[tuple[Step, torch.Size]] = set()
-        self.compile_seconds = time.perf_counter() - start
+        self._warm: set[torch.Size] = set()
+        self._seconds = time.perf_counter() - start
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time that tracing and compiling have taken."""
+        return self._seconds + (0.0 if self._traced is None else self._traced.seconds)
 
     def __call__(self, buffer: TensorDictReplayBuffer) -> dict[str, Tensor]:
-        for step in [*[self._quiet_step] * (self._config.epochs - 1), self._reporting_step]:
+        epochs, stop_kl = self._config.epochs, self._config.stop_kl
+        if self._traced is not None:
+            self._traced.doubt()
+            if not self._guard.optimizer.state:  # or the first step would differ from the others
+                with self._guard.rehearsal():
+                    self._weights.take_gradients()
+                    self._guard(self._weights.flat.new_zeros(()))
+        for epoch in range(1, epochs + 1):
             # One shuffle an epoch, cut into views, is far cheaper than sampling each minibatch.
-            minibatches = buffer.sample(len(buffer)).exclude("index").split(self._config.minibatch_size)
-            outs = [self._take(step, minibatch) for minibatch in minibatches]
+            shuffled = buffer.sample(len(buffer)).exclude("index")
+            minibatches = shuffled.split(max(self._config.minibatch_size // shuffled.shape[1:].numel(), 1))
+            report = epoch == epochs or stop_kl is not None
+            outs = [self._take(minibatch, report) for minibatch in minibatches]
             self._guard.check(self._loss, minibatches)  # the epoch's only wait for the device
+            if stop_kl is not None and summarize(outs)["kl_approx"] > stop_kl:
+                break
         return summarize(outs)
 
     def _step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
@@ -69,15 +76,13 @@ class Update:
         self._weights.take_gradients()
         return {**out.detach(), "grad_norm": self._guard(out["total"])}
 
-    def _step_without_metrics(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
-        self._step(minibatch)
-        return {}
-
-    def _take(self, step: Step, minibatch: TensorDictBase) -> dict[str, Tensor]:
-        if (step, minibatch.shape) in self._warm:
-            return step(minibatch)
+    def _take(self, minibatch: TensorDictBase, report: bool) -> dict[str, Tensor]:
+        if self._traced is not None:
+            return self._traced(minibatch, report=report)
+        if minibatch.shape in self._warm:
+            return self._step(minibatch)
         start = time.perf_counter()
-        out = step(minibatch)
-        self.compile_seconds += time.perf_counter() - start
-        self._warm.add((step, minibatch.shape))
+        out = self._step(minibatch)
+        self._seconds += time.perf_counter() - start
+        self._warm.add(minibatch.shape)
         return out

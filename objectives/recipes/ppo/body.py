@@ -1,0 +1,66 @@
+"""What an actor and its critic share: the observation's encoder, and the memory."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import EnvBase, TensorDictPrimer
+
+from objectives.recipes.ppo.encoders import Network, make_encoder
+from objectives.recipes.ppo.memory import Memory
+from objectives.recipes.ppo.specs import group_of, key_in, leaves_of, observed
+from objectives_envs.base import BatchEnv
+
+
+def needs_body(env: EnvBase, key: NestedKey, network: Network) -> bool:
+    """A plain vector goes straight into the hidden layers."""
+    spec = observed(env, key)
+    return isinstance(spec, Composite) or spec.ndim != 1 or network not in ("auto", "mlp")
+
+
+class Body(TensorDictModuleBase):
+    """Reads the observed entry `key`, and writes a vector of `width` under `out_keys[0]`."""
+
+    def __init__(self, env: EnvBase, key: NestedKey, network: Network, *, into: str, bf16: bool) -> None:
+        super().__init__()
+        spec, self._group = observed(env, key).to("cpu"), group_of(key, env)
+        leaves = leaves_of(spec, key)
+        self.observation_keys, self._shapes = list(leaves), [leaf.shape for leaf in leaves.values()]
+        self.encoder, self.width = make_encoder(spec, network)
+        self.memory: Memory | None = None
+        self.in_keys, self.out_keys = list(leaves), [key_in(self._group, into)]
+        self._bf16 = bf16
+
+    def add_memory(self, env: EnvBase, kind: str, width: int) -> None:
+        """Put a recurrent layer behind the encoder."""
+        self.memory = Memory(kind, self.width, width, self._group, starts_alone=isinstance(env, BatchEnv))
+        self.width += width
+        self.in_keys = [*self.in_keys, self.memory.state_key, self.memory.init_key]
+        self.out_keys = [*self.out_keys, self.memory.next_key]
+        agents = () if self._group is None else env.observation_spec[self._group].shape[env.ndim :]
+        self._state_shape = (*agents, self.memory.size)
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        """TorchRL's way to have one of its own environments hand the memory's state on."""
+        states = {} if self.memory is None else {self.memory.state_key: Unbounded(self._state_shape)}
+        return TensorDictPrimer(states, expand_specs=True)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        leaves = [tensordict.get(key) for key in self.observation_keys]
+        return tensordict.set(self.out_keys[0], self.features(leaves, tensordict))
+
+    def features(self, leaves: Sequence[Tensor], tensordict: TensorDictBase) -> Tensor:
+        """From the observation's tensors. Only the memory reads and writes `tensordict`."""
+        decisions = leaves[0].shape[: leaves[0].ndim - len(self._shapes[0])]
+        rows = [leaf.reshape(-1, *shape) for leaf, shape in zip(leaves, self._shapes, strict=True)]
+        if self._bf16:
+            with torch.autocast(rows[0].device.type, torch.bfloat16, cache_enabled=False):
+                encoded = self.encoder(rows).float()
+        else:
+            encoded = self.encoder(rows)
+        encoded = encoded.reshape(*decisions, encoded.shape[-1])
+        return encoded if self.memory is None else self.memory(encoded, tensordict)

@@ -1,0 +1,47 @@
+"""A policy as a program of ``torch.export``."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from objectives._utils.keys import path
+from objectives.recipes.ppo.heads import NormalHead
+from objectives.recipes.ppo.networks import ActorNetwork
+
+
+def export(policy: Any, example: TensorDictBase) -> torch.export.ExportedProgram:
+    """`example` is a batch of one from the policy's environment."""
+    program = _Program(policy)
+    entries = torch.cat([example, example]).to(policy.version.device)  # a size of 1 would be fixed
+    with torch.no_grad():
+        policy.choose(entries, explore=False)  # which adds an empty memory
+    inputs = {name: entries[key].clone() for name, key in program.inputs.items()}
+    sizes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
+    return torch.export.export(program, (inputs,), dynamic_shapes=(sizes,))
+
+
+class _Program(nn.Module):
+    """The memory's state comes out under the name by which it goes in."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        self.policy = policy
+        self.inputs = {
+            _name(key): key for key in sorted(policy.in_keys, key=path) if path(key)[-1] != "is_init"
+        }
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        entries = TensorDict({key: inputs[name] for name, key in self.inputs.items()})
+        self.policy.choose(entries, explore=False)
+        outputs = {_name(key): entries["next", key] for key in self.policy.state_keys}
+        for network in (module for module in self.policy.modules() if isinstance(module, ActorNetwork)):
+            for key, head in zip(network.action_keys, network.heads, strict=True):
+                action = entries[key]
+                outputs[_name(key)] = action.clamp(*head.bounds) if isinstance(head, NormalHead) else action
+        return outputs
+
+
+def _name(key: Any) -> str:
+    return ".".join(path(key))

@@ -1,0 +1,58 @@
+"""What the networks need to know of an environment: its groups of agents, and one decision's specs."""
+
+from tensordict import unravel_key
+from tensordict.utils import NestedKey
+from torchrl.data import Composite, TensorSpec
+from torchrl.envs import EnvBase
+
+Group = str | None  # None stands for a lone agent, whose entries are at the root
+
+
+def groups_of(env: EnvBase) -> list[Group]:
+    """The names of the groups of agents, each of which has a policy. ``[None]`` for a lone agent."""
+    acting = [name for name, spec in env.full_action_spec.items() if isinstance(spec, Composite)]
+    return [name for name in acting if (name, "observation") in env.observation_spec.keys(True)] or [None]
+
+
+def chosen_group(env: EnvBase, group: Group) -> Group:
+    """`group`, or by default the only one."""
+    groups = groups_of(env)
+    if group is None and len(groups) == 1:
+        return groups[0]
+    if group not in groups:
+        raise ValueError(f"The environment's groups of agents are {groups}. Name one of them with group=.")
+    return group
+
+
+def key_in(group: Group, *names: NestedKey) -> NestedKey:
+    """Where an entry that each agent has is found."""
+    return unravel_key(names if group is None else (group, *names))
+
+
+def group_of(key: NestedKey, env: EnvBase) -> Group:
+    """The group in which the entry `key` is."""
+    return key[0] if isinstance(key, tuple) and key[0] in groups_of(env) else None
+
+
+def one_decision(spec: TensorSpec, key: NestedKey, env: EnvBase) -> TensorSpec:
+    """`spec`, which is that of the entry `key`, without the dimensions of the batch and the agents."""
+    dims = env.ndim + (group_of(key, env) is not None)
+    return spec[(0,) * dims] if dims else spec
+
+
+def observed(env: EnvBase, key: NestedKey) -> TensorSpec:
+    """One decision's spec of the observed entry `key`."""
+    return one_decision(env.observation_spec[key], key, env)
+
+
+def leaves_of(spec: TensorSpec, key: NestedKey) -> dict[NestedKey, TensorSpec]:
+    """The tensors of the entry `key`: itself, or its parts."""
+    if not isinstance(spec, Composite):
+        return {key: spec}
+    return {unravel_key((key, name)): leaf for name, leaf in spec.items(True, True)}
+
+
+def reward_key(env: EnvBase, group: Group) -> NestedKey:
+    """The group's own reward, or else the environment's only one."""
+    own = key_in(group, "reward")
+    return own if own in env.reward_keys else env.reward_key

@@ -1,0 +1,59 @@
+"""``--init-from``: beginning with the weights of another run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.run import RunError, load_checkpoint
+from objectives.recipes.run.checkpoint import require_checkpoint
+from objectives.recipes.run.errors import note
+from objectives.recipes.run.files import read_json
+
+_CRITIC = "terms.critic."
+
+
+def init_from(config: PPOConfig, shared: Mapping[str, Any], normalize: Any, *, resume: bool) -> None:
+    """Load the policy, and if they fit, the critics and their scales. A run's own checkpoint comes first."""
+    if config.init_from is None or (resume and config.out is not None and load_checkpoint(config.out)):
+        return
+    folder, policy = config.init_from, shared["policy"]
+    saved = _checkpoint_of(folder, config)
+    try:
+        policy.load_state_dict(saved["shared"]["policy"])
+    except RuntimeError as error:
+        raise RunError(
+            f"the policy in {folder} does not fit this run. It needs the same observations and actions, and "
+            "the same --network, --memory, --hidden and --normalize-observations."
+        ) from error
+    policy.version.zero_()
+    losses = [name for name in shared if name.endswith("loss")]
+    wanted = [(shared[name], saved["shared"].get(name, {}), _CRITIC) for name in losses]
+    wanted.append((normalize, saved["per_rank"][0]["normalize"], ""))
+    if all(_shapes(part.state_dict(), prefix) == _shapes(state, prefix) for part, state, prefix in wanted):
+        for part, state, prefix in wanted:
+            part.load_state_dict(_learnt(state, prefix), strict=False)
+    else:
+        note(f"the critic in {folder} does not fit this run, so only the policy is taken from there.")
+
+
+def _checkpoint_of(folder: Path, config: PPOConfig) -> dict[str, Any]:
+    theirs = read_json(folder / "config.json")
+    if theirs.get("recipe") not in ("ppo", "mappo"):
+        raise RunError(
+            f"--init-from needs a run of ppo or mappo, but {folder} is one of {theirs.get('recipe')}."
+        )
+    if theirs.get("tanh", False) != config.tanh:  # the weights would fit, and mean other actions
+        raise RunError(f"{folder} was trained with --{'no-' * config.tanh}tanh. Give this run the same.")
+    return require_checkpoint(folder)
+
+
+def _learnt(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Without the running returns, which belong to episodes."""
+    return {k: v for k, v in state.items() if k.startswith(prefix) and not k.endswith("discounted")}
+
+
+def _shapes(state: Mapping[str, Tensor], prefix: str) -> dict[str, Any]:
+    return {name: value.shape for name, value in _learnt(state, prefix).items()}
