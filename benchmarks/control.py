@@ -17,6 +17,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from minatar.gym import BaseEnv
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from objectives.recipes.ppo import PPOConfig, load_policy, train
@@ -47,8 +53,6 @@ def taxi() -> gymnasium.Env:
 
 
 def breakout() -> gymnasium.Env:
-    from minatar.gym import BaseEnv
-
     return BaseEnv("breakout", use_minimal_action_set=True)
 
 
@@ -59,11 +63,12 @@ def blind_cartpole() -> gymnasium.Env:
 
 
 # The options, and how many episodes measure the result.
+_TAXI = {"lr": 0.004, "gamma": 0.95, "minibatch_size": 512, "normalize_observations": False}
 TASKS: dict[str, tuple[dict[str, Any], int]] = {
-    "taxi": ({"env": taxi, "frames": 300_000, "entropy_coef": 0.01}, 1000),
-    "breakout": ({"env": breakout, "frames": 300_000, "epochs": 3, "entropy_coef": 0.01}, 200),
-    "memory": ({"env": blind_cartpole, "frames": 150_000, "memory": "lstm", "epochs": 4}, 20),
-    "no-memory": ({"env": blind_cartpole, "frames": 150_000, "epochs": 4}, 20),
+    "taxi": ({"env": taxi, "frames": 120_000, "epochs": 4, "entropy_coef": 0.01, **_TAXI}, 500),
+    "breakout": ({"env": breakout, "frames": 150_000, "epochs": 3, "entropy_coef": 0.01}, 100),
+    "memory": ({"env": blind_cartpole, "frames": 40_000, "memory": "lstm", "epochs": 4}, 20),
+    "no-memory": ({"env": blind_cartpole, "frames": 40_000, "epochs": 4}, 20),
 }
 
 
@@ -81,20 +86,15 @@ def ours(config: PPOConfig) -> Player:
 
 
 def peer(config: PPOConfig) -> Player:
-    from sb3_contrib import MaskablePPO, RecurrentPPO
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import VecNormalize
-
     kind, name, network = PPO, "MlpPolicy", {}
     if config.env is taxi:
         kind = MaskablePPO
     elif config.env is breakout:
-        network = {"features_extractor_class": _small_cnn()}
+        network = {"features_extractor_class": SmallCnn}
     elif config.memory:  # by default it has one for the actor and one for the critic
         kind, name, network = RecurrentPPO, "MlpLstmPolicy", {"lstm_hidden_size": config.hidden[0]}
     copies = make_vec_env(config.env, config.num_envs, seed=config.seed * config.num_envs)
-    # It cannot normalise a Discrete observation, and neither side normalises an image.
+    # Neither side normalises an image, or Taxi's one-hot observation.
     copies = VecNormalize(copies, norm_obs=config.env is blind_cartpole, gamma=config.gamma)
     model = kind(
         name,
@@ -122,20 +122,16 @@ def peer(config: PPOConfig) -> Player:
     return play
 
 
-def _small_cnn() -> type:
+class SmallCnn(BaseFeaturesExtractor):
     """What ``--network auto`` gives a 10 × 10 image. The peer's own CNN needs 36 × 36."""
-    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-    class SmallCnn(BaseFeaturesExtractor):
-        def __init__(self, space: gymnasium.spaces.Box) -> None:
-            super().__init__(space, 128)
-            convolution = nn.Conv2d(space.shape[-1], 16, 3)
-            self.layers = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), nn.Linear(1024, 128), nn.ReLU())
+    def __init__(self, space: gymnasium.spaces.Box) -> None:
+        super().__init__(space, 128)
+        convolution = nn.Conv2d(space.shape[-1], 16, 3)
+        self.layers = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), nn.Linear(1024, 128), nn.ReLU())
 
-        def forward(self, images: torch.Tensor) -> torch.Tensor:
-            return self.layers(images.movedim(-1, 1))
-
-    return SmallCnn
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.layers(images.movedim(-1, 1))
 
 
 def greedy_return(play: Player, env: gymnasium.Env, episodes: int) -> float:

@@ -14,6 +14,7 @@ from objectives.advantages import (
     TDError,
     TeacherAdvantage,
     TokenGAE,
+    VTrace,
     Whiten,
 )
 from objectives.advantages.rescore import Rescore
@@ -36,6 +37,7 @@ from objectives.functional.surrogates import (
     Reinforce,
     Surrogate,
 )
+from objectives.functional.value_norm import ValueNorm
 from objectives.loss.objective import Objective
 from objectives.loss.reduction import Totals
 from objectives.loss.splits import accumulate
@@ -106,6 +108,8 @@ __all__ = [
     "TokenGAE",
     "Tokens",
     "Totals",
+    "VTrace",
+    "ValueNorm",
     "ValueTerm",
     "Whiten",
     "accumulate",

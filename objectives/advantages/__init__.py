@@ -10,6 +10,7 @@ from objectives.advantages.rescore import Rescore
 from objectives.advantages.td_error import TDError
 from objectives.advantages.teacher import TeacherAdvantage
 from objectives.advantages.tokens import LengthAdaptive, ReinforcePlusPlus, TokenGAE
+from objectives.advantages.vtrace import VTrace
 from objectives.advantages.whiten import Whiten
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "TDError",
     "TeacherAdvantage",
     "TokenGAE",
+    "VTrace",
     "Whiten",
 ]
 

@@ -1,5 +1,8 @@
 """Generalised advantage estimation over environment steps."""
 
+from dataclasses import dataclass
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
@@ -12,6 +15,7 @@ from objectives.batch.layout import Keys, Steps
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.functional.scan import changes_next, discounted_sum, shift_left
+from objectives.functional.value_norm import ValueNorm, check_value_norm, in_reward_units
 from objectives.scoring.modules import check_module, keys_in, keys_out, output_key, state_keys
 from objectives.scoring.workspace import Workspace
 
@@ -29,6 +33,7 @@ class GAE(BatchModule):
             `("next", "state_value")` are read from the batch.
         gamma: The discount.
         lmbda: From 0, one-step errors, to 1, whole returns.
+        value_norm: The `ValueNorm` of the critic's `ValueTerm`, if it has one.
         layout: `Steps()` or `Agents()`.
 
     Examples:
@@ -43,48 +48,83 @@ class GAE(BatchModule):
     layout: Steps
 
     def __init__(
-        self, critic: nn.Module | None, *, gamma: Scalar, lmbda: Scalar, layout: Steps = Steps()
+        self,
+        critic: nn.Module | None,
+        *,
+        gamma: Scalar,
+        lmbda: Scalar,
+        value_norm: ValueNorm | None = None,
+        layout: Steps = Steps(),
     ) -> None:
         super().__init__(layout)
         check_type("GAE's layout", layout, Steps, "Steps() or Agents() (for tokens use TokenGAE)")
         check_number("gamma", gamma, high=1)
         check_number("lmbda", lmbda, high=1)
+        check_value_norm(value_norm)
         if critic is not None:
             check_module("critic", critic)
         self.critic = critic
         self.gamma = gamma
         self.lmbda = lmbda
+        self.value_norm = value_norm
         self._declare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.value_norm = getattr(self, "value_norm", None)  # format 1 has none
 
     def set_keys(self, **keys: Keys | None) -> None:
         """Replace keys of the layout, as `Objective.set_keys` does."""
         self.layout = self.layout.with_keys(**keys)
 
     def _keys(self) -> tuple[list[Key], list[Key]]:
-        layout = self.layout
-        states = [layout.state_value] if self.critic is None else keys_in(self.critic)
-        reads = [*states, *map(under_next, states), layout.reward, layout.done, layout.terminated]
-        return reads, [layout.advantage, layout.value_target]
+        return error_keys(self.critic, self.layout), [self.layout.advantage, self.layout.value_target]
 
     def _write(self, view: BatchView) -> None:
-        layout, real, time = self.layout, view.real(), view.time_dim()
-        reward, terminated = view.number(layout.reward), view.flag(layout.terminated)
-        stops = view.flag(layout.done) | terminated
-        if 0 in view.shape:
-            for key in (layout.advantage, layout.value_target):
-                view.write(key, reward.new_zeros(*view.shape, 1))
-            return
-        for border in _borders(view, layout, real, time):
-            stops = stops | border
-        if self.critic is not None:
-            _write_values(self.critic, view, real, stops, time)
+        errors = step_errors(view, self.critic, self.gamma, self.value_norm)
+        advantage = errors.to_go(errors.delta, self.gamma * self.lmbda)
+        view.write(self.layout.advantage, advantage.unsqueeze(-1))
+        view.write(self.layout.value_target, view.real().blank(advantage + errors.value).unsqueeze(-1))
 
-        value, next_value = view.number(layout.state_value), view.number(under_next(layout.state_value))
-        delta = real.blank(reward + self.gamma * next_value.masked_fill(terminated, 0) - value)
-        decay = (~stops).to(delta.dtype).mul_(self.gamma * self.lmbda)
-        advantage = discounted_sum(delta.movedim(time, -1), decay.movedim(time, -1)).movedim(-1, time)
-        view.write(layout.advantage, advantage.unsqueeze(-1))
-        view.write(layout.value_target, real.blank(advantage + value).unsqueeze(-1))
+
+@dataclass(frozen=True)
+class StepErrors:
+    """Each step's value and one-step error δ, and whether its trajectory `stops` there along `time`."""
+
+    value: Tensor
+    delta: Tensor
+    stops: Tensor
+    time: int
+
+    def to_go(self, x: Tensor, decay: Scalar) -> Tensor:
+        """y[t] = x[t] + decay[t]·y[t + 1] within each trajectory."""
+        decay = (decay * torch.ones_like(x)).masked_fill_(self.stops, 0)
+        return discounted_sum(x.movedim(self.time, -1), decay.movedim(self.time, -1)).movedim(-1, self.time)
+
+
+def error_keys(critic: nn.Module | None, layout: Steps) -> list[Key]:
+    """What `step_errors` reads."""
+    states = [layout.state_value] if critic is None else keys_in(critic)
+    return [*states, *map(under_next, states), layout.reward, layout.done, layout.terminated]
+
+
+def step_errors(
+    view: BatchView, critic: nn.Module | None, gamma: Scalar, norm: ValueNorm | None
+) -> StepErrors:
+    """Write the critic's values, now and under `next`, and compare them with the rewards."""
+    layout, real, time = cast(Steps, view.layout), view.real(), view.time_dim()
+    reward, terminated = view.number(layout.reward), view.flag(layout.terminated)
+    stops = view.flag(layout.done) | terminated
+    if 0 in view.shape:
+        return StepErrors(reward.new_zeros(view.shape), reward.new_zeros(view.shape), stops, time)
+    for border in _borders(view, layout, real, time):
+        stops = stops | border
+    if critic is not None:
+        _write_values(critic, view, real, stops, time)
+    value = in_reward_units(view.number(layout.state_value), norm)
+    next_value = in_reward_units(view.number(under_next(layout.state_value)), norm)
+    delta = real.blank(reward + gamma * next_value.masked_fill(terminated, 0) - value)
+    return StepErrors(value, delta, stops, time)
 
 
 def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list[Tensor]:

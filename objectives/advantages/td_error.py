@@ -9,6 +9,7 @@ from objectives._utils.keys import Key, as_key
 from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Layout, Steps
 from objectives.batch.view import BatchView
+from objectives.functional.value_norm import ValueNorm, check_value_norm, in_reward_units
 from objectives.scoring.modules import check_module, keys_in
 from objectives.scoring.workspace import Workspace
 
@@ -21,6 +22,7 @@ class TDError(BatchModule):
     Args:
         critic: Gives the live value, so it must hold a shared trunk too. With `None` the stored `state_value` is used.
         key: Where to write; the buffer's `priority_key`.
+        value_norm: The `ValueNorm` of the critic's `ValueTerm`, if it has one.
         layout: Where things are.
 
     Examples:
@@ -31,17 +33,26 @@ class TDError(BatchModule):
         tensor([3., 1.])
     """
 
-    def __init__(self, critic: nn.Module | None, *, key: Key = "td_error", layout: Layout = Steps()) -> None:
+    def __init__(
+        self,
+        critic: nn.Module | None,
+        *,
+        key: Key = "td_error",
+        value_norm: ValueNorm | None = None,
+        layout: Layout = Steps(),
+    ) -> None:
         super().__init__(layout)
         if critic is not None:
             check_module("critic", critic)
-        self.critic = critic
+        check_value_norm(value_norm)
+        self.critic, self.value_norm = critic, value_norm
         self.key = as_key("key", key)
         self._declare()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.key = self.out_keys[0]  # format 1 has it only there
+        # Format 1 has the key only there, and no norm.
+        self.key, self.value_norm = self.out_keys[0], getattr(self, "value_norm", None)
 
     def _keys(self) -> tuple[list[Key], list[Key]]:
         inputs = [self.layout.state_value] if self.critic is None else keys_in(self.critic)
@@ -59,5 +70,6 @@ class TDError(BatchModule):
             with set_recurrent_mode(True):
                 space.run(self.critic)
             value = space.value()
+        value = in_reward_units(value, self.value_norm)
         error = valid.sequence_mean((view.number(self.layout.value_target) - value).abs())
         view.batch.set(self.out_keys[0], error.reshape(view.batch.shape))

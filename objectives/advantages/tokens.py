@@ -20,6 +20,7 @@ from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.functional.kl import KL
 from objectives.functional.scan import discounted_sum, shift_left
+from objectives.functional.value_norm import ValueNorm, check_value_norm, in_reward_units
 from objectives.scoring.modules import check_module, keys_in
 from objectives.scoring.workspace import Workspace
 
@@ -96,6 +97,7 @@ class TokenGAE(_TokenReturns):
         lmbda: A number, or `LengthAdaptive(alpha)`.
         kl: Each token's reward loses `kl.coef` times KL(old ‖ ref).
         value_lmbda: A λ of its own for `value_target`.
+        value_norm: The `ValueNorm` of the critic's `ValueTerm`, if it has one.
         layout: Where things are.
 
     Examples:
@@ -115,10 +117,12 @@ class TokenGAE(_TokenReturns):
         lmbda: Scalar | LengthAdaptive,
         kl: KL | None = None,
         value_lmbda: Scalar | LengthAdaptive | None = None,
+        value_norm: ValueNorm | None = None,
         layout: Tokens = Tokens(),
     ) -> None:
         if critic is not None:
             check_module("critic", critic)
+        check_value_norm(value_norm)
         super().__init__(gamma, kl, layout)
         for name, value in (("lmbda", lmbda), ("value_lmbda", lmbda if value_lmbda is None else value_lmbda)):
             if not callable(value):
@@ -126,7 +130,12 @@ class TokenGAE(_TokenReturns):
         self.critic = critic
         self.lmbda = lmbda
         self.value_lmbda = value_lmbda
+        self.value_norm = value_norm
         self._declare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.value_norm = getattr(self, "value_norm", None)  # format 1 has none
 
     def _reads(self) -> list[Key]:
         return [self.layout.state_value] if self.critic is None else keys_in(self.critic)
@@ -138,7 +147,7 @@ class TokenGAE(_TokenReturns):
             space = Workspace(view, valid)
             space.run(self.critic)
             view.write(layout.state_value, valid.blank(space.value()))
-        value = valid.blank(view.number(layout.state_value))
+        value = valid.blank(in_reward_units(view.number(layout.state_value), self.value_norm))
         next_value = shift_left(_to_go(value, 0.0, valid), 0)
         delta = valid.blank(reward + self.gamma * next_value - value)
 

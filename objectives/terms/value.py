@@ -1,7 +1,7 @@
 """The critic's term."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from objectives._utils.keys import Key, as_key
 from objectives._utils.numerics import within
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import ExplainedVariance
+from objectives.functional.value_norm import ValueNorm, check_value_norm
 from objectives.scoring.decisions import Decisions
 from objectives.scoring.modules import check_module, keys_in
 from objectives.terms.named import NamedTerm
@@ -35,6 +36,7 @@ class ValueTerm(NamedTerm):
             the stored `state_value`.
         value: The key in place of the layout's `state_value`, for a second critic.
         target: The key in place of its `value_target`.
+        value_norm: Standardises the target, so that the critic's output and `clip` are in standard units.
         name: In place of `"critic"`. The metric is then `<name>_explained_variance`.
 
     Examples:
@@ -62,18 +64,25 @@ class ValueTerm(NamedTerm):
         clip: Scalar | None = None,
         value: Key | None = None,
         target: Key | None = None,
+        value_norm: ValueNorm | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(name)
         check_module("critic", critic)
         check_number("The value coefficient", coef)
         check_bound("The value clip", clip)
+        check_value_norm(value_norm)
         self.critic = critic
+        self.value_norm = value_norm
         self.coef = coef
         self.loss = loss
         self.clip = clip
         self.value = None if value is None else as_key("value", value)
         self.target = None if target is None else as_key("target", target)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.value_norm = getattr(self, "value_norm", None)  # format 1 has none
 
     def reads(self, layout: Layout) -> list[Key]:
         stored = [] if self.clip is None else [self.value or layout.state_value]
@@ -82,6 +91,8 @@ class ValueTerm(NamedTerm):
     def forward(self, step: Decisions) -> TermOutput:
         distance, key = _DISTANCES[self.loss], self.value or step.layout.state_value
         target = step.read(self.target or step.layout.value_target)
+        if self.value_norm is not None:
+            target = self.value_norm.normalize(target)
         value = step.value(self.critic, key)
         error = value - target
         loss = distance(error)

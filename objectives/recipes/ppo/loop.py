@@ -77,7 +77,7 @@ class Learner:
         self.prepare = torch.nn.Sequential(
             Staleness(config, policy, actor, layout),
             Rescore(actor, layout=layout),  # the first ratio is 1, even where a tanh saturates
-            parts.build_advantage(config, critic, layout),
+            parts.build_advantage(config, self.loss, run),
             Whiten(layout=layout, process_group=run.process_group),
         )
         # With memory the buffer holds slices of a trajectory, and otherwise single steps.

@@ -10,14 +10,26 @@ from torch import nn
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
-from objectives import GAE, KL, Band, Correction, Objective, PolicyTerm, Steps, mappo, ppo
+from objectives import (
+    GAE,
+    KL,
+    Band,
+    Correction,
+    Objective,
+    PolicyTerm,
+    Steps,
+    ValueNorm,
+    ValueTerm,
+    mappo,
+    ppo,
+)
 from objectives._utils.extras import require
 from objectives.recipes.ppo.config import NETWORKS, PPOConfig
 from objectives.recipes.ppo.networks import body_of, has_agents, has_state, make_actor
 from objectives.recipes.ppo.normalize import NormalizeRollout, RewardScaler, normalizer_for
 from objectives.recipes.ppo.policy import Acting, Policy, Team
 from objectives.recipes.ppo.specs import Group, groups_of, key_in, reward_key
-from objectives.recipes.ppo.values import RecurrentValues
+from objectives.recipes.ppo.values import LearnValueNorm, RecurrentValues
 from objectives.recipes.run import Run, RunError, import_function
 from objectives.recipes.run.errors import first_line
 from objectives_envs import make_env
@@ -119,18 +131,23 @@ def build_loss(
         kl=kl,
         layout=layout,
     )
+    if config.normalize_values:
+        cast(ValueTerm, loss.terms["critic"]).value_norm = ValueNorm()
     if config.collector != "sync":
         # The clip stays centred on the present policy, and a weight makes up for the older one that acted.
         cast(PolicyTerm, loss.terms["objective"]).correction = Correction(max_weight=_MAX_STALE_WEIGHT)
     return loss
 
 
-def build_advantage(config: PPOConfig, critic: TensorDictModuleBase, layout: Steps) -> nn.Module:
-    """What writes a rollout's values, advantages and value targets."""
-    if config.memory is None:
-        return GAE(critic, gamma=config.gamma, lmbda=config.gae_lambda, layout=layout)
-    stored = GAE(None, gamma=config.gamma, lmbda=config.gae_lambda, layout=layout)
-    return nn.Sequential(RecurrentValues(critic), stored)
+def build_advantage(config: PPOConfig, loss: Objective, run: Run) -> nn.Module:
+    """What writes a rollout's values, advantages and value targets, for the critic of `loss`."""
+    term, layout = cast(ValueTerm, loss.terms["critic"]), cast(Steps, loss.layout)
+    stages: list[nn.Module] = [] if config.memory is None else [RecurrentValues(term.critic)]
+    options: dict[str, Any] = {"gamma": config.gamma, "value_norm": term.value_norm, "layout": layout}
+    stages.append(GAE(None if stages else term.critic, lmbda=config.gae_lambda, **options))
+    if term.value_norm is not None:
+        stages.append(LearnValueNorm(term.value_norm, layout, run.process_group))
+    return nn.Sequential(*stages)
 
 
 def build_normalize(config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> nn.Module:

@@ -1,4 +1,4 @@
-"""A recurrent critic's values of a rollout."""
+"""What a critic needs around the advantages: its memory run over the rollout, and its targets' scale."""
 
 import torch
 from tensordict import TensorDictBase
@@ -6,6 +6,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.modules import set_recurrent_mode
 
+from objectives import BatchView, Steps, ValueNorm
+from objectives._utils.distributed import Group
 from objectives.recipes.ppo.memory import Memory
 
 
@@ -33,3 +35,17 @@ class RecurrentValues(nn.Module):
         with set_recurrent_mode(False):
             later = self.critic(rollout["next"].copy())
         return rollout.set(value_key, now[value_key]).set(("next", value_key), later[value_key])
+
+
+class LearnValueNorm(nn.Module):
+    """Updates `norm` with a rollout's value targets."""
+
+    def __init__(self, norm: ValueNorm, layout: Steps, process_group: Group) -> None:
+        super().__init__()
+        self.norm, self._layout, self._process_group = norm, layout, process_group
+
+    def forward(self, rollout: TensorDictBase) -> TensorDictBase:
+        view = BatchView(rollout, self._layout)
+        targets = view.number(self._layout.value_target)
+        self.norm.update(targets, view.real().mask, process_group=self._process_group)
+        return rollout
