@@ -92,18 +92,20 @@ class _Cnn(nn.Module):
         planes = _sides(spec)
         *layers, width = next(cnn for side, cnn in _CNNS.items() if min(planes[1:]) >= side)
         options = dict(zip(("num_cells", "kernel_sizes", "strides"), layers, strict=True))
-        self.scaled, self.convolutions = (
-            _Scaled(spec),
-            ConvNet(planes[0], **options, activation_class=nn.ReLU),
-        )
+        self.scaled = _Scaled(spec)
+        self.convolutions = ConvNet(planes[0], **options, activation_class=nn.ReLU, aggregator_class=None)
         for layer in self.convolutions:
             if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight, math.sqrt(2))
                 nn.init.zeros_(layer.bias)
-        self.layer = linear(self.convolutions(torch.zeros(1, *planes)).shape[-1], width, gain=math.sqrt(2))
+            elif isinstance(layer, nn.ReLU):
+                layer.inplace = True
+        self.layer = linear(self.convolutions(torch.zeros(1, *planes)).numel(), width, gain=math.sqrt(2))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layer(self.convolutions(self.scaled(_as_planes(images)))).relu()
+        # Channels last is the faster order for a convolution, and is then flattened without a copy.
+        planes = self.scaled(_as_planes(images).movedim(1, -1).contiguous()).movedim(-1, 1)
+        return self.layer(self.convolutions(planes).movedim(1, -1).flatten(1)).relu()
 
 
 class _SideBySide(nn.ModuleList):
