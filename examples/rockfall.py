@@ -10,6 +10,11 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 LANES, STEPS, JOINS_AT = 5, 25, 5
+VIEW, STEERING, FLYING = (
+    spaces.Box(-LANES, LANES, (2,)),
+    spaces.Discrete(3, start=-1),
+    spaces.Box(-1, 1, (1,)),
+)
 
 
 class Rockfall(ParallelEnv):
@@ -24,10 +29,10 @@ class Rockfall(ParallelEnv):
     state_space = spaces.Box(-1, STEPS, (6,))
 
     def observation_space(self, agent: str) -> spaces.Space:
-        return spaces.Box(-LANES, LANES, (2,))
+        return VIEW
 
     def action_space(self, agent: str) -> spaces.Space:
-        return spaces.Discrete(3, start=-1) if agent.startswith("car") else spaces.Box(-1, 1, (1,))
+        return STEERING if agent.startswith("car") else FLYING
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         self.random, self.time = np.random.default_rng(seed), 0

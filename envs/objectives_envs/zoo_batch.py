@@ -146,7 +146,9 @@ def _state_space(env: Any) -> Any:
 
     try:
         state = env.state() if callable(getattr(env, "state", None)) else None
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError) as error:
+        if getattr(error, "name", "metadata") != "metadata":  # PettingZoo's own refusal reads that
+            raise
         return None
     if state is None or getattr(env, "state_space", None) is not None:
         return None if state is None else env.state_space

@@ -6,6 +6,7 @@ from gymnasium import spaces
 from torchrl.envs import check_env_specs
 
 from objectives_envs import GymBatch, make_env
+from tests.envs.tasks import Echo
 
 ACTION_SPACES = {
     "discrete": spaces.Discrete(3, start=-1),
@@ -86,3 +87,22 @@ def test_a_saved_state_draws_the_episodes_that_would_have_come_next():
     other.load_state_dict(env.state_dict())
     second = env.reset()["observation"]
     assert torch.equal(other.reset()["observation"], second) and not torch.equal(first, second)
+
+
+def test_observations_keep_their_structure_and_images_their_bytes():
+    image = spaces.Box(0, 255, (4, 5, 3), np.uint8)
+    parts = spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-1, 1, (2, 2), np.float64)])
+    copy = Echo(spaces.Dict(image=image, more=parts))
+    env = GymBatch(lambda: copy, flatten=False)
+    check_env_specs(env, break_when_any_done=False)
+    found, shown = env.reset()["observation"][0], copy.shown[-1]
+    assert found["image"].dtype == torch.uint8 and np.array_equal(found["image"], shown["image"])
+    assert found["more", "0"].argmax() + 1 == shown["more"][0]
+    assert np.array_equal(found["more", "1"], np.float32(shown["more"][1]))
+
+
+def test_an_image_in_another_shape_than_its_space_is_refused():
+    copy = Echo(spaces.Box(0, 255, (4, 4, 3), np.uint8))
+    env, copy.observe = GymBatch(lambda: copy, flatten=False), lambda: np.zeros((3, 4, 4))
+    with pytest.raises(ValueError, match=r"shape \(3, 4, 4\), not \(4, 4, 3\)"):
+        env.reset()

@@ -66,6 +66,10 @@ class Faulty(gymnasium.Env):
         self.steps += 1
         if self.steps == 40 and self.fault == "Dies":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.steps == 40 and self.fault == "Raises":
+            raise OSError("no robot")
+        if self.steps == 41 and self.fault == "Blind":
+            return np.full(2, np.inf), 0.0, False, False, {}
         reward = np.nan if self.steps == 40 and self.fault == "Nan" else float(action)
         return self.np_random.uniform(-1, 1, 2), reward, self.steps % 5 == 0, False, {}
 
@@ -91,7 +95,7 @@ def faulty(fault):
     return f"{__name__}:{fault}-v0"
 
 
-for name in ("Dies", "Nan"):
+for name in ("Dies", "Nan", "Raises", "Blind"):
     gymnasium.register(f"{name}-v0", Faulty, kwargs={"fault": name})
 gymnasium.register("InRounds-v0", InRounds, kwargs={"fault": None})
 IN_ROUNDS = f"{__name__}:InRounds-v0"

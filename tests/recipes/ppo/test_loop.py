@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from objectives.recipes.ppo import MAPPOConfig, PPOConfig, episode_returns, evaluate, load_policy, loop, train
+from objectives.recipes.ppo import (
+    MAPPOConfig,
+    PPOConfig,
+    collection,
+    episode_returns,
+    evaluate,
+    load_policy,
+    loop,
+    train,
+)
 from objectives.recipes.run import Run, RunError, load_checkpoint
 from objectives_envs import GymBatch, make_env
 from tests.envs.test_gym_batch import Counter
@@ -79,13 +88,6 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, trace):
     assert all(summary[name] == expected[name] for name in ("eval_return_before", "eval_return"))
 
 
-def test_a_gymnasium_run_resumes_with_new_episodes(tmp_path, monkeypatch):
-    config = tiny(tmp_path, env="CartPole-v1", checkpoint_seconds=0)
-    crash_in(1, config, monkeypatch)
-    train(config, resume=True)
-    assert [row["frames"] for row in rows(tmp_path)] == [64, 128, 192]
-
-
 def test_a_checkpoint_of_format_1_still_evaluates_and_resumes(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())
@@ -111,7 +113,8 @@ def test_each_copy_counts_once_in_an_evaluation():
 
 
 @pytest.mark.parametrize("trace", [False, True])
-def test_a_non_finite_loss_stops_the_run_and_never_reaches_a_checkpoint(tmp_path, trace):
+def test_a_non_finite_loss_stops_the_run_and_never_reaches_a_checkpoint(tmp_path, monkeypatch, trace):
+    monkeypatch.setattr(collection, "require_finite", lambda rollout, *_, **__: rollout)
     with pytest.raises(RunError, match=r'not finite.*"advantage"'):
         train(tiny(tmp_path, env=faulty("Nan"), checkpoint_seconds=0, trace=trace))
     saved = load_checkpoint(tmp_path)

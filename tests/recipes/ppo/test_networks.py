@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torchrl import data as specs
-from torchrl.envs import ExplorationType, GymEnv, set_exploration_type
+from torchrl.envs import ExplorationType, GymEnv, InitTracker, set_exploration_type
+from torchrl.modules import get_primers_from_module
 
 from objectives import GAE, Agents, Rescore, Steps, ppo
 from objectives.recipes.ppo import make_actor, make_critic
@@ -10,6 +13,7 @@ from objectives.recipes.ppo.heads import make_head
 from objectives.recipes.ppo.networks import has_agents
 from objectives.recipes.ppo.policy import Policy
 from objectives_envs import GymBatch, make_env
+from tests.envs.tasks import Echo, Vault
 from tests.envs.test_gym_batch import ACTION_SPACES, Counter
 
 ENVS = {
@@ -103,3 +107,72 @@ def test_bf16_rounds_the_hidden_layers_and_keeps_the_heads_in_float32():
 def test_a_spec_without_a_head_is_named():
     with pytest.raises(ValueError, match="no policy head for a MultiOneHot"):
         make_head(specs.MultiOneHot([2, 3]), 4, tanh=False)
+
+
+@pytest.mark.parametrize("tanh", [False, True])
+def test_each_dimension_is_scaled_by_its_own_bounds(tanh):
+    inf, most = np.inf, np.finfo(np.float32).max
+    space = spaces.Box(np.float32([0, -inf, 50, -inf, -most, 7]), np.float32([1000, inf, inf, -20, most, 7]))
+    env = GymBatch(lambda: Echo(actions=space))
+    actor, states = (
+        make_actor(env, tanh=tanh),
+        TensorDict(observation=torch.zeros(4000, 3), batch_size=[4000]),
+    )
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+        batch = Policy(actor, None)(states)
+    action = batch["action"]
+    spread = torch.tensor([314.0 if tanh else 500.0, 1, 1, 1, 1, 1])  # the tanh of a unit normal has 0.628
+    assert ((action.mean(0) - torch.tensor([500, 0, 51, -21, 0, 7])).abs() < 0.1 * spread).all()
+    torch.testing.assert_close(action.std(0), spread, rtol=0.05, atol=0)
+    assert not tanh or 0 <= action[:, 0].min() < action[:, 0].max() <= 1000
+
+    first = torch.distributions.Normal(*((0.0, 1.0) if tanh else (500.0, 500.0)))
+    if tanh:
+        squash = [torch.distributions.TanhTransform(), torch.distributions.AffineTransform(500, 500)]
+        first = torch.distributions.TransformedDistribution(first, squash)
+    rest = torch.distributions.Normal(torch.tensor([0.0, 51, -21, 0, 7]), 1).log_prob(action[:, 1:]).sum(-1)
+    found = Rescore(actor, into="scored")(batch)["scored"]
+    torch.testing.assert_close(found, first.log_prob(action[:, 0]) + rest, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [
+        ((10, 10, 4), 4),
+        ((3, 20, 16), 3),
+        ((40, 36), 1),
+        ((2, 12, 12, 3), 6),
+        ((10, 10, 10), 10),
+        ((2, 2, 1), None),
+    ],
+)
+def test_an_image_gets_a_cnn_wherever_its_channels_are(shape, channels):
+    env = GymBatch(lambda: Echo(spaces.Box(0, 255, shape, np.uint8)), 2, flatten=False)
+    actor = make_actor(env)
+    assert next((m.in_channels for m in actor.modules() if isinstance(m, torch.nn.Conv2d)), None) == channels
+    assert actor(env.reset())["action"].shape == (2,)
+
+
+def test_the_loss_runs_a_shared_encoder_once_and_both_train_it():
+    env = make_env(Vault, num_envs=3, seed=0, flatten=False)
+    actor, calls = shaken(make_actor(env, memory="gru")), []
+    critic, encoder = make_critic(env, actor=actor), actor[0][0].encoder
+    batch = GAE(critic, gamma=0.9, lmbda=0.9)(collect(env, actor, steps=9))
+    encoder.register_forward_hook(lambda *_: calls.append(None))
+    out = ppo(actor, critic)(batch)
+    assert len(calls) == 1 and abs(out["kl_approx"]) < 1e-5
+    for name in ("loss_objective", "loss_critic"):
+        assert torch.autograd.grad(out[name], next(encoder.parameters()), retain_graph=True)[0].any()
+
+
+def test_memory_on_torchrls_environment_asks_for_its_transforms_and_then_works():
+    env = GymEnv("CartPole-v1")
+    actor = shaken(make_actor(env, memory="lstm"))
+    with pytest.raises(KeyError, match="InitTracker"):
+        collect(env, actor)
+    env = env.append_transform(InitTracker()).append_transform(get_primers_from_module(actor))
+    batch = collect(env, actor, steps=80)
+    assert batch["is_init"].sum() > 1 and torch.equal(
+        batch["recurrent_state"].any(-1), ~batch["is_init"][:, 0]
+    )
+    assert abs(ppo(actor, None)(batch.set("advantage", torch.ones(80)))["kl_approx"]) < 1e-6

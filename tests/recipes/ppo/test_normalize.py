@@ -1,3 +1,4 @@
+import pytest
 import torch
 from tensordict import TensorDict
 
@@ -44,3 +45,19 @@ def test_the_clip_does_not_hide_an_infinite_observation():
     rollout = TensorDict({"observation": observation, ("next", "observation"): observation}, [1, 1])
     NormalizeRollout(make_env("CartPole-v1"), Normalizer(4), None)(rollout)
     assert rollout["observation"].isnan().flatten().tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("constant", [1000.1, -0.3, 123456.7, 1e-3])
+def test_a_constant_that_does_not_sum_exactly_still_gives_0(constant):
+    normalizer = Normalizer(2)
+    for rows in (2048, 777, 3, 2048):
+        data = torch.stack([torch.full((rows,), constant), torch.randn(rows)], -1)
+        normalizer.update(data)
+        assert not normalizer(data)[:, 0].any()
+
+
+def test_the_rewards_of_absent_agents_are_no_part_of_the_scale():
+    scaler, reward = RewardScaler(torch.Size([1, 2, 1]), gamma=1), torch.tensor([[1.0, 9], [2, 5]])
+    alive = torch.tensor([[[True, False], [True, True]]])
+    scaled = scaler(reward.view(1, 2, 2, 1), torch.zeros(1, 2, 1, dtype=torch.bool), alive=alive)
+    torch.testing.assert_close(scaled.view(2, 2), reward / torch.tensor([1.0, 3, 5]).std(correction=0))
