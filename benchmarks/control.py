@@ -66,9 +66,9 @@ def blind_cartpole() -> gymnasium.Env:
 _TAXI = {"lr": 0.004, "gamma": 0.95, "minibatch_size": 512, "normalize_observations": False}
 TASKS: dict[str, tuple[dict[str, Any], int]] = {
     "taxi": ({"env": taxi, "frames": 120_000, "epochs": 4, "entropy_coef": 0.01, **_TAXI}, 500),
-    "breakout": ({"env": breakout, "frames": 150_000, "epochs": 3, "entropy_coef": 0.01}, 100),
-    "memory": ({"env": blind_cartpole, "frames": 40_000, "memory": "lstm", "epochs": 4}, 20),
-    "no-memory": ({"env": blind_cartpole, "frames": 40_000, "epochs": 4}, 20),
+    "breakout": ({"env": breakout, "frames": 100_000, "epochs": 4, "entropy_coef": 0.01}, 100),
+    "memory": ({"env": blind_cartpole, "frames": 30_000, "memory": "lstm", "epochs": 4}, 20),
+    "no-memory": ({"env": blind_cartpole, "frames": 30_000, "epochs": 4}, 20),
 }
 
 
