@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from objectives.recipes.run import RunConfig, RunError
 from objectives.recipes.run.files import read_json
@@ -135,6 +135,13 @@ class PPOConfig(RunConfig):
             object.__setattr__(self, "network", "mlp")
         if isinstance(self.network, str) and self.network not in NETWORKS and ":" not in self.network:
             raise RunError(f"--network must be auto, mlp, cnn or file.py:function, but is {self.network!r}.")
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        """The inverse of `to_json`. The saved ``out`` has no say in it: by now another run may be there."""
+        config = super().from_json(saved | {"out": None})
+        object.__setattr__(config, "out", saved.get("out") and Path(saved["out"]))
+        return config
 
     @property
     def slice_steps(self) -> int:

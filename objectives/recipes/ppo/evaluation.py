@@ -68,7 +68,7 @@ def load_policy(
     """
     folder, given = Path(folder), {k: v for k, v in {"env": env, "network": network}.items() if v is not None}
     saved = {name: value for name, value in read_json(folder / "config.json").items() if name not in given}
-    config = dataclasses.replace(PPOConfig.from_json(saved | {"out": None}), **given)
+    config = dataclasses.replace(PPOConfig.from_json(saved), out=None, **given)
     checkpoint = require_checkpoint(folder)
     with contextlib.closing(build_env(config, num_envs=1, device=choose_device(device))) as one:
         policy = build_policy(config, one, *build_actors(config, one).values())

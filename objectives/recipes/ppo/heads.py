@@ -130,6 +130,11 @@ class TanhHead(NormalHead):
         super().__init__(features, low, high, device=device)
         self.options = {"low": self.low, "high": self.high}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in self.options.keys() - dict(self.named_buffers()):  # as pickled by version 0.1
+            self.register_buffer(name, self.options[name], persistent=False)
+
     @staticmethod
     def _scaling(low: Tensor, high: Tensor) -> dict[str, Tensor]:
         squashed, centre = _is_range(low, high), NormalHead._scaling(low, high)["centre"]

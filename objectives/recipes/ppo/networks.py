@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -214,16 +215,17 @@ class ActorNetwork(TensorDictModuleBase):
     """Writes the arguments of each head's distribution."""
 
     heads: Any  # a ModuleList of heads
+    mask_keys: Mapping[NestedKey, NestedKey] = MappingProxyType({})  # by action
 
     def __init__(
         self,
         observation_key: NestedKey,
         trunk: nn.Module,
         heads: dict[NestedKey, Head],
-        masks: dict[NestedKey, NestedKey],
+        masks: Mapping[NestedKey, NestedKey] = MappingProxyType({}),
     ) -> None:
         super().__init__()
-        self.mask_keys = [masks.get(key) for key in heads]
+        self.mask_keys = dict(masks)
         self.trunk, self.heads, self.action_keys = trunk, nn.ModuleList(heads.values()), list(heads)
         # Each head of a composite has its arguments under its key. A lone head's go beside the observation.
         group = () if isinstance(observation_key, str) else observation_key[:-1]
@@ -244,9 +246,9 @@ class ActorNetwork(TensorDictModuleBase):
     def write_arguments(self, features: Tensor, tensordict: TensorDictBase) -> list[dict[str, Tensor]]:
         """`forward` from these features. It also returns what it wrote, head by head."""
         features, found = self.trunk(features), []
-        for head, keys, mask in zip(self.heads, self.argument_keys, self.mask_keys, strict=True):
+        for head, keys, action in zip(self.heads, self.argument_keys, self.action_keys, strict=True):
             found.append(arguments := head(features))
-            if mask is not None:
+            if (mask := self.mask_keys.get(action)) is not None:
                 arguments["logits"] = arguments["logits"].where(tensordict[mask].bool(), NEVER)
             for name, value in arguments.items():
                 tensordict.set(keys[name], value)

@@ -21,6 +21,7 @@ from objectives.recipes.ppo.staleness import Staleness
 from objectives.recipes.ppo.update import Update
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives_envs import make_env
+from tests.envs.tasks import VAULT
 from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny, wait_until
 
 COMMAND = [sys.executable, "-m", "objectives"]
@@ -167,3 +168,21 @@ def test_ctrl_c_reaches_the_workers_too_and_still_saves(tmp_path):
             process.kill()
     assert process.returncode == 130 and "Traceback" not in message, message
     assert load_checkpoint(tmp_path)["iteration"] == len(rows(tmp_path))
+
+
+def test_workers_carry_the_memory_and_obey_the_mask(tmp_path, capsys):
+    train(
+        tiny(
+            tmp_path,
+            env=VAULT,
+            memory="gru",
+            slice_length=2,
+            collector="async",
+            workers=1,
+            epochs=1,
+            minibatch_size=64,
+        )
+    )
+    assert (
+        all(abs(row["kl_approx"]) < 1e-6 for row in rows(tmp_path)) and "audit" not in capsys.readouterr().err
+    )
