@@ -1,6 +1,6 @@
 """GAE or V-trace for steps that an older policy took?
 
-Each rollout is held back for `--age` updates, as a worker's is. So the runs need no second process, and repeat.
+Each rollout is held back for `--age` updates, as a worker's is. So runs need no workers, and repeat.
 """
 
 import argparse
