@@ -3,7 +3,6 @@
 import abc
 import collections
 import contextlib
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from objectives_envs.base import BatchEnv
 
 _MOST_REPLAYED = 10_000  # steps of an episode
+_TRIMMED_EVERY = 100
 
 
 class Copies(BatchEnv):
@@ -54,6 +54,8 @@ class Copies(BatchEnv):
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         self._taken.append([tensordict.get(key) for key in self.action_keys])
         self._clock += 1
+        if self._clock % _TRIMMED_EVERY == 0:
+            self._trim()
         return self._play(tensordict, self._rows)
 
     def _restart(self, rows: Tensor) -> None:
@@ -61,14 +63,21 @@ class Copies(BatchEnv):
             self._began[row] = (self._clock, start := self._next_start(row))
             self._start(row, start, again=False)
 
+    def _ages(self) -> list[int]:
+        return [self._clock - clock for clock, _ in self._began]
+
+    def _trim(self) -> None:
+        """Forget the actions that no episode in flight can be played again with."""
+        longest = max((age for age in self._ages() if age <= len(self._taken)), default=0)
+        while len(self._taken) > longest:
+            self._taken.popleft()
+
     def in_flight(self) -> dict[str, Any]:
-        ages = [self._clock - clock for clock, _ in self._began]
-        longest = max((age for age in ages if age <= len(self._taken)), default=0)
-        taken = itertools.islice(self._taken, len(self._taken) - longest, None)
+        self._trim()
         return super().in_flight() | {
-            "ages": ages,
+            "ages": self._ages(),
             "starts": [start for _, start in self._began],
-            "actions": [torch.stack(leaf).detach() for leaf in zip(*taken, strict=True)],
+            "actions": [torch.stack(leaf).detach() for leaf in zip(*self._taken, strict=True)],
             "observed": self._show({}).exclude("episode_return").to_dict(),
         }
 

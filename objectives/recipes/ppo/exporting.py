@@ -29,7 +29,7 @@ class _Program(nn.Module):
         super().__init__()
         self.policy = policy
         self.inputs = {
-            _name(key): key for key in sorted(policy.in_keys, key=path) if path(key)[-1] != "is_init"
+            _name(key): key for key in sorted(policy.in_keys, key=_name) if path(key)[-1] != "is_init"
         }
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
