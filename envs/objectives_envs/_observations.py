@@ -53,7 +53,9 @@ class _Parts:
         self._parts = {
             name: (key, observations_of(part, shape, flatten=False)) for name, (key, part) in parts.items()
         }
-        self.spec = Composite({name: part.spec for name, (_, part) in self._parts.items()}, shape=shape)
+        self.spec: Composite = Composite(
+            {name: part.spec for name, (_, part) in self._parts.items()}, shape=shape
+        )
 
     def write(self, index: Any, observation: Any) -> None:
         for key, part in self._parts.values():

@@ -66,7 +66,8 @@ def load_policy(
         env: The run's function, if ``config.json`` cannot name it, as for a lambda.
         network: Likewise.
     """
-    folder, given = Path(folder), {k: v for k, v in {"env": env, "network": network}.items() if v is not None}
+    folder = Path(folder)
+    given: dict[str, Any] = {name: f for name, f in {"env": env, "network": network}.items() if f is not None}
     saved = {name: value for name, value in read_json(folder / "config.json").items() if name not in given}
     config = dataclasses.replace(PPOConfig.from_json(saved), out=None, **given)
     checkpoint = require_checkpoint(folder)

@@ -153,13 +153,15 @@ def make_critic(
     keys = [key_in(each, "observation") for each in groups_of(env)] if central else [own]
     if central and has_state(env):
         keys = ["state"] if shared is None or shared.memory is None else ["state", own]
-    bodies, sources, features = [], [], 0
+    bodies: list[Body] = []
+    sources, features = [], 0
     for key in keys:
         body = shared if key == own else None
         if body is None and needs_body(env, key, "auto"):
             body = Body(env, key, "auto", into="critic_features", bf16=bf16)
         source, width = _output_of(env, key, body)
-        bodies, sources = bodies + ([] if body is None else [body]), [*sources, source]
+        bodies += [] if body is None else [body]
+        sources.append(source)
         features += width * (_count(env, group_of(key, env)) if central else 1)
     layers = (
         _trunk(features, hidden, bf16),
