@@ -50,6 +50,7 @@ USES = {
     o.Drop: lambda k, s: o.grpo(s.actor, filters=[k("mask_sample")]),
     o.LogProbError: lambda k, s: o.grpo(s.actor, filters=[k(1.3)]),
     o.GAE: lambda k, s: k(None, gamma=0.9, lmbda=0.8),
+    o.VTrace: lambda k, s: k(s.actor, None, gamma=0.9, max_rho=1.1),
     o.TokenGAE: lambda k, s: k(s.critic, gamma=0.9, lmbda=o.LengthAdaptive(0.5), kl=o.KL(0.1)),
     o.ReinforcePlusPlus: lambda k, s: k(baseline="mean"),
     o.GroupAdvantage: lambda k, s: k(),
@@ -82,7 +83,8 @@ def outcome(use, kind, on_steps):
 @pytest.mark.parametrize("kind", USES, ids=lambda kind: kind.__name__)
 def test_a_pasted_copy_of_a_part_works_like_the_original(kind, monkeypatch):
     found, expected = (
-        outcome(USES[kind], each, kind in (o.GAE, o.KLTerm)) for each in (pasted(kind, monkeypatch), kind)
+        outcome(USES[kind], each, kind in (o.GAE, o.VTrace, o.KLTerm))
+        for each in (pasted(kind, monkeypatch), kind)
     )
     same(found[0], expected[0])
     same(found[1], expected[1])
