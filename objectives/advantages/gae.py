@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
 from objectives._utils.checks import Scalar, check_number, check_type
-from objectives._utils.keys import Key, join, missing, under_next
-from objectives._utils.numerics import align
+from objectives._utils.keys import Key, join, missing, path, under_next
+from objectives._utils.numerics import align, constant
 from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Keys, Steps
 from objectives.batch.selection import Selection
@@ -119,19 +119,35 @@ def step_errors(
         return StepErrors(reward.new_zeros(view.shape), reward.new_zeros(view.shape), stops, time)
     for border in _borders(view, layout, real, time):
         stops = stops | border
-    if critic is not None:
-        _write_values(critic, view, real, stops, time)
-    value = in_reward_units(view.number(layout.state_value), norm)
-    next_value = in_reward_units(view.number(under_next(layout.state_value)), norm)
+    values = [] if critic is None else _write_values(critic, view, real, stops, time)
+    values = values or [view.number(layout.state_value), view.number(under_next(layout.state_value))]
+    value, next_value = (in_reward_units(each, norm) for each in values)
     delta = real.blank(reward + gamma * next_value.masked_fill(terminated, 0) - value)
     return StepErrors(value, delta, stops, time)
 
 
+def team_done(view: BatchView) -> Tensor | None:
+    """The flag at the root, where agents have their own too. It ends the episode for all of them."""
+    done = cast(Steps, view.layout).done
+    root = under_next(path(done)[-1])
+    entry = view.batch.get(root, None) if view.layout.per_agent and view.find(done) != root else None
+    return None if entry is None else view.fit(root, entry).bool()
+
+
+def other_trajectory_next(view: BatchView, ids: Tensor, time: int) -> Tensor:
+    """Where the ids change. A collector gives a new one at each step at which a single agent is done."""
+    changes, team = changes_next(ids, time), team_done(view)
+    if team is None:
+        return changes
+    return changes & (team | ~view.flag(cast(Steps, view.layout).done).any(-1, keepdim=True))
+
+
 def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list[Tensor]:
     """Flags for the steps whose successor in the batch is not their successor in a trajectory."""
-    borders = []
+    team = team_done(view)
+    borders = [] if team is None else [team]
     if layout.traj_ids is not None and view.has(layout.traj_ids):
-        borders.append(changes_next(view.read(layout.traj_ids), time))
+        borders.append(other_trajectory_next(view, view.read(layout.traj_ids), time))
     if view.find("is_init") is not None:
         borders.append(shift_left(view.flag("is_init"), True, time))
     if real.mask is not None:
@@ -139,7 +155,10 @@ def _borders(view: BatchView, layout: Steps, real: Selection, time: int) -> list
     return borders
 
 
-def _write_values(critic: nn.Module, view: BatchView, real: Selection, stops: Tensor, time: int) -> None:
+def _write_values(
+    critic: nn.Module, view: BatchView, real: Selection, stops: Tensor, time: int
+) -> list[Tensor]:
+    """Returns them too, since another critic's may lie where the layout looks first."""
     key = output_key(keys_out(critic), view, view.layout.state_value, "critic")
     states = state_keys(critic)
     for name in keys_in(critic):
@@ -155,6 +174,7 @@ def _write_values(critic: nn.Module, view: BatchView, real: Selection, stops: Te
         next_value = later.get(key)
     view.batch.set(key, now.get(key))
     view.batch.set(under_next(key), next_value)
+    return [constant(view.fit(key, each)) for each in (now.get(key), next_value)]
 
 
 def _recurrent_values(

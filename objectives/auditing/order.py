@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from objectives._utils.keys import under_next
+from objectives.advantages.gae import other_trajectory_next, team_done
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
 from objectives.batch.layout import Steps
@@ -58,8 +59,10 @@ def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
     view, batch = probe.view, probe.batch
     if probe.stored(layout.done) is None or batch.shape[time] < 3:
         return None
+    done, team = view.flag(layout.done), team_done(view)
+    done = done if team is None else done | team
     if (ids := _ids(probe, layout)) is not None:
-        return changes_next(ids, time) & ~view.flag(layout.done) & probe.mask
+        return other_trajectory_next(view, ids, time) & ~done & probe.mask
     for key in probe.loss.in_keys:
         now, later = batch.get(key, None), batch.get(under_next(key), None)
         if (
@@ -69,7 +72,7 @@ def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
             and now is not later
         ):
             differs = (later != now.roll(-1, time)).reshape(*batch.shape, -1).any(-1)
-            return view.fit(key, differs) & ~view.flag(layout.done) & probe.mask
+            return view.fit(key, differs) & ~done & probe.mask
     return None
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from objectives._utils.distributed import Group, rank, sum_over, world_size
 from objectives.batch.view import BatchView
 from objectives.loss.objective import Objective, unwrap
-from objectives.scoring.modules import state_keys
 from objectives.loss.reduction import Totals
+from objectives.scoring.modules import state_keys
 
 
 def accumulate(

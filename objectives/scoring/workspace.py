@@ -7,7 +7,6 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from objectives._utils.checks import check_type
 from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, missing, path, show_all
 from objectives._utils.numerics import align, widen

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
 from torchrl.envs import PettingZooWrapper
 from torchrl.modules import MaskedCategorical
 
@@ -41,11 +42,28 @@ class Mayflies(ParallelEnv):
         return seen, dict.fromkeys(dead, 1.0), dead, dict.fromkeys(dead, False), {agent: {} for agent in dead}
 
 
-def flies():
+def flies(done_on_any=False, collector=False):
     network = linear(("fly", "observation"), ("fly", "logits"), 2)
     actor = single(network, torch.distributions.Categorical, action=("fly", "action"))
-    env = PettingZooWrapper(Mayflies(), use_mask=True, done_on_any=False, categorical_actions=True)
-    return actor, linear(("fly", "observation"), ("fly", "state_value"), 1), env.rollout(9, actor).detach()
+    env = PettingZooWrapper(Mayflies(), use_mask=True, done_on_any=done_on_any, categorical_actions=True)
+    if collector:
+        batch = next(iter(Collector(env, actor, frames_per_batch=6, auto_register_policy_transforms=False)))
+    else:
+        batch = env.rollout(6, actor, break_when_any_done=False).detach()
+    return actor, linear(("fly", "observation"), ("fly", "state_value"), 1), batch
+
+
+@pytest.mark.parametrize("collector", [False, True])
+@pytest.mark.parametrize(("done_on_any", "returns"), [(False, [6, 5, 4, 3, 2, 1]), (True, [2, 1] * 3)])
+def test_a_survivors_return_runs_to_the_end_of_the_teams_episode(done_on_any, returns, collector):
+    actor, _, batch = flies(done_on_any, collector)
+    nothing = TensorDictModule(lambda seen: 0 * seen[..., 0, :1], [("fly", "observation")], ["state_value"])
+    batch["fly", "state_value"] = batch["next", "fly", "state_value"] = torch.randn(
+        6, 3, 1
+    )  # another critic's
+    o.GAE(nothing, gamma=1.0, lmbda=1.0, layout=o.Agents("fly"))(batch)
+    assert batch["fly", "advantage"][:, 1, 0].tolist() == returns
+    assert o.audit(o.mappo(actor, None, layout=o.Agents("fly")), batch).ok
 
 
 def test_the_dead_are_absent_from_the_loss_and_the_advantages():

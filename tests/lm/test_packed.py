@@ -135,3 +135,16 @@ def test_ragged_rows_are_refused_with_a_call_that_converts_them(ragged):
     with pytest.raises(ValueError, match=r'"tokens" has rows of different lengths.* objectives.pad'):
         scorer(batch)
     assert_close(scorer(pad(batch))["log_prob"], scorer(padded)["log_prob"])
+
+
+def test_a_scorer_scores_the_tokens_that_the_loss_chooses_and_must_share_its_positions():
+    model, batch = tiny_model(), laid_out(sequences((2, 6), (3, 5)))
+    batch["all_turns"], batch["token_mask"] = (
+        batch["token_mask"],
+        batch["token_mask"] & (torch.arange(11) > 6),
+    )
+    found = gspo(TokenScorer(model), layout=Tokens(token_mask="all_turns")).decisions(batch).log_prob
+    assert_close(found, TokenScorer(model, layout=Tokens(token_mask="all_turns"))(batch.copy())["log_prob"])
+    other = TokenScorer(model, layout=Tokens(position_ids="places"))
+    with pytest.raises(ValueError, match="Give both the same layout"):
+        gspo(other)(batch.set("advantage", torch.ones(1)))
