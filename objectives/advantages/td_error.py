@@ -20,7 +20,8 @@ class TDError(BatchModule):
     It is a module of its own because a loss never changes its input.
 
     Args:
-        critic: Gives the live value, so it must hold a shared trunk too. With `None` the stored `state_value` is used.
+        critic: Gives the live value, so it must hold a shared trunk too.
+            With `None` the stored `state_value` is used.
         key: Where to write; the buffer's `priority_key`.
         value_norm: The `ValueNorm` of the critic's `ValueTerm`, if it has one.
         layout: Where things are.

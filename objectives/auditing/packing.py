@@ -36,8 +36,8 @@ def missed_starts(probe: Probe) -> Iterator[Finding]:
     if (back & probe.mask.flip(1).cumsum(1).flip(1)[:, 1:].bool()).any():
         yield Finding(
             "packed",
-            f"{show(key)} falls back to {positions[:, 1:][back][0].item()} within a row, but a sequence begins "
-            "only at 0, so these count as one. Count each sequence from 0.",
+            f"{show(key)} falls back to {positions[:, 1:][back][0].item()} within a row, but a sequence "
+            "begins only at 0, so these count as one. Count each sequence from 0.",
         )
 
 
