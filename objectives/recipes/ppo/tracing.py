@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.split_module import split_module
 
 from objectives.recipes.ppo.graphs import copied, folded, preallocated, pruned, without_results
+from objectives.recipes.ppo.minibatches import Minibatches
 from objectives.recipes.ppo.watching import Operations, Reads, Saved, python_state
 from objectives.recipes.run.errors import first_line, note
 
@@ -56,21 +57,23 @@ class Traced:
         """Call when other code has run, which may have changed a number or replaced a tensor."""
         self._in_doubt = True
 
-    def __call__(self, batch: TensorDictBase, *, report: bool) -> dict[str, Tensor]:
-        """`batch` has the same keys, in the same order, at every call. Only `report` gives results."""
-        if self._is_eager:
-            return self._step(batch)
-        leaves = list(batch.values(include_nested=True, leaves_only=True))
-        if self._in_doubt:
-            self._in_doubt = False
-            return self._watch(batch, leaves)
-        if batch.shape not in self._kernels:
+    def __call__(self, minibatches: Minibatches, index: int, *, report: bool) -> dict[str, Tensor]:
+        """They have the same keys, in the same order, at every call. Only `report` makes sure of results."""
+        shape = minibatches.shapes[index]
+        if self._in_doubt or shape not in self._kernels:
+            batch = minibatches[index]
+            if self._is_eager:
+                return self._step(batch)
+            leaves = list(batch.values(include_nested=True, leaves_only=True))
+            if self._in_doubt:
+                self._in_doubt = False
+                return self._watch(batch, leaves)
             start = time.perf_counter()
             out = self._prove(batch, leaves)
             self.seconds += time.perf_counter() - start
             if self._is_eager:
                 return out
-        return dict(zip(self._names, self._kernels[batch.shape][report](*leaves), strict=False))
+        return dict(zip(self._names, self._kernels[shape][report](*minibatches.leaves[index]), strict=False))
 
     def _watch(self, batch: TensorDictBase, leaves: list[Tensor]) -> dict[str, Tensor]:
         with Operations(leaves) as made:

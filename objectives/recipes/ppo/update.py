@@ -11,6 +11,7 @@ from torchrl.data import TensorDictReplayBuffer
 from objectives import Objective, accumulate
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.flat import FlatParameters
+from objectives.recipes.ppo.minibatches import Minibatches
 from objectives.recipes.ppo.tracing import Traced
 from objectives.recipes.run import GuardedStep, Run
 from objectives.recipes.run.compiler import can_compile
@@ -58,10 +59,11 @@ class Update:
                     self._guard(self._weights.flat.new_zeros(()))
         for epoch in range(1, epochs + 1):
             # One shuffle an epoch, cut into views, is far cheaper than sampling each minibatch.
-            shuffled = buffer.sample(len(buffer)).exclude("index")
-            minibatches = shuffled.split(max(self._config.minibatch_size // shuffled.shape[1:].numel(), 1))
+            minibatches = Minibatches(
+                buffer.sample(len(buffer)).exclude("index"), self._config.minibatch_size
+            )
             report = epoch == epochs or stop_kl is not None
-            outs = [self._take(minibatch, report) for minibatch in minibatches]
+            outs = [self._take(minibatches, index, report) for index in range(len(minibatches))]
             self._guard.check(self._loss, minibatches)  # the epoch's only wait for the device
             if stop_kl is not None and summarize(outs)["kl_approx"] > stop_kl:
                 break
@@ -76,9 +78,10 @@ class Update:
         self._weights.take_gradients()
         return {**out.detach(), "grad_norm": self._guard(out["total"])}
 
-    def _take(self, minibatch: TensorDictBase, report: bool) -> dict[str, Tensor]:
+    def _take(self, minibatches: Minibatches, index: int, report: bool) -> dict[str, Tensor]:
         if self._traced is not None:
-            return self._traced(minibatch, report=report)
+            return self._traced(minibatches, index, report=report)
+        minibatch = minibatches[index]
         if minibatch.shape in self._warm:
             return self._step(minibatch)
         start = time.perf_counter()
