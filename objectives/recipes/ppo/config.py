@@ -25,7 +25,7 @@ class PPOConfig(RunConfig):
 
     recipe: ClassVar[str] = "ppo"
     fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
-    fixed += ("network", "memory", "normalize_values")
+    fixed += ("network", "memory", "normalize_values", "init_from")
     former_defaults: ClassVar[Mapping[str, Any]] = {"network": "mlp"}
 
     env: Named = "golf"
