@@ -29,6 +29,14 @@ class Rescore(BatchModule):
         into: Where to write the joint log-prob, such as `"ref_log_prob"`. By default the old log-probs are
             replaced, and with them any stored distribution parameters.
         max_tokens: The most rows times columns that are scored at once, as in `accumulate`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl.modules import SafeProbabilisticModule
+        >>> from torch.distributions import Categorical
+        >>> actor = SafeProbabilisticModule(["logits"], ["action"], distribution_class=Categorical)
+        >>> Rescore(actor)(TensorDict(logits=[[0.0, 0.0]], action=[1], batch_size=[1]))["action_log_prob"]
+        tensor([-0.6931])
     """
 
     _takes_packed_rows = True

@@ -19,7 +19,12 @@ _NEGLIGIBLE = -1e4
 
 @dataclass(frozen=True)
 class TokenScores:
-    """The log-prob of each token and, if asked for, the entropy of the distribution that it came from."""
+    """The log-prob of each token and, if asked for, the entropy of the distribution that it came from.
+
+    Examples:
+        >>> score_tokens(torch.zeros(1, 3), torch.zeros(2, 3), torch.tensor([1]), entropy=True)
+        TokenScores(log_prob=tensor([-0.6931]), entropy=tensor([0.6931]))
+    """
 
     log_prob: Tensor
     entropy: Tensor | None = None
@@ -48,6 +53,9 @@ def score_tokens(
         temperature: The temperature at which the tokens were sampled.
         entropy: Whether to compute the entropy too.
         bias: The head's bias, `[V]`.
+
+    Returns:
+        `TokenScores`, shaped like `tokens`.
 
     Examples:
         >>> weight = torch.tensor([[2.0], [1.0], [0.0]])

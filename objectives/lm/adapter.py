@@ -32,6 +32,16 @@ def from_torchrl(
         generation_log_probs: Whether to keep the response's log-probs as `generation_log_prob`. Those that
             `TransformersWrapper` generates are wrong, for the first token and at any temperature but 1.
         layout: The keys to write.
+
+    Returns:
+        A batch of size `[rows]`, for the layout `Tokens`, with a `group_id`.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> tokenizer = SimpleNamespace(pad_token_id=0, eos_token_id=2)  # all that is read of one
+        >>> batch = TensorDict(tokens={"prompt": [[5, 6]], "response": [[7, 2]]}, task=[3], batch_size=[1])
+        >>> from_torchrl(batch, tokenizer, group_by="task")["token_mask"]
+        tensor([[False, False,  True,  True]])
     """
     pad = tokenizer.pad_token_id
     if pad is None or pad == tokenizer.eos_token_id:

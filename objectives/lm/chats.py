@@ -36,6 +36,9 @@ def from_chats(
         layout: The keys to write.
         template_options: For `apply_chat_template`, such as `tools` or `enable_thinking`.
 
+    Returns:
+        A batch of size `[len(chats)]`, for the layout `Tokens`.
+
     Examples:
         >>> from transformers import AutoTokenizer
         >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -41,6 +41,14 @@ class TokenSampler(TensorDictModuleBase):
         generator: A source of randomness on the model's device, in place of torch's global one.
         prompt_key: Where the prompts' token ids are.
         prompt_mask_key: Where their mask is, false on padding.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> scorer = TokenScorer(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1)))
+        >>> batch = TensorDict(prompt=[[5, 6]], prompt_mask=[[True, True]], batch_size=[1])
+        >>> TokenSampler(scorer, max_new_tokens=2, end_tokens=[])(batch)["token_mask"]
+        tensor([[False, False,  True,  True]])
     """
 
     def __init__(

@@ -20,6 +20,10 @@ class Example:
 
     `columns` is the whole row and `stored_answer` the answer before it became text, for rewards written
     for TRL or verl.
+
+    Examples:
+        >>> Example("What is 3 + 4?", "7").answer
+        '7'
     """
 
     prompt: Prompt
@@ -39,7 +43,12 @@ Example.columns = MappingProxyType({})  # for an example that was pickled withou
 
 @dataclass(frozen=True)
 class Task:
-    """Examples to train on, and others to evaluate on."""
+    """Examples to train on, and others to evaluate on.
+
+    Examples:
+        >>> len(Task([Example("1 + 1?", "2")], held_out=[Example("1 + 2?", "3")]).held_out)
+        1
+    """
 
     train: Sequence[Example]
     held_out: Sequence[Example]
@@ -49,6 +58,9 @@ def hold_out(examples: Sequence[Example], count: int) -> Task:
     """Keep `count` different prompts out of training, with all their repeats, but no more than a fifth.
 
     The choice is random, and the same on every call.
+
+    Returns:
+        A `Task`.
 
     Examples:
         >>> task = hold_out([Example(f"{n} + 1?") for n in range(10)], 128)

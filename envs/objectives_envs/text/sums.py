@@ -12,6 +12,9 @@ _HELD_OUT_PAIRS = 64
 def sums() -> Task:
     """1,088 prompts to train on, and 128 whose two numbers never meet in training, in either order.
 
+    Returns:
+        A `Task`.
+
     Examples:
         >>> task = sums()
         >>> len(task.train), len(task.held_out)

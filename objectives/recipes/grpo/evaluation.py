@@ -81,7 +81,11 @@ class Exam:
 
 @reporting_task_errors()
 def evaluate(config: GRPOConfig) -> dict[str, Any]:
-    """Measure the model in the last checkpoint of the run folder ``config.out``."""
+    """Measure the model in the last checkpoint of the run folder ``config.out``.
+
+    Returns:
+        What the command prints, with the held-out prompts' mean reward as `eval_return`.
+    """
     assert config.out is not None
     checkpoint = require_checkpoint(config.out)
     task, reward = load_task(config), load_reward(config.reward)
