@@ -26,9 +26,8 @@ class OpaqueDraw(Draw):
             entries.set(key, prepare(entry))
         before = dict(entries.items(True, True))
         distribution = self.module.get_dist(entries)
-        space.adopt(
-            entries, [key for key, entry in entries.items(True, True) if before.get(key) is not entry]
-        )
+        written = [key for key, entry in entries.items(True, True) if before.get(key) is not entry]
+        space.adopt(entries, written)
         parts = distribution.dists if isinstance(distribution, CompositeDistribution) else None
         if parts is None:
             return dict.fromkeys(self.log_prob_keys, Head(distribution))
@@ -43,4 +42,5 @@ class OpaqueDraw(Draw):
 def may_write(stages: list[Any], keys: list[Key]) -> bool:
     """Whether an actor's stages may write one of `keys`. A `get_dist` of its own may write anything."""
     written = [name for stage in stages for name in keys_out(stage)]
-    return OpaqueDraw in map(type, stages) or any(overlap(key, name) for key in keys for name in written)
+    unknown = any(isinstance(stage, OpaqueDraw) for stage in stages)
+    return unknown or any(overlap(key, name) for key in keys for name in written)

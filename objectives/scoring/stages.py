@@ -16,7 +16,7 @@ from tensordict.nn import (
 
 from objectives._utils.internals import log_prob_keys, uncompiled
 from objectives._utils.keys import Key, path, with_suffix
-from objectives.scoring.draws import KnownDraw
+from objectives.scoring.draws import Draw, KnownDraw
 from objectives.scoring.modules import PLAIN_MODULES, chained, keys_in, unchain
 from objectives.scoring.opaque import OpaqueDraw
 
@@ -43,7 +43,7 @@ def stages_of(actor: Any) -> list[Any]:
 
 
 def has_draw(stages: list[Any]) -> bool:
-    return not {KnownDraw, OpaqueDraw}.isdisjoint(map(type, stages))
+    return any(isinstance(stage, Draw) for stage in reversed(stages))
 
 
 def _draws(module: ProbabilisticTensorDictModule) -> list[Any]:
@@ -75,9 +75,8 @@ def _stored_keys(module: Any, actions: list[Key]) -> tuple[dict[Key, Key], Key |
     listed, aggregated = log_prob_keys(module)
     summed = aggregated and len(listed) == 1 < len(actions)
     named = {} if summed else dict(zip(actions, listed, strict=False))
-    return {key: named.get(key) or with_suffix(key, "_log_prob") for key in actions}, listed[
-        0
-    ] if summed else None
+    stored = {key: named.get(key) or with_suffix(key, "_log_prob") for key in actions}
+    return stored, listed[0] if summed else None
 
 
 def _spelt(by_key: Any) -> dict[Key, Any]:
