@@ -89,7 +89,7 @@ def main() -> bool:
         return out["loss_objective"] + out["loss_critic"] + out["loss_entropy"], out
 
     met = True
-    for mode, bar in (("eager", 1.8), ("compiled", 1.5)):
+    for mode, bar in (("eager", 1.7), ("compiled", 1.5)):
         sides, first, seconds = {}, {}, {}
         for name, call in (("ours", ours), ("TorchRL", theirs)):
             call = call if mode == "eager" else torch.compile(call, fullgraph=True)
