@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 
 from objectives_envs.text._extras import require
+from objectives_envs.text.answers import exact_answer, plain
 from objectives_envs.text.examples import Prompt
 from objectives_envs.text.marks import final_answer, marked_answer
 
@@ -18,13 +19,17 @@ _FORMULA = re.compile(
     rf"|({_WORD}(?: +(?:[-+*/^]|\\times|\\cdot) +{_WORD})*)",
     re.DOTALL,
 )
+# Math-Verify would round these numbers, and read these words as products of letters.
+_NUMBER = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+|(?=\.))(?:\.\d+)?(?:e[-+]?\d{1,3})?")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ,.'’]+[^\W\d_]+|-[^\W\d_]{2,})*")
 
 
 class MathAnswer:
     r"""1 if the completion's answer equals the known one as mathematics, else 0. It needs the extra `math`.
 
     The marked answer is judged, as by `exact_answer`, or else the last formula or number. It is parsed as
-    LaTeX, and never run. One that takes more than `seconds` to compare earns 0.
+    LaTeX, and never run. One that takes more than `seconds` to compare earns 0. Words, and two plain
+    numbers, are compared by `exact_answer`.
 
     Examples:
         >>> MathAnswer()("", r"So it is $\frac{\sqrt{2}}{2}$.", r"\boxed{\frac{1}{\sqrt{2}}}")
@@ -39,8 +44,12 @@ class MathAnswer:
     def __call__(self, prompt: Prompt, completion: str, answer: str | None) -> float | None:
         if answer is None:
             return None
-        given = marked_answer(completion) or _last_formula(completion)
-        pair = [formula.strip().replace(r"\$", "").strip("$") for formula in (final_answer(answer), given)]
+        known, given = final_answer(answer), marked_answer(completion) or _last_formula(completion)
+        if _WORDS.fullmatch(plain(known)):
+            return exact_answer(prompt, completion, answer) or exact_answer(prompt, given, answer)
+        if _NUMBER.fullmatch(plain(known)) and _NUMBER.fullmatch(plain(given)):
+            return exact_answer(prompt, completion, answer)
+        pair = [formula.strip().replace(r"\$", "").strip("$") for formula in (known, given)]
         # Taken out while it is busy, so that an interrupted call leaves no reply for the next one.
         worker, self._worker = self._worker or self._start(), None
         print(json.dumps([*pair, self.seconds]), file=worker.stdin, flush=True)
@@ -61,6 +70,8 @@ class MathAnswer:
 
 
 def _last_formula(text: str) -> str:
+    text = re.sub(r"(?<=[^\W\d]{2}):", ": ", text)  # a label is no part of the formula
+    text = re.sub(r"(?<!\S)-\\?\$(?=\d)", "-", text)  # nor does a currency sign part a number from its minus
     found = [m for m in _FORMULA.finditer(text) if m[5] is None or re.search(r"\d|\\[a-z]", m[5])]
     return found[-1][found[-1].lastindex or 0].rstrip(".,;:*").lstrip("*") if found else text
 

@@ -31,6 +31,16 @@ from objectives_envs.text import exact_answer
         (r"\boxed{\text{Paris}}", "paris"),
         (r"\boxed{ \dfrac{1}{2} }", r"Half of it, so $\boxed{\frac{1}{2}}$."),
         (r"\boxed{\{1, 2\}}", r"So $\boxed{\{1,2\}}$"),
+        ("It is 1/2", "1/2"),
+        (r"It is $-\frac{1}{2}$.", "-1/2"),
+        ("It is –5", "-5"),
+        ("It is 1 200", "1200"),
+        (r"\boxed{1e+3}", "1000"),
+        *(
+            (rf"\boxed{{{text}}}", "18")
+            for text in (r"18 \text{ cm}^2", r"18\,\mathrm{m}^{3}", "x = 9 + 9 = 18")
+        ),
+        ("<answer>It is 18!</answer>", "18"),
         ("It is 90", r"The angle is $\boxed{90^\circ}$."),
         ("<think>2 or 3</think><answer>7</answer> of 9", "7"),
         *((text, "18") for text in ("**18**", "It is $18$.", r"\(18\)", "18%", "18kg", "18 a day", "(18)")),
@@ -64,6 +74,14 @@ def test_the_right_answer_earns_one(completion, answer):
         (r"\boxed{17}, or 18", "18"),
         (r"\boxed{}", r"\boxed{}"),
         (r"\boxed{1 2}", "12"),
+        ("It is 1 200", "200"),
+        ("1 1/2", "1/2"),
+        ("6/2", "3"),
+        *((text, "5") for text in ("It is –5", "It is -(5)", r"So $x \neq 5$", "x != 5")),
+        *(
+            (rf"\boxed{{{text}}}", "3")
+            for text in ("1, 2, 3", r"2 \text{ or } 3", "x=2, x=3", r"x \neq 3", "3!", "3 < a", "- 3", "3 x")
+        ),
         *(
             (text, "2")
             for text in (r"\frac{1}{2}", r"\boxed{\frac{1}{2}}", r"\frac{2}{x}", r"\frac12", "1/2")
