@@ -14,6 +14,12 @@ from objectives_envs.text.examples import Example, Prompt
 _PROMPT_NAMES = ("prompt", "question", "problem", "messages")
 _ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "solution")
 _ABSENT = object()
+_SPREADSHEET_ERROR = re.compile(
+    r"#(?:N/A|NAME\?|ERROR!|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|#{2,})|Err:5\d\d"
+)
+_CHAT_START = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content)['"]\s*:""")
+# The end of an item, and the gap that numpy leaves before the next in place of a comma.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]])(\s+(?=['"{\[]))?""")
 
 
 class Row(NamedTuple):
@@ -69,7 +75,12 @@ class Columns:
                 advice = "Add it, name another with --answer-column, or use a reward of your own."
                 raise BadRow(row.place, f'"{self._answers[0]}" is missing or empty. {found} {advice}')
             answer = None
-        prompt = _prompt(_parsed(prompt) if row.is_flat and is_chat(_parsed(prompt)) else prompt, row.place)
+        if row.is_flat:
+            prompt, answer = (
+                _chat_or_text(_checked(prompt, row.place), row.place),
+                _checked(answer, row.place),
+            )
+        prompt = _prompt(prompt, row.place)
         text = None if answer is None else _text(answer)
         return Example(prompt, text, source, columns=dict(row.fields), stored_answer=answer)
 
@@ -113,11 +124,31 @@ def _reach(row: Row, fields: Iterable[tuple[Any, Any]], path: str) -> Any:
 
 
 def _parsed(cell: Any) -> Any:
-    """A list or an object that a cell holds as JSON, or as pandas writes it. No code is run."""
+    """A list or an object that a cell holds as JSON, or as pandas or numpy writes it. No code is run."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _literal):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell.strip())
+    return cell
+
+
+def _literal(text: str) -> Any:
+    return ast.literal_eval(_ITEM_END.sub(lambda end: end[1] + ("," if end[2] else ""), text))
+
+
+def _checked(cell: Any, place: str) -> Any:
+    if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell):
+        raise BadRow(place, f"{cell} is a spreadsheet's error. Mend that cell, or remove the row.")
+    return cell
+
+
+def _chat_or_text(cell: Any, place: str) -> Any:
+    if is_chat(parsed := _parsed(cell)):
+        return parsed
+    if isinstance(cell, str) and _CHAT_START.match(cell) and cell.rstrip().endswith("]"):
+        raise BadRow(
+            place, '"prompt" looks like a chat, but cannot be read. Save it as JSON Lines or Parquet.'
+        )
     return cell
 
 

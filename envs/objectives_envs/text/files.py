@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from objectives_envs.text._columns import BadRow, Columns, Row
 from objectives_envs.text._csv_rows import csv_rows
 from objectives_envs.text._extras import require
@@ -93,9 +95,23 @@ def _parquet_records(path: Path) -> list[dict[str, Any]]:
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.ParquetFile(path).read().to_pylist(maps_as_pydicts="strict")
+        table = pyarrow.parquet.ParquetFile(path).read()
+        return [_as_typed(row, table.schema) for row in table.to_pylist(maps_as_pydicts="strict")]
     except (pyarrow.ArrowException, KeyError) as error:
         raise DataError(f"{path} is not a whole Parquet file: {error}") from error
+
+
+def _as_typed(value: Any, kind: Any) -> Any:
+    """`value`, of the Arrow type or schema `kind`. A float32 1.2 becomes 1.2, not 1.2000000476837158."""
+    if isinstance(value, float) and (width := getattr(kind, "bit_width", 64)) < 64:
+        return float(str(np.dtype(f"float{width}").type(value)))
+    if isinstance(value, dict) and hasattr(kind, "names"):
+        return value | {
+            field.name: _as_typed(value[field.name], field.type) for field in kind if field.name in value
+        }
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_typed(item, kind.value_type) for item in value]
+    return value
 
 
 def _folder_rows(folder: Path, splits: Sequence[str]) -> Iterable[Row]:
@@ -108,7 +124,7 @@ def _folder_rows(folder: Path, splits: Sequence[str]) -> Iterable[Row]:
         except (ValueError, KeyError) as error:
             raise DataError(f"cannot read {folder}: {error}") from error
         split = saved[_choose_split(folder, saved, splits)] if isinstance(saved, dict) else saved
-        return _numbered(split.with_format(None))
+        return _numbered(_as_typed(row, split.data.schema) for row in split.with_format(None))
     by_split: dict[str, list[Path]] = {}
     for file in sorted(folder.glob("*.parquet")):  # such as train-00000-of-00002.parquet
         by_split.setdefault(re.split(r"[-_.]?\d", file.stem)[0], []).append(file)

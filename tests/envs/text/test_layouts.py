@@ -144,3 +144,35 @@ def test_unicode_needs_no_mark_and_gets_no_warning(tmp_path, encoding):
 def test_an_ambiguous_or_unusable_file_is_refused(tmp_path, name, text, message):
     with pytest.raises(DataError, match=message):
         read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize("save", ["to_parquet", "save_to_disk"])
+def test_a_float32_answer_is_the_number_that_was_typed(tmp_path, save):
+    rows = datasets.Dataset.from_dict({"prompt": ["a"], "answer": [1.2], "more": [{"all": [1.2]}]})
+    kinds = {
+        **rows.features,
+        "answer": datasets.Value("float32"),
+        "more": {"all": [datasets.Value("float32")]},
+    }
+    getattr(rows.cast(datasets.Features(kinds)), save)(tmp_path / "data")
+    for column in ("answer", "more.all.0"):
+        assert read_examples(tmp_path / "data", answer_column=column) == [Example("a", "1.2")]
+
+
+def test_lists_that_numpy_wrote_without_commas_are_read(tmp_path):
+    chat = [*CHAT, {"role": "user", "content": "Is {1} {2} \"a\" 'b'?"}]
+    datasets.Dataset.from_list([{"prompt": chat, "answer": ["x", "y"]}]).to_csv(tmp_path / "a.csv")
+    assert read_examples(tmp_path / "a.csv", answer_column="answer.0") == [Example(chat, "x")]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        *((row, "a spreadsheet's error") for row in ("a,#N/A", "a,#DIV/0!", "a,#####", "#REF!,1")),
+        ("\"[{'role': 'user', 'content': array(['a'], dtype=object)}]\",1", "looks like a chat"),
+    ],
+)
+def test_a_cell_that_was_spoilt_in_saving_is_refused(tmp_path, row, problem):
+    (tmp_path / "a.csv").write_text(f"prompt,answer\n{row}\n")
+    with pytest.raises(DataError, match=f"line 2: .*{problem}"):
+        read_examples(tmp_path / "a.csv")
