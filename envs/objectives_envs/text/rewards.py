@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -134,7 +135,14 @@ class Judge:
         try:
             yield
         except (Exception, SystemExit) as error:
-            raise RewardError(f"{self._label} raised {error!r} for {place}.") from error
+            raise RewardError(f"{self._label} raised {error!r}{self._line(error)} for {place}.") from error
+
+    def _line(self, error: BaseException) -> str:
+        """The innermost line in the function's own file, or else the line that raised."""
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = ([f for f in frames if code and f.filename == code.co_filename] or frames)[-1]
+        return f" ({frame.filename}, line {frame.lineno})"
 
     def _number(self, result: Callable[[], Any], place: str) -> float:
         with self._blaming(place):

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import math
 
 import pytest
@@ -92,6 +93,7 @@ def test_each_form_is_called_as_it_expects(reward):
         (lambda completions: [1], "Return a list of 2"),
         (lambda completions: 1.0, "Return a list of 2"),
         (lambda completions: 1 / 0, "raised ZeroDivisionError"),
+        (lambda completions: json.loads(""), r"raised JSONDecodeError.*test_rewards.py, line \d+\) for"),
     ],
 )
 def test_a_reward_that_does_not_fit_is_refused(reward, message):
