@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,11 +14,17 @@ RewardName = str | Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRPOConfig(RunConfig):
-    """Train a language model with GRPO or one of its kin. Under torchrun, the processes share the prompts."""
+    """Train a language model with GRPO or one of its kin. Under torchrun, the processes share the prompts.
+
+    Examples:
+        >>> config = GRPOConfig(steps=10, prompts_per_step=2, group_size=4, lora_rank=8)
+        >>> config.frames, config.lr
+        (80, 0.0001)
+    """
 
     recipe: ClassVar[str] = "grpo"
     fixed: ClassVar[tuple[str, ...]] = (
-        *("seed", "model", "lora_rank", "prompt_column", "answer_column"),
+        *("seed", "model", "teacher", "lora_rank", "prompt_column", "answer_column"),
         *("eval_prompts", "prompts_per_step", "group_size", "collector"),
     )
     former_defaults: ClassVar[Mapping[str, Any]] = {"dtype": "float32"}
@@ -62,7 +69,7 @@ class GRPOConfig(RunConfig):
     objective: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
     """The loss, with its paper's settings."""
     lr: float | None = None
-    """Adam's learning rate. By default 2e-5, and 1e-4 with --lora-rank."""
+    """Adam's learning rate. By default 2e-5, and 1e-4 with --lora-rank or an adapter's folder."""
     max_grad_norm: float | None = 1.0
     """The bound on the gradient's norm."""
     epochs: int = 1
@@ -114,7 +121,8 @@ class GRPOConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lr is None:
-            object.__setattr__(self, "lr", 2e-5 if self.lora_rank is None else 1e-4)
+            is_adapter = os.path.isfile(os.path.expanduser(f"{self.model}/adapter_config.json"))
+            object.__setattr__(self, "lr", 2e-5 if self.lora_rank is None and not is_adapter else 1e-4)
         self.require_positive(
             "steps", "prompts_per_step", "group_size", "max_prompt_tokens", "max_new_tokens", "temperature"
         )

@@ -85,13 +85,24 @@ def evaluate(config: GRPOConfig) -> dict[str, Any]:
 
     Returns:
         What the command prints, with the held-out prompts' mean reward as `eval_return`.
+
+    Examples:
+        >>> import tempfile, transformers as hf
+        >>> from objectives.recipes.grpo import train
+        >>> folder = tempfile.mkdtemp()  # a tiny untrained model stands in for one from the Hub
+        >>> _ = hf.ByT5Tokenizer().save_pretrained(folder)
+        >>> sizes = hf.GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1, eos_token_id=1)
+        >>> hf.GPT2LMHeadModel(sizes).save_pretrained(folder)
+        >>> config = GRPOConfig(model=folder, steps=1, eval_prompts=4, out=f"{folder}/run", progress=False)
+        >>> train(config)["eval_return"] == evaluate(config)["eval_return"]
+        True
     """
     assert config.out is not None
     checkpoint = require_checkpoint(config.out)
     task, reward = load_task(config), load_reward(config.reward)
     if config.eval_data is None:  # else any other file may be evaluated on
-        check_digest(config, checkpoint["per_rank"][0].get("rollouts", {}), digest(task.train))
         check_held_out(config, task, config.out)
+        check_digest(config, checkpoint["per_rank"][0].get("rollouts", {}), digest(task.train))
     model = LanguageModel(config, choose_device(config.device))
     try:
         model.weights.load_state_dict(checkpoint["shared"]["policy"])

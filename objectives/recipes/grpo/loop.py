@@ -18,7 +18,18 @@ from objectives.recipes.run import Run
 
 
 def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
-    """Train, or continue the run in ``config.out``, and return its summary."""
+    """Train, or continue the run in ``config.out``, and return its summary.
+
+    Examples:
+        >>> import tempfile, transformers as hf
+        >>> folder = tempfile.mkdtemp()  # a tiny untrained model stands in for one from the Hub
+        >>> _ = hf.ByT5Tokenizer().save_pretrained(folder)
+        >>> sizes = hf.GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1, eos_token_id=1)
+        >>> hf.GPT2LMHeadModel(sizes).save_pretrained(folder)
+        >>> config = GRPOConfig(model=folder, steps=1, eval_prompts=4, out=f"{folder}/run", progress=False)
+        >>> train(config)["frames"]
+        32
+    """
     with Run(config, resume=resume) as run, reporting_task_errors():
         config.check_sharing(run.world_size)
         task, reward = load_task(config), load_reward(config.reward)

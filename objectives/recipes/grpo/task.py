@@ -12,7 +12,9 @@ from typing import Any
 
 from objectives.recipes.grpo.config import GRPOConfig, RewardName
 from objectives.recipes.run import RunError, import_function
+from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import first_line, note
+from objectives.recipes.run.restoring import edited_options
 from objectives_envs.text import (
     DataError,
     Example,
@@ -24,10 +26,19 @@ from objectives_envs.text import (
     read_examples,
     sums,
 )
+from objectives_envs.text.marks import final_answer
 from objectives_envs.text.rewards import Rewards
 
 _BUILT_IN: dict[RewardName, Callable[[], Any]] = {"exact": lambda: exact_answer, "math": MathAnswer}
 _RESTORE = "Restore the data that the run began with, or start a new run from its model/ folder."
+_GIVEN_AWAY = (
+    "the chat ends in an assistant's message that holds the answer, and the model only continues it. "
+    "Remove that message, unless it is meant as a prefill."
+)
+_ALIASES = (
+    "the answer is a list, and only the whole list earns a reward. If its items are alternatives, name "
+    "one, as in --answer-column answer.0, or use a reward of your own."
+)
 
 
 @contextlib.contextmanager
@@ -87,6 +98,7 @@ def check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
     except (OSError, ValueError, KeyError):  # the file is a report, which its owner may delete or edit
         return
     if list(map(words, before)) != [words(example.prompt) for example in task.held_out]:
+        edited_options(config, require_checkpoint(folder).get("options", {}))  # names one that is the cause
         where = f"--data {config.data}" if config.eval_data is None else f"--eval-data {config.eval_data}"
         raise RunError(
             f"{where} has changed: the held-out prompts are not those in {answers_before}. {_RESTORE}"
@@ -106,7 +118,28 @@ def _read(config: GRPOConfig, path: Path, splits: Sequence[str]) -> list[Example
         )
     for warning in caught:
         note(str(warning.message))
+    _warn_of(examples, _gives_the_answer_away, _GIVEN_AWAY)
+    if uses_built_in:
+        _warn_of(examples, _has_aliases, _ALIASES)
     return examples
+
+
+def _warn_of(examples: list[Example], is_doubtful: Callable[[Example], bool], doubt: str) -> None:
+    if found := list(filter(is_doubtful, examples)):
+        note(f"warning: {found[0].place} ({len(found)} of {len(examples)} rows): {doubt}")
+
+
+def _gives_the_answer_away(example: Example) -> bool:
+    last = {} if isinstance(example.prompt, str) else example.prompt[-1]
+    if last.get("role") != "assistant" or example.answer is None:
+        return False
+    known = re.escape(final_answer(example.answer).strip())
+    return bool(re.search(rf"(?<!\w){known}(?!\w)", last["content"], re.IGNORECASE))
+
+
+def _has_aliases(example: Example) -> bool:
+    is_list = isinstance(example.stored_answer, list)
+    return is_list or bool(re.match(r"""\[\s*['"]""", example.answer or ""))
 
 
 def _load_one(name: RewardName) -> Callable[..., Any]:

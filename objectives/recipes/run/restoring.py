@@ -12,6 +12,8 @@ from objectives import KL
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import RunError, first_line
 
+_ARGUMENTS = ("out", "steps", "frames")  # of `resume`, and never why a checkpoint does not fit
+
 
 class Stateful(Protocol):
     """Whatever a checkpoint holds: a module, an optimiser, or an object of one's own."""
@@ -31,9 +33,9 @@ class RandomState(GlobalRNGState):
 def edited_options(config: RunConfig, trained_with: Mapping[str, Any]) -> list[str]:
     """The options that differ from a checkpoint's. One that cannot change in a run is refused."""
     before, now = {**config.former_defaults, **trained_with}, config.to_json()
-    edited = [name for name in now if name in before and now[name] != before[name] and name != "out"]
+    edited = [name for name in now if name in before and now[name] != before[name] and name not in _ARGUMENTS]
     for name in edited:
-        if name in config.fixed and not _has_moved(before[name]):
+        if name in config.fixed and (now[name] is None or not _has_moved(before[name])):
             raise RunError(
                 f'"{name}" cannot change during a run: it was {json.dumps(before[name])}, and is now '
                 f"{json.dumps(now[name])}. Undo that edit of config.json, or start a new run."
@@ -47,6 +49,8 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
     A learning rate and a KL coefficient are both options and state. Where the option was edited, it wins.
     """
     for name, part in parts.items():
+        if name not in saved and isinstance(part, KL):  # a penalty that was off until now
+            continue
         rates = [group["lr"] for group in _rate_groups(part, edited)]
         coefs = [(kl, kl.coef.clone()) for kl in _penalties(part, edited)]
         try:

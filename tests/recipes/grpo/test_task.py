@@ -1,6 +1,8 @@
 """People's own data and rewards, through the command."""
 
+import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -12,6 +14,7 @@ from torch.testing import assert_close
 
 from objectives.cli import main
 from objectives.recipes.grpo import GRPOConfig
+from objectives.recipes.grpo.task import load_task
 from objectives.recipes.run import load_checkpoint
 from tests.envs.text.test_env import TEMPLATE
 from tests.lm.models import tiny_tokenizer
@@ -121,6 +124,42 @@ def test_an_edited_rate_and_coefficient_take_effect(train, records_options):
     assert main(["resume", str(run.path), "--steps", "2"]) == 0
     assert run.metrics["kl_coef"] == [0.5, 0.25]
     assert_close(run.weights, before, atol=1e-9, rtol=0)
+
+
+def test_a_penalty_may_be_switched_on_and_off(train):
+    run = train("--steps", 1)
+    for steps, coef in [(2, 0.25), (3, 0)]:
+        edit(run.path, kl_coef=coef)
+        assert main(["resume", str(run.path), "--steps", str(steps)]) == 0
+    assert run.metrics["kl_coef"] == pytest.approx([math.nan, 0.25, math.nan], nan_ok=True)
+    assert run.metrics["kl"][1] > 1e-4  # against the starting model, not the resumed one
+
+
+@pytest.mark.parametrize("option", ["teacher", "eval_prompts"])
+def test_an_edit_that_changes_the_task_is_refused_by_name(train, tiny, capsys, option):
+    run = train("--steps", 1)
+    edit(run.path, **{option: {"teacher": tiny[1], "eval_prompts": 2}[option]})
+    assert main(["resume", str(run.path), "--steps", "2"]) == 1
+    assert f'"{option}" cannot change' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("ending", "answer", "warning"),
+    [("It is 12.", 12, "holds the answer"), ("It is", ["a", "b"], "is a list"), ("Of 120,", 12, None)],
+)
+def test_answers_that_cannot_teach_get_a_warning(tmp_path, capsys, ending, answer, warning):
+    chats = [[{"role": "user", "content": n}, {"role": "assistant", "content": ending}] for n in "xy"]
+    (data := tmp_path / "a.json").write_text(json.dumps([{"messages": c, "answer": answer} for c in chats]))
+    load_task(GRPOConfig(data=data))
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
+
+
+def test_help_leaves_out_the_docstrings_example(capsys):
+    with contextlib.suppress(SystemExit):
+        main(["train", "grpo", "--help"])
+    shown = capsys.readouterr().out
+    assert "Train a language model" in shown and ">>>" not in shown
 
 
 def test_a_run_of_steps_refuses_frames(train, capsys):

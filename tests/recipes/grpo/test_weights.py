@@ -42,6 +42,7 @@ def test_an_adapter_goes_on_training_with_its_start_as_the_reference(train, caps
     evaluated = json.loads(capsys.readouterr().out.splitlines()[-1])["eval_return"]
     for file in (first.path / "model").glob("tokenizer*"):  # PEFT itself saves none
         file.unlink()
+    assert GRPOConfig(model=str(first.path / "model")).lr == 1e-4
     second = train("--model", first.path / "model", "--kl-coef", 0.01, "--temperature", 3)
     assert second.summary["eval_return_before"] == first.summary["eval_return"] == evaluated > 0
     assert second.metrics["kl"][0] == pytest.approx(0, abs=1e-6) and second.metrics["kl"][-1] > 1e-4
