@@ -64,7 +64,8 @@ class Group:
                 raise ValueError(f"{agent!r} is among the environment's agents, but has no observation.")
             if agent in living or (self.alive[row, seat] and agent in observations):
                 given = observations[agent], infos.get(agent), masks.get(agent)
-                self.seats.write((row, seat), *given, last=agent not in living)
+                last = agent not in living
+                self.seats.write((row, seat), *given, last=last, ended=last and self._terminated[row, seat, 0])
             self.alive[row, seat] = agent in living
 
     def settle(self, row: int, living: set[Any], rewards: Mapping, ended: Mapping, cut: Mapping) -> None:
@@ -98,14 +99,18 @@ class ZooTranslator(Translator):
 
     def __init__(self, groups: dict[str, Group]) -> None:
         self._groups = groups
+        # Who acted last. It changes only in `decode`, so that a refused call leaves the memories alone.
+        self._acted = {name: group.alive.copy() for name, group in groups.items()}
 
     def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
         known = [agent for group in self._groups.values() for agent in group.agents]
         if not isinstance(observation, Mapping) or not any(agent in observation for agent in known):
             raise ValueError(f"act needs a dictionary with the observations of some of the agents {known}.")
+        for agent in [*observation, *(action_mask or ())]:
+            if agent not in known:
+                raise ValueError(f"There is no agent {agent!r}. The environment's agents are {known}.")
         entries = TensorDict({}, [1])
         for name, group in self._groups.items():
-            before = group.alive.copy()
             group.alive.fill(False)
             for seat, agent in enumerate(group.agents):
                 with contextlib.suppress(NothingAllowed):  # as in the last observation of one that has left
@@ -113,9 +118,11 @@ class ZooTranslator(Translator):
                         given = (info or {}).get(agent), (action_mask or {}).get(agent)
                         group.seats.write_given((0, seat), observation[agent], *given)
                         group.alive[0, seat] = True
-            entries[name] = group.read().set("is_init", torch.from_numpy(~before).unsqueeze(-1))
+            group.turn_over()
+            entries[name] = group.read().set("is_init", torch.from_numpy(~self._acted[name]).unsqueeze(-1))
         return entries
 
     def decode(self, tensordict: TensorDictBase) -> Any:
+        self._acted = {name: group.alive.copy() for name, group in self._groups.items()}
         found = [group.actions(tensordict.get(name))[0] for name, group in self._groups.items()]
         return {agent: action for actions in found for agent, action in actions.items()}

@@ -1,6 +1,5 @@
 """Gymnasium's observations, gathered into arrays that keep their structure."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,14 +7,15 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
+from objectives_envs._fitting import Misfit, Numbers, flattener, part_of
 from objectives_envs._spaces import parts_of
 
 
 class _Vectors:
     """Any space as one float32 vector, in which a choice is one-hot."""
 
-    def __init__(self, space: spaces.Space, shape: tuple[int, ...]) -> None:
-        self._flatten = functools.partial(spaces.flatten.dispatch(type(space)), space)
+    def __init__(self, space: spaces.Space, shape: tuple[int, ...], name: str) -> None:
+        self._flatten = flattener(space, name)
         self._array = np.zeros((*shape, spaces.flatdim(space)), dtype=np.float32)
         self.spec: TensorSpec = Unbounded(self._array.shape)
 
@@ -32,7 +32,10 @@ class _Vectors:
 class _Arrays(_Vectors):
     """A Box of several dimensions, in its own shape. Bytes and booleans stay one byte each."""
 
-    def __init__(self, space: spaces.Box, shape: tuple[int, ...]) -> None:
+    def __init__(self, space: Any, shape: tuple[int, ...], name: str) -> None:
+        self._numbers, self._name = Numbers(space, name), name
+        if isinstance(space, spaces.MultiBinary):
+            space = spaces.Box(0, 1, space.shape, np.uint8)
         self._shape, dtype = space.shape, np.uint8 if space.dtype in (np.uint8, np.bool_) else np.float32
         self._array = np.zeros((*shape, *space.shape), dtype=dtype)
         low, high = (torch.from_numpy(bound.astype(dtype)) for bound in (space.low, space.high))
@@ -41,17 +44,19 @@ class _Arrays(_Vectors):
         self.spec = one.expand(self._array.shape)
 
     def write(self, index: Any, observation: Any) -> None:
-        if np.shape(observation) != self._shape:  # numpy would broadcast some
-            raise ValueError(f"An observation has the shape {np.shape(observation)}, not {self._shape}.")
-        self._array[index] = observation
+        if np.shape(observation) != self._shape:  # the order of its axes matters
+            raise Misfit(f'"{self._name}" has the shape {np.shape(observation)}, not {self._shape}.')
+        self._array[index] = self._numbers(observation)
 
 
 class _Parts:
     """A Dict or a Tuple."""
 
-    def __init__(self, parts: dict[str, tuple[Any, spaces.Space]], shape: tuple[int, ...]) -> None:
+    def __init__(self, parts: dict[str, tuple[Any, spaces.Space]], shape: tuple[int, ...], name: str) -> None:
+        self._name = name
         self._parts = {
-            name: (key, observations_of(part, shape, flatten=False)) for name, (key, part) in parts.items()
+            inner: (key, observations_of(part, shape, flatten=False, name=f"{name}.{inner}"))
+            for inner, (key, part) in parts.items()
         }
         self.spec: Composite = Composite(
             {name: part.spec for name, (_, part) in self._parts.items()}, shape=shape
@@ -59,7 +64,7 @@ class _Parts:
 
     def write(self, index: Any, observation: Any) -> None:
         for key, part in self._parts.values():
-            part.write(index, observation[key])
+            part.write(index, part_of(observation, key, self._name))
 
     def clear(self, index: Any) -> None:
         for _, part in self._parts.values():
@@ -69,15 +74,13 @@ class _Parts:
         return {name: part.read() for name, (_, part) in self._parts.items()}
 
 
-def observations_of(space: spaces.Space, shape: tuple[int, ...], *, flatten: bool) -> _Vectors | _Parts:
+def observations_of(space: spaces.Space, shape: tuple[int, ...], *, flatten: bool, name: str = "observation") -> _Vectors | _Parts:
     """Room for `shape` observations of `space`: `write` or `clear` one, `read` a copy of all."""
     if not space.is_np_flattenable:
         raise ValueError(f"The observation space {space} has no fixed size. Wrap it in one that has.")
     if flatten:
-        return _Vectors(space, shape)
+        return _Vectors(space, shape, name)
     if (parts := parts_of(space)) is not None:
-        return _Parts(parts, shape)
-    if isinstance(space, spaces.MultiBinary):
-        space = spaces.Box(0, 1, space.shape, np.uint8)
-    is_array = isinstance(space, spaces.Box) and len(space.shape) > 1
-    return _Arrays(space, shape) if isinstance(space, spaces.Box) and is_array else _Vectors(space, shape)
+        return _Parts(parts, shape, name)
+    is_array = isinstance(space, spaces.Box | spaces.MultiBinary) and len(space.shape) > 1
+    return (_Arrays if is_array else _Vectors)(space, shape, name)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 from torchrl.data import Composite
 
+from objectives_envs._fitting import Misfit
 from objectives_envs._masks import Masks, mask_in, options_of
 from objectives_envs._observations import observations_of
 from objectives_envs._spaces import action_spec, split_actions
@@ -32,9 +33,14 @@ class Seats:
         if self.masks is not None:
             self.specs["action_mask"] = self.masks.spec
 
-    def write(self, index: Any, observation: Any, info: Any, mask: Any = None, *, last: bool = False) -> None:
+    def write(self, index: Any, observation: Any, info: Any, mask: Any = None, *, last: bool = False, ended: bool = False) -> None:
         """Without `mask`, it is looked for in the other two. After the `last` step nothing is chosen."""
-        self._observations.write(index, observation)
+        try:
+            self._observations.write(index, observation)
+        except Misfit:
+            if not ended:  # nothing reads what comes with a termination
+                raise
+            self.clear(index)
         if self.masks is not None:
             self.masks.write(index, None if last else mask_in(observation, info) if mask is None else mask)
         elif info and self._has_choices and not last and mask_in(None, info) is not None:

@@ -28,14 +28,17 @@ def failure_of(error: BaseException) -> str | None:
 class Translator:
     """Between what an environment itself takes and gives, and a batch of one. Here both are tensors."""
 
-    def __init__(self, groups: list[str], device: torch.device) -> None:
-        self._level, self._device = tuple(groups), device
+    def __init__(self, groups: list[str], spec: Composite) -> None:
+        self._level, self._spec = tuple(groups), spec
 
     def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
         """The entries that a policy reads."""
         if action_mask is not None:
             raise ValueError("This policy's environment has no action mask, so it cannot take one.")
-        observed = torch.as_tensor(observation, dtype=torch.float32, device=self._device)
+        observed = torch.as_tensor(observation, dtype=torch.float32, device=self._spec.device)
+        shape = self._spec[*self._level, "observation"].shape[1:]
+        if observed.shape[-len(shape) :] != shape:  # the normaliser would broadcast it
+            raise ValueError(f'"observation" has the shape {tuple(observed.shape)}, not {tuple(shape)}.')
         return TensorDict({(*self._level, "observation"): observed.unsqueeze(0)}, [1])
 
     def decode(self, tensordict: TensorDictBase) -> Any:
@@ -90,7 +93,7 @@ class BatchEnv(EnvBase):
 
     def translator(self) -> Translator:
         """What lets a policy act on this environment's own observations. It is for a batch of one."""
-        return Translator(self._groups_of_agents, self.device)
+        return Translator(self._groups_of_agents, self.observation_spec)
 
     def in_flight(self) -> dict[str, Any]:
         """What `take_up` needs, beside the `state_dict`, to go on with the present episodes."""

@@ -72,7 +72,8 @@ class GymBatch(Copies):
             observation, reward[row], ended, cut, info = copies[row].step(actions[row])
             if last := ended or cut:
                 terminated[row], truncated[row] = ended, cut
-            seats.write(row, observation, info, None if last or not (ask := asks[row]) else ask(), last=last)
+            mask = None if last or not (ask := asks[row]) else ask()
+            seats.write(row, observation, info, mask, last=last, ended=ended)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         return {name: torch.from_numpy(values) for name, values in outcome.items()}
 

@@ -51,7 +51,7 @@ class ZooBatch(Copies):
             has_mask = any(seen) or in_space or bool(_masks_of(first))
             groups[name] = Group(first, agents, num_envs, flatten=flatten, masked=has_mask)
         space = _state_space(first)
-        state = None if space is None else observations_of(space, (num_envs,), flatten=flatten)
+        state = None if space is None else observations_of(space, (num_envs,), flatten=flatten, name="state")
         specs = {name: group.spec for name, group in groups.items()}
         super().__init__(copies, device=device, observation=specs | ({"state": state.spec} if state else {}))
         shape = self.batch_size

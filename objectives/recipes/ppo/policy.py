@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import ProbabilisticActor
 
+from objectives._utils.keys import show
 from objectives.recipes.ppo.body import Body
 from objectives.recipes.ppo.exporting import export
 from objectives.recipes.ppo.networks import ActorNetwork, body_of
@@ -60,6 +61,9 @@ class Acting(TensorDictModuleBase):
         if self.translator is None:
             raise ValueError("This policy does not know its environment's spaces. Use load_policy.")
         entries = self.translator.encode(observation, info, action_mask).to(self.version.device)
+        for key, entry in entries.items(True, True):
+            if entry.is_floating_point() and (bad := ~entry.isfinite()).any():
+                raise ValueError(f"{show(key)} holds {entry[bad][0].item()}. It must be finite.")
         self.choose(entries.update(self._remembered or {}), explore=explore)
         self._remembered = {key: entries["next", key] for key in self.state_keys}
         return self.translator.decode(entries)
