@@ -16,12 +16,15 @@ from objectives_envs.base import BatchEnv
 _MOST_REPLAYED = 10_000  # steps of an episode
 _TRIMMED_EVERY = 100
 
+_Step = tuple[list[Tensor], list[Tensor]]  # the actions, and the rewards, which stay on the CPU
+
 
 class Copies(BatchEnv):
     """Steps its copies one after the other, in this process.
 
     Such an environment cannot save an episode. So `in_flight` holds the random state with which each began
-    and the actions since, and `take_up` plays them again. An episode that then goes another way restarts.
+    and the actions since, and `take_up` plays them again. An episode that then pays other rewards, or
+    arrives at another observation, restarts.
     """
 
     def __init__(
@@ -31,7 +34,7 @@ class Copies(BatchEnv):
             raise ValueError("The function returns the same environment twice. Make a new one at each call.")
         super().__init__(len(copies), device=device, observation=observation)
         self._copies, self._rows = copies, range(len(copies))
-        self._taken: collections.deque[list[Tensor]] = collections.deque(maxlen=_MOST_REPLAYED)
+        self._taken: collections.deque[_Step] = collections.deque(maxlen=_MOST_REPLAYED)
         self._clock = 0
         self._began: list[tuple[int, Any]] = [(0, None)] * len(copies)  # the clock, and `_next_start`
 
@@ -52,11 +55,13 @@ class Copies(BatchEnv):
         """For each copy, whether its masks allow the actions."""
 
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
-        self._taken.append([tensordict.get(key) for key in self.action_keys])
+        outcome = self._play(tensordict, self._rows)
+        actions = [tensordict.get(key) for key in self.action_keys]
+        self._taken.append((actions, [outcome[key] for key in self.reward_keys]))
         self._clock += 1
         if self._clock % _TRIMMED_EVERY == 0:
             self._trim()
-        return self._play(tensordict, self._rows)
+        return outcome
 
     def _restart(self, rows: Tensor) -> None:
         for row in rows.numpy(force=True).nonzero()[0].tolist():
@@ -77,7 +82,8 @@ class Copies(BatchEnv):
         return super().in_flight() | {
             "ages": self._ages(),
             "starts": [start for _, start in self._began],
-            "actions": [torch.stack(leaf).detach() for leaf in zip(*self._taken, strict=True)],
+            "actions": _stacked(actions for actions, _ in self._taken),
+            "rewards": _stacked(rewards for _, rewards in self._taken),
             "observed": self._show({}).exclude("episode_return").to_dict(),
         }
 
@@ -85,7 +91,9 @@ class Copies(BatchEnv):
         super().take_up(saved)
         ages, steps = np.array(saved["ages"]), len(saved["actions"][0]) if saved["actions"] else 0
         self._taken.clear()
-        self._taken.extend([leaf[step].to(self.device) for leaf in saved["actions"]] for step in range(steps))
+        for step in range(steps):
+            actions = [leaf[step].to(self.device) for leaf in saved["actions"]]
+            self._taken.append((actions, [leaf[step].cpu() for leaf in saved["rewards"]]))
         self._clock, self._began = 0, list(zip((-ages).tolist(), saved["starts"], strict=True))
         same = self._replay(ages, saved["starts"])
         then = TensorDict(saved["observed"], self.batch_size, device=self.device)
@@ -97,20 +105,27 @@ class Copies(BatchEnv):
     def _replay(self, ages: np.ndarray, starts: list[Any]) -> np.ndarray:
         """Play the episodes so that they all arrive at the present together. Say which did."""
         going = np.zeros(len(ages), dtype=bool)
-        for left, actions in zip(range(len(self._taken), -1, -1), [*self._taken, None], strict=True):
+        for left, taken in zip(range(len(self._taken), -1, -1), [*self._taken, None], strict=True):
             for row in (ages == left).nonzero()[0].tolist():
                 self._start(row, starts[row], again=True)
                 going[row] = True
-            if actions is not None:
+            if taken is not None:
+                actions, rewards = taken
                 step = self.full_action_spec.zero().update(dict(zip(self.action_keys, actions, strict=True)))
                 going &= self._allows(step)
                 with contextlib.suppress(Exception):  # on another course it may refuse an action
                     rows, going = going.nonzero()[0].tolist(), np.zeros_like(going)
                     outcome = self._play(step, rows)
                     going[rows] = ~(outcome["terminated"] | outcome["truncated"]).numpy()[rows, 0]
+                    for key, paid in zip(self.reward_keys, rewards, strict=True):
+                        going &= (outcome[key] == paid).flatten(1).all(1).numpy()
         return going
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         for copy in self._copies:
             copy.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+def _stacked(steps: Iterable[list[Tensor]]) -> list[Tensor]:
+    return [torch.stack(leaf).detach() for leaf in zip(*steps, strict=True)]
