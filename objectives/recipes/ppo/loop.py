@@ -14,6 +14,7 @@ from objectives.recipes.ppo.evaluation import measure
 from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.metrics import rollout_metrics, team_metrics
 from objectives.recipes.ppo.networks import make_actor, make_critic
+from objectives.recipes.ppo.specs import has_living
 from objectives.recipes.ppo.staleness import Staleness
 from objectives.recipes.ppo.starting import init_from
 from objectives.recipes.ppo.update import Update
@@ -66,7 +67,7 @@ class Learner:
         critic = make_critic(
             env, hidden=config.hidden, central=central, bf16=config.bf16, actor=actor, group=group
         )
-        self.run, self.kl = run, parts.build_kl(config)
+        self.run, self.group, self.kl = run, group, parts.build_kl(config)
         self.loss = parts.build_loss(config, actor, critic, self.kl, layout).to(run.device)
 
         weights = FlatParameters(self.loss)
@@ -89,7 +90,8 @@ class Learner:
         """One update from a normalised rollout. Returns the metrics of its last epoch."""
         self.buffer.empty()
         self.buffer.extend(self.prepare(rollout).select(*self.loss.in_keys, strict=False).reshape(self.shape))
-        self.run.audit(self.loss, self.buffer[:])
+        if has_living(rollout, self.group):
+            self.run.audit(self.loss, self.buffer[:])
 
         self.optimizer.param_groups[0]["lr"].fill_(lr)
         metrics = self.update(self.buffer)

@@ -1,13 +1,12 @@
 """What the run folder records about a rollout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.distributed import Group, sum_over
-from objectives.recipes.run.epoch import summarize
 
 
 def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, Tensor]:
@@ -26,8 +25,32 @@ def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, 
 
 
 def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The only group's metrics. Of several, their means and sums, and then each one's under its name."""
+    """The only group's metrics. Of several, those of all valid steps, and then each one's under its name."""
     if len(groups) == 1:
         return next(iter(groups.values()))
-    each = {f"{group}/{name}": value for group, metrics in groups.items() for name, value in metrics.items()}
-    return summarize(list(groups.values())) | each
+    each = {
+        f"{group}/{name}": value if name.startswith("num_") else value.where(own["num_valid"] > 0, torch.nan)
+        for group, own in groups.items()
+        for name, value in own.items()
+    }
+    parts = list(groups.values())
+    return _pooled(parts, torch.stack([part["num_valid"] for part in parts])) | each
+
+
+def epoch_metrics(steps: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The metrics of an epoch, from those of its minibatches that held a valid step."""
+    return _pooled(steps, torch.stack([step["num_valid"] for step in steps]) > 0)
+
+
+def _pooled(parts: Sequence[Mapping[str, Tensor]], weights: Tensor) -> dict[str, Tensor]:
+    """Sums, extremes and weighted means, by name. The zeros of a part without weight are no data."""
+    pooled, heaviest = {}, weights.float().argmax(0, keepdim=True)
+    for name in sorted(parts[0]):
+        column, kind = torch.stack([part[name] for part in parts]), name.partition("_")[0]
+        if kind == "num":
+            pooled[name] = column.sum()
+        elif kind in ("max", "min"):
+            pooled[name] = getattr(column.where(weights > 0, column.gather(0, heaviest)), kind)()
+        else:
+            pooled[name] = (column * weights).sum() / weights.sum().clamp_min(1)
+    return pooled

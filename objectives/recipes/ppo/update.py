@@ -11,11 +11,11 @@ from torchrl.data import TensorDictReplayBuffer
 from objectives import Objective, accumulate
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.flat import FlatParameters
+from objectives.recipes.ppo.metrics import epoch_metrics
 from objectives.recipes.ppo.minibatches import Minibatches
 from objectives.recipes.ppo.tracing import Traced
 from objectives.recipes.run import GuardedStep, Run
 from objectives.recipes.run.compiler import can_compile
-from objectives.recipes.run.epoch import summarize
 from objectives.recipes.run.ranks import replicate
 
 
@@ -65,9 +65,9 @@ class Update:
             report = epoch == epochs or stop_kl is not None
             outs = [self._take(minibatches, index, report) for index in range(len(minibatches))]
             self._guard.check(self._loss, minibatches)  # the epoch's only wait for the device
-            if stop_kl is not None and summarize(outs)["kl_approx"] > stop_kl:
+            if stop_kl is not None and epoch_metrics(outs)["kl_approx"] > stop_kl:
                 break
-        return summarize(outs)
+        return epoch_metrics(outs)
 
     def _step(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         if self._alone:
