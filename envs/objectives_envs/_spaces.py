@@ -78,3 +78,19 @@ def split_actions(space: Any, batch: Any) -> list[Any]:
         case spaces.Box():
             values = values.clip(space.low, space.high) if batch.is_floating_point() else values + space.low
     return [np.asarray(action) for action in values.astype(space.dtype)]
+
+
+def meanings_of(space: spaces.Space, name: str, *, bounds: bool) -> dict[str, str]:
+    """For each part by its dotted name, in words, what decides the meaning of a network's numbers for it."""
+    if (parts := parts_of(space)) is not None:
+        found = [meanings_of(part, f"{name}.{inner}", bounds=bounds) for inner, (_, part) in parts.items()]
+        return {inner: text for each in found for inner, text in each.items()}
+    match space:
+        case spaces.Discrete():
+            return {name: f"Discrete({space.n}, start={space.start})"}
+        case spaces.MultiDiscrete():
+            return {name: f"MultiDiscrete({space.nvec.tolist()}, start={space.start.tolist()})"}
+        case spaces.Box() if bounds:
+            low, high = (", ".join(f"{x:.7g}" for x in bound.flat) for bound in (space.low, space.high))
+            return {name: f"Box([{low}], [{high}])"}
+    return {name: f"{type(space).__name__} of shape {space.shape}"}

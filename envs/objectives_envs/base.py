@@ -95,6 +95,10 @@ class BatchEnv(EnvBase):
         """What lets a policy act on this environment's own observations. It is for a batch of one."""
         return Translator(self._groups_of_agents, self.observation_spec)
 
+    def meanings(self) -> dict[str, str]:
+        """By entry, in words, what a policy's weights rely on but do not hold, such as an action's bounds."""
+        return {}
+
     def in_flight(self) -> dict[str, Any]:
         """What `take_up` needs, beside the `state_dict`, to go on with the present episodes."""
         return {"steps": self._steps_taken, "carried": dict(self._carried)}

@@ -99,6 +99,9 @@ class GymBatch(Copies):
                 enumerate(np.random.SeedSequence(seed).generate_state(len(self._copies)).tolist())
             )
 
+    def meanings(self) -> dict[str, str]:
+        return self._seats.meanings
+
     def translator(self) -> Translator:
         return _GymTranslator(self._seats)
 

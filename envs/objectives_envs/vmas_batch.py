@@ -34,7 +34,7 @@ class VmasBatch(BatchEnv):
         import vmas
         from gymnasium.spaces import Box
 
-        from objectives_envs._spaces import action_spec
+        from objectives_envs._spaces import action_spec, meanings_of
 
         known = sorted([*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios])
         if scenario not in known:
@@ -55,6 +55,10 @@ class VmasBatch(BatchEnv):
         rewards = Composite(reward=Unbounded((*shape, 1)), shape=shape)
         self.full_reward_spec = Composite(agents=rewards, shape=(num_envs,))
         self._world, self._seen = world, seen
+        self._meanings = meanings_of(Box(first.low, first.high), "agents.action", bounds=True)
+
+    def meanings(self) -> dict[str, str]:
+        return self._meanings
 
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         actions = tensordict.get(("agents", "action")).clone()  # VMAS scales them in place

@@ -123,6 +123,10 @@ class ZooBatch(Copies):
         if seed is not None:
             self._seeds = np.random.default_rng(seed)
 
+    def meanings(self) -> dict[str, str]:
+        groups = self._groups.items()
+        return {f"{name}.{key}": text for name, group in groups for key, text in group.seats.meanings.items()}
+
     def translator(self) -> Translator:
         from objectives_envs._groups import ZooTranslator
 

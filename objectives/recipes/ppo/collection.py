@@ -19,6 +19,7 @@ from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.failures import reporting_failures, require_finite
 from objectives.recipes.ppo.parts import build_env
 from objectives.recipes.ppo.policy import Acting
+from objectives.recipes.ppo.specs import meanings
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.collectors import LEAN
@@ -48,10 +49,10 @@ class LocalCollection:
 
     def state_dict(self) -> dict[str, Any]:
         episodes = {"in_flight": self._env.in_flight()} if isinstance(self._env, BatchEnv) else {}
-        return {**self._env.state_dict(), **episodes}
+        return {**self._env.state_dict(), **episodes, "meanings": meanings(self._env)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = {name: value for name, value in state.items() if name != "meanings"}
         if "in_flight" in state and (lost := self._env.take_up(state.pop("in_flight"))):
             note(f"{lost} episodes in flight restart, since playing them again led elsewhere.")
         self._env.load_state_dict(state)
@@ -112,7 +113,7 @@ class WorkerCollection:
         """They are in shared memory. ``update_policy_weights_`` would wait for ever on a dead worker."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {}  # workers start afresh, with new seeds
+        return {"meanings": meanings(self._env)}  # workers start afresh, with new seeds
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass

@@ -36,7 +36,7 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
         for group, learner in learners.items():
             prefix = f"{group}/" if len(learners) > 1 else ""
             shared |= {f"{prefix}loss": learner.loss, f"{prefix}optimizer": learner.optimizer}
-        init_from(config, shared, normalize, resume=resume)
+        init_from(config, env, shared, normalize, resume=resume)
         run.start(config.iterations, shared=shared, per_rank={"env": collection, "normalize": normalize})
         if run.iteration == 0:
             run.summary.update(measure(config, policy, name="eval_return_before"))

@@ -5,6 +5,8 @@ from tensordict.utils import NestedKey
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
+from objectives_envs.base import BatchEnv
+
 Group = str | None  # None stands for a lone agent, whose entries are at the root
 
 
@@ -62,3 +64,8 @@ def reward_key(env: EnvBase, group: Group) -> NestedKey:
     """The group's own reward, or else the environment's only one."""
     own = key_in(group, "reward")
     return own if own in env.reward_keys else env.reward_key
+
+
+def meanings(env: EnvBase) -> dict[str, str]:
+    """What a checkpoint records of the spaces, for ``--init-from``."""
+    return env.meanings() if isinstance(env, BatchEnv) else {}

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torchrl.envs import EnvBase
 
 from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.ppo.specs import meanings
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import note
@@ -15,7 +17,7 @@ from objectives.recipes.run.files import read_json
 _CRITIC = "terms.critic."
 
 
-def init_from(config: PPOConfig, shared: Mapping[str, Any], normalize: Any, *, resume: bool) -> None:
+def init_from(config: PPOConfig, env: EnvBase, shared: Mapping[str, Any], normalize: Any, *, resume: bool) -> None:
     """Load the policy, and if they fit, the critics and their scales. A run's own checkpoint comes first."""
     if config.init_from is None or (resume and config.out is not None and load_checkpoint(config.out)):
         return
@@ -28,6 +30,7 @@ def init_from(config: PPOConfig, shared: Mapping[str, Any], normalize: Any, *, r
             f"the policy in {folder} does not fit this run. It needs the same observations and actions, and "
             "the same --network, --memory, --hidden and --normalize-observations."
         ) from error
+    _require_same_spaces(folder, saved["per_rank"][0].get("env", {}).get("meanings"), meanings(env))
     policy.version.zero_()
     losses = [name for name in shared if name.endswith("loss")]
     wanted = [(shared[name], saved["shared"].get(name, {}), _CRITIC) for name in losses]
@@ -48,6 +51,18 @@ def _checkpoint_of(folder: Path, config: PPOConfig) -> dict[str, Any]:
     if theirs.get("tanh", False) != config.tanh:  # the weights would fit, and mean other actions
         raise RunError(f"{folder} was trained with --{'no-' * config.tanh}tanh. Give this run the same.")
     return require_checkpoint(folder)
+
+
+def _require_same_spaces(folder: Path, theirs: Mapping[str, str] | None, ours: Mapping[str, str]) -> None:
+    """The weights would fit other bounds or another first choice, and mean other actions."""
+    if theirs is None:
+        note(f"{folder} does not record its spaces, so only their sizes are compared with this run's.")
+        return
+    for name in {**theirs, **ours}:
+        if (then := theirs.get(name, "absent")) != (now := ours.get(name, "absent")):
+            raise RunError(
+                f'--init-from needs the same spaces, but "{name}" is {then} in {folder}, and {now} here.'
+            )
 
 
 def _learnt(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
