@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 
 from objectives_envs._masks import NothingAllowed
+from objectives_envs._results import pay
 from objectives_envs._seats import Seats
 from objectives_envs.base import Translator
 
@@ -71,7 +72,7 @@ class Group:
     def settle(self, row: int, living: set[Any], rewards: Mapping, ended: Mapping, cut: Mapping) -> None:
         """Take in a step's outcome, before `show`. An agent that vanishes without a flag is terminated."""
         for seat, agent in enumerate(self.agents):
-            self._reward[row, seat] = rewards.get(agent, 0.0)
+            pay(self._reward, (row, seat), rewards.get(agent, 0.0))
             if self.alive[row, seat] and agent not in living:
                 self._truncated[row, seat] = cut.get(agent, False)
                 self._terminated[row, seat] = ended.get(agent, False) or not cut.get(agent, False)

@@ -1,5 +1,6 @@
 """Any Gymnasium environment, many at a time."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torchrl.data import Unbounded
 
 from objectives_envs._generators import generator_state, restore_generator
+from objectives_envs._results import RESET, STEP, pay, returned
 from objectives_envs.base import Translator
 from objectives_envs.copies import Copies
 
@@ -24,8 +26,8 @@ class GymBatch(Copies):
 
     ``action`` mirrors the action space: a Tuple's parts are named "0", "1", ... and a Dict's keep their
     names. Continuous actions are clipped to their bounds. ``action_mask`` mirrors its discrete parts, if the
-    environment has ``action_masks()``, or an ``"action_mask"`` in its observation or its info. To find that
-    out, the first copy is reset once.
+    environment has ``action_masks`` (a method or an array), or an ``"action_mask"`` in its observation or its
+    info. To find that out, the first copy is reset once.
 
     A `state_dict` holds only each copy's random state; the episodes are in `in_flight`.
 
@@ -51,9 +53,9 @@ class GymBatch(Copies):
         from objectives_envs._seats import Seats
 
         copies = [make() for _ in range(num_envs)]
-        first, asks = copies[0], [_mask_method(copy) for copy in copies]
+        first = copies[0]
         masked = bool(options_of(first.action_space)) and (
-            asks[0] is not None or mask_in(*first.reset()) is not None
+            mask_in(*returned(first.reset(), RESET)) is not None or _action_masks(first) is not None
         )
         seats = Seats(
             first.observation_space, first.action_space, (num_envs,), flatten=flatten, masked=masked
@@ -61,7 +63,8 @@ class GymBatch(Copies):
         super().__init__(copies, device=device, observation=seats.specs)
         self.full_action_spec = seats.action_spec
         self.reward_spec = Unbounded((num_envs, 1))
-        self._seats, self._asks = seats, asks if masked else [None] * num_envs
+        asks = masked and _action_masks(first) is not None
+        self._seats, self._asks = seats, [functools.partial(_ask, copy) if asks else None for copy in copies]
         self._seeds: dict[int, int] = {}
 
     def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
@@ -69,7 +72,8 @@ class GymBatch(Copies):
         reward = np.zeros((len(actions), 1), dtype=np.float32)
         terminated, truncated = np.zeros((2, len(actions), 1), dtype=bool)
         for row in rows:
-            observation, reward[row], ended, cut, info = copies[row].step(actions[row])
+            observation, paid, ended, cut, info = returned(copies[row].step(actions[row]), STEP)
+            pay(reward, row, paid)
             if last := ended or cut:
                 terminated[row], truncated[row] = ended, cut
             mask = None if last or not (ask := asks[row]) else ask()
@@ -84,8 +88,8 @@ class GymBatch(Copies):
         seed, ask = start if isinstance(start, int) else None, self._asks[row]
         if again and seed is None:
             restore_generator(self._copies[row], start)
-        observation, info = self._copies[row].reset(seed=seed)
-        self._seats.write(row, observation, info, ask and ask())
+        observation, info = returned(self._copies[row].reset(seed=seed), RESET)
+        self._seats.write(row, observation, info, ask() if ask else None)
 
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
         return self._seats.allows(tensordict)
@@ -114,12 +118,16 @@ class GymBatch(Copies):
             restore_generator(copy, random_state)
 
 
-def _mask_method(copy: "gymnasium.Env") -> Callable[[], Any] | None:
+def _action_masks(copy: "gymnasium.Env") -> Any:
     try:
-        method = copy.get_wrapper_attr("action_masks")
+        return copy.get_wrapper_attr("action_masks")
     except AttributeError:
         return None
-    return method if callable(method) else None
+
+
+def _ask(copy: "gymnasium.Env") -> Any:
+    found = _action_masks(copy)  # at each step, since an array may have been replaced
+    return found() if callable(found) else found
 
 
 class _GymTranslator(Translator):

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
+from objectives_envs._results import RESET, STEP, returned
 from objectives_envs.base import Translator
 from objectives_envs.copies import Copies
 
@@ -39,7 +40,7 @@ class ZooBatch(Copies):
 
         copies = [make() for _ in range(num_envs)]
         first = copies[0]
-        observations, infos = first.reset(seed=0)
+        observations, infos = returned(first.reset(seed=0), RESET)
         if not getattr(first, "possible_agents", None):
             raise ValueError("The environment needs possible_agents: a list of all that can ever join.")
         masked = {a: mask_in(observations.get(a), infos.get(a)) is not None for a in first.agents}
@@ -66,7 +67,7 @@ class ZooBatch(Copies):
         terminated, truncated = np.zeros((2, len(self._copies), 1), dtype=bool)
         for row in rows:
             copy, actions = self._copies[row], {a: x for each in chosen for a, x in each[row].items()}
-            observations, rewards, ended, cut, infos = copy.step(actions)
+            observations, rewards, ended, cut, infos = returned(copy.step(actions), STEP)
             living = {agent for agent in copy.agents if not (ended.get(agent) or cut.get(agent))}
             for group in self._groups.values():
                 group.settle(row, living, rewards, ended, cut)
@@ -95,7 +96,7 @@ class ZooBatch(Copies):
         return int(self._seeds.integers(2**31))  # there is no agreed place for its generator
 
     def _start(self, row: int, start: int, *, again: bool) -> None:
-        observations, infos = self._copies[row].reset(seed=start)
+        observations, infos = returned(self._copies[row].reset(seed=start), RESET)
         self._take_in(row, set(self._copies[row].agents), observations, infos, has_state=True)
 
     def _restart(self, rows: Tensor) -> None:
@@ -140,8 +141,11 @@ class ZooBatch(Copies):
 
 
 def _masks_of(env: Any) -> Mapping:
-    method = getattr(env, "action_masks", None)
-    return method() if callable(method) else {}
+    found = getattr(env, "action_masks", None)
+    masks = found() if callable(found) else found
+    if masks is not None and not isinstance(masks, Mapping):
+        raise ValueError(f"action_masks must give a dictionary by agent, not a {type(masks).__name__}.")
+    return masks or {}
 
 
 def _state_space(env: Any) -> Any:
@@ -156,6 +160,8 @@ def _state_space(env: Any) -> Any:
         return None
     if state is None or getattr(env, "state_space", None) is not None:
         return None if state is None else env.state_space
+    if isinstance(state, Mapping):
+        raise ValueError("state() returns a dictionary. Describe it in a Dict state_space, or return one array.")
     state = np.asarray(state)
     return (
         Box(0, 255, state.shape, np.uint8) if state.dtype == np.uint8 else Box(-np.inf, np.inf, state.shape)
