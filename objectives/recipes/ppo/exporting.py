@@ -1,5 +1,6 @@
 """A policy as a program of ``torch.export``."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,19 +29,28 @@ class _Program(nn.Module):
     def __init__(self, policy: Any) -> None:
         super().__init__()
         self.policy = policy
-        self.inputs = {
-            _name(key): key for key in sorted(policy.in_keys, key=_name) if path(key)[-1] != "is_init"
-        }
+        self.inputs = _by_name(key for key in policy.in_keys if path(key)[-1] != "is_init")
+        self.networks = [module for module in policy.modules() if isinstance(module, ActorNetwork)]
+        _by_name(key for network in self.networks for key in network.action_keys)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         entries = TensorDict({key: inputs[name] for name, key in self.inputs.items()})
         self.policy.choose(entries, explore=False)
         outputs = {_name(key): entries["next", key] for key in self.policy.state_keys}
-        for network in (module for module in self.policy.modules() if isinstance(module, ActorNetwork)):
+        for network in self.networks:
             for key, head in zip(network.action_keys, network.heads, strict=True):
                 action = entries[key]
                 outputs[_name(key)] = action.clamp(*head.bounds) if isinstance(head, NormalHead) else action
         return outputs
+
+
+def _by_name(keys: Iterable[Any]) -> dict[str, Any]:
+    """The keys by their dotted names, in alphabetical order. Two with one name are refused."""
+    named: dict[str, Any] = {}
+    for key in sorted(keys, key=_name):
+        if (other := named.setdefault(_name(key), key)) != key:
+            raise ValueError(f'{other} and {key} would both be exported as "{_name(key)}". Rename one.')
+    return named
 
 
 def _name(key: Any) -> str:
