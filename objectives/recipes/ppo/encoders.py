@@ -19,6 +19,7 @@ _CNNS = {
     13: ([16, 32], [3, 3], [2, 2], 128),
     3: ([16], [3], [1], 128),  # Young and Tian, 2019
 }
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def is_image(spec: TensorSpec) -> bool:
@@ -42,7 +43,18 @@ def make_encoder(spec: TensorSpec, network: Network) -> tuple[nn.Module, int]:
         raise ValueError(
             f"For 2 observations the network must give a tensor [2, features], but gives {shown}."
         )
-    return encoder.train(), found.shape[1]
+    _refuse_batch_norm(encoder.train())
+    return encoder, found.shape[1]
+
+
+def _refuse_batch_norm(encoder: nn.Module) -> None:
+    for layer in encoder.modules():
+        if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
+            raise ValueError(
+                f"With a {type(layer).__name__}, an action's probability depends on the rest of its "
+                "minibatch, so PPO's ratio is wrong. Use LayerNorm or GroupNorm, or freeze it: "
+                "override the network's train() to keep that layer in eval mode."
+            )
 
 
 def _built_in(leaves: list[TensorSpec], network: str) -> list[nn.Module]:
