@@ -26,6 +26,7 @@ class Numbers:
         self._shape, self._dtype = space.shape, space.dtype
         self._is_float = np.issubdtype(space.dtype, np.floating)
         self._range = _range_of(space)
+        self._flatten = functools.partial(spaces.flatten.dispatch(type(space)), space)
 
     def __call__(self, observation: Any) -> np.ndarray:
         try:
@@ -42,7 +43,11 @@ class Numbers:
         return self(observation).ravel()
 
     def one_hot(self, observation: Any) -> Any:
-        return spaces.flatten(self._space, self(observation))
+        is_choice = not self._shape and isinstance(
+            observation, (int, np.integer)
+        )  # far quicker than an array
+        fits = is_choice and self._range is not None and self._range[0] <= observation <= self._range[1]
+        return self._flatten(observation if fits else self(observation))
 
     def _whole(self, values: np.ndarray) -> np.ndarray:
         if values.dtype.kind not in "biuf":
@@ -90,7 +95,8 @@ def flattener(space: spaces.Space, name: str) -> Callable[[Any], Any]:
         each = {key: flattener(part, f"{name}.{inner}") for inner, (key, part) in parts.items()}
         return functools.partial(_side_by_side, each, name)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return Numbers(space, name).flat
+        numbers = Numbers(space, name)
+        return numbers if len(space.shape) == 1 else numbers.flat
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Numbers(space, name).one_hot
     return functools.partial(spaces.flatten, space)

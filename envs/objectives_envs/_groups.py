@@ -66,7 +66,9 @@ class Group:
             if agent in living or (self.alive[row, seat] and agent in observations):
                 given = observations[agent], infos.get(agent), masks.get(agent)
                 last = agent not in living
-                self.seats.write((row, seat), *given, last=last, ended=last and self._terminated[row, seat, 0])
+                self.seats.write(
+                    (row, seat), *given, last=last, ended=last and self._terminated[row, seat, 0]
+                )
             self.alive[row, seat] = agent in living
 
     def settle(self, row: int, living: set[Any], rewards: Mapping, ended: Mapping, cut: Mapping) -> None:

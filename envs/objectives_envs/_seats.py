@@ -35,7 +35,16 @@ class Seats:
         if self.masks is not None:
             self.specs["action_mask"] = self.masks.spec
 
-    def write(self, index: Any, observation: Any, info: Any, mask: Any = None, *, last: bool = False, ended: bool = False) -> None:
+    def write(
+        self,
+        index: Any,
+        observation: Any,
+        info: Any,
+        mask: Any = None,
+        *,
+        last: bool = False,
+        ended: bool = False,
+    ) -> None:
         """Without `mask`, it is looked for in the other two. After the `last` step nothing is chosen."""
         try:
             self._observations.write(index, observation)

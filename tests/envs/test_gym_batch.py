@@ -106,3 +106,76 @@ def test_an_image_in_another_shape_than_its_space_is_refused():
     env, copy.observe = GymBatch(lambda: copy, flatten=False), lambda: np.zeros((3, 4, 4))
     with pytest.raises(ValueError, match=r"shape \(3, 4, 4\), not \(4, 4, 3\)"):
         env.reset()
+
+
+def showing(space, observation, *, flatten):
+    copy = Echo(space)
+    copy.observe = lambda: observation
+    return GymBatch(lambda: copy, flatten=flatten)
+
+
+BYTES = spaces.Box(0, 255, (3, 3), np.uint8)
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+@pytest.mark.parametrize(
+    ("space", "observation"),
+    [
+        *((BYTES, np.full((3, 3), value)) for value in (0.9, 300, -1, np.nan)),
+        *((spaces.Box(-1, 1, (3,)), value) for value in (0.5, [0.5], None, {"x": 1})),
+        *((spaces.Discrete(3, start=1), value) for value in (0, 4, 1.5, None, [1, 2])),
+        (spaces.Box(0, 9, (2,), np.int64), [0.5, 1]),
+        (spaces.MultiDiscrete([3, 3]), [3, 0]),
+        (spaces.MultiBinary(2), [2, 0]),
+        (spaces.MultiBinary([2, 2]), np.int8([[0, -1], [0, 0]])),
+    ],
+)
+def test_an_observation_that_does_not_fit_is_refused_by_name(space, observation, flatten):
+    with pytest.raises(ValueError, match=r'"observation\.part" '):
+        showing(spaces.Dict(part=space), {"part": observation}, flatten=flatten).reset()
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "expected"),
+    [
+        (spaces.Box(-1, 1, (2,)), [[5, -7]], [5, -7]),
+        (spaces.Box(-1, 1, (1,)), 0.5, [0.5]),
+        (BYTES, np.full((3, 3), 255.0), [255] * 9),
+        (spaces.Discrete(2), True, [0, 1]),
+        (spaces.MultiDiscrete([2, 3], start=[1, -1]), (2, -1), [0, 1, 1, 0, 0]),
+    ],
+)
+def test_an_observation_that_keeps_its_values_is_taken(space, observation, expected):
+    assert showing(space, observation, flatten=True).reset()["observation"][0].tolist() == expected
+
+
+def test_only_the_observation_of_a_termination_need_not_fit():
+    copy = Echo(spaces.Discrete(3))
+    env, copy.step = GymBatch(lambda: copy), lambda _: (-1, 1.0, True, False, {})
+    assert env.rollout(1)["next", "reward"].item() == 1
+    copy.step = lambda _: (-1, 1.0, False, True, {})
+    with pytest.raises(ValueError, match="holds -1"):
+        env.rollout(1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"step": lambda *_: (np.zeros(3), 0.0, False, {})}, "step must return .* returns 4 values"),
+        ({"reset": lambda *_, **__: np.zeros(3)}, "reset must return .* one ndarray"),
+        ({"step": lambda *_: (np.zeros(3), np.ones(2), False, False, {})}, "reward must be one number"),
+    ],
+)
+def test_a_result_of_another_form_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        GymBatch(type("Odd", (Echo,), changes)).rollout(1)
+
+
+def test_action_masks_may_be_an_attribute_that_each_step_replaces():
+    class Alternating(Counter):
+        def observe(self):
+            self.action_masks = np.arange(3) == self.count
+            return super().observe()
+
+    steps = GymBatch(lambda: gymnasium.Wrapper(Alternating()), 2).rollout(3)
+    assert (steps["action_mask"] == torch.eye(3, dtype=torch.bool)).all()

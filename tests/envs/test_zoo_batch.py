@@ -70,3 +70,22 @@ def test_what_is_no_parallel_environment_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             make_env(make, num_envs=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"state": lambda self: {"time": self.time}}, "Describe it in a Dict state_space"),
+        ({"step": lambda *given: Scripted.step(*given)[:4]}, "but returns 4 values"),
+        ({"step": lambda *_: ({}, {"a": [1, 2]}, {}, {}, {})}, "A reward must be one number"),
+        ({"action_masks": np.ones((3, 2))}, "a dictionary by agent"),
+    ],
+)
+def test_a_result_of_another_form_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        make_env(type("Odd", (Scripted,), changes)).rollout(1)
+
+
+def test_action_masks_may_be_an_attribute():
+    env = make_env(type("Masked", (Scripted,), {"action_masks": {"b": [0, 1]}}))
+    assert env.reset()["agents", "action_mask"][0, :2].tolist() == [[1, 1], [0, 1]]

@@ -17,7 +17,9 @@ from objectives.recipes.run.files import read_json
 _CRITIC = "terms.critic."
 
 
-def init_from(config: PPOConfig, env: EnvBase, shared: Mapping[str, Any], normalize: Any, *, resume: bool) -> None:
+def init_from(
+    config: PPOConfig, env: EnvBase, shared: Mapping[str, Any], normalize: Any, *, resume: bool
+) -> None:
     """Load the policy, and if they fit, the critics and their scales. A run's own checkpoint comes first."""
     if config.init_from is None or (resume and config.out is not None and load_checkpoint(config.out)):
         return

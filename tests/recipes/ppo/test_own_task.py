@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from objectives.cli import main
 from objectives.recipes.ppo import MAPPOConfig, PPOConfig, evaluate, load_policy, loop, train
+from objectives.recipes.ppo.metrics import team_metrics
 from objectives.recipes.ppo.update import Update
 from objectives.recipes.run import RunError, load_checkpoint
 from tests.envs.tasks import ROCKFALL, VAULT, Echo, Masked, Rockfall
@@ -280,3 +281,52 @@ def test_normalised_values_keep_the_critics_loss_small_under_large_rewards(tmp_p
     train(tiny(tmp_path, env=make, normalize_values=True, normalize_rewards=False))
     assert all(row["loss_critic"] < 5 for row in rows(tmp_path))
     assert load_checkpoint(tmp_path)["shared"]["loss"]["terms.critic.value_norm.mean"] > 1000
+
+
+def test_episodes_that_pay_other_rewards_when_played_again_restart(tmp_path, monkeypatch, capsys):
+    config = tiny(tmp_path, env=lambda: gymnasium.wrappers.NormalizeReward(Echo()), checkpoint_seconds=0)
+    crash_in(1, config, monkeypatch)
+    train(config, resume=True)
+    assert "in flight restart" in capsys.readouterr().err
+
+
+def test_a_group_that_never_acts_is_left_out_of_the_metrics_and_the_audit(tmp_path, capsys):
+    class Waiting(Scripted):
+        possible_agents = ("a", "b", "c", "reserve_0")
+
+    train(tiny(tmp_path, MAPPOConfig, env=Waiting, frames=64, kl_target=0.01))
+    (row,) = rows(tmp_path)
+    assert row["ESS"] == pytest.approx(row["a/ESS"]) and row["ESS"] > 0.9 and row["reserve/ESS"] is None
+    assert load_checkpoint(tmp_path)["shared"]["reserve/loss"]["terms.kl.coef"] == pytest.approx(0.2)
+    assert row["reserve/num_valid"] == 0 and "audit" not in capsys.readouterr().err
+
+
+def test_a_teams_means_are_weighted_by_the_valid_steps():
+    names, values = (
+        ("num_valid", "ess", "min_x"),
+        {"a": (1, 0.2, 2.0), "b": (3, 1.0, 3.0), "c": (0, 0.0, 0.0)},
+    )
+    found = team_metrics({g: dict(zip(names, map(torch.tensor, x), strict=True)) for g, x in values.items()})
+    assert [found[name].item() for name in names] == pytest.approx([4, 0.8, 2])
+
+
+def test_a_run_starts_only_from_one_whose_spaces_mean_the_same(tmp_path):
+    def task(high=1, start=0, first=0):
+        actions = spaces.Dict(push=spaces.Box(-1, high, (1,)), gear=spaces.Discrete(2, start=start))
+        return Echo(spaces.Discrete(3, start=first), actions)
+
+    train(tiny(tmp_path / "a", env=task, frames=64))
+    for changed, name in [("high", "action.push"), ("start", "action.gear"), ("first", "observation")]:
+        with pytest.raises(RunError, match=f'same spaces, but "{name}" is'):
+            train(tiny(tmp_path / "b", env=task, env_kwargs={changed: 5}, init_from=tmp_path / "a"))
+
+
+def test_batch_norm_is_refused_unless_it_is_frozen(tmp_path):
+    class Frozen(torch.nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    with pytest.raises(RunError, match=r"With a BatchNorm1d, .* Use LayerNorm"):
+        train(tiny(tmp_path, env=Echo, network=lambda _: torch.nn.BatchNorm1d(3)))
+    train(tiny(tmp_path, env=Echo, network=lambda _: Frozen(3), frames=64, minibatch_size=63, lr=1e-12))
+    assert abs(rows(tmp_path)[0]["kl_approx"]) < 1e-6

@@ -106,3 +106,30 @@ def test_an_exported_policy_equals_it_for_any_batch_and_holds_only_torch(vault):
         expected = TensorDict(action=last["action"], recurrent_state=last["next", "recurrent_state"])
         expected["action", "dial"].clamp_(0, 100)
         torch.testing.assert_close(found, expected.flatten_keys().to_dict(), atol=1e-3, rtol=1e-4)
+
+
+def test_act_refuses_what_is_not_finite_or_would_be_broadcast(tmp_path):
+    for env, size in [(Echo, 3), ("golf", make_env("golf").observation_spec["observation"].shape[-1])]:
+        policy = trained(tmp_path / str(size), env)
+        for observation, message in [(np.full(size, np.nan), "holds nan"), ([0.5], "has the shape")]:
+            with pytest.raises(ValueError, match=f'"observation" {message}'):
+                policy.act(observation)
+
+
+def test_a_team_refuses_an_unknown_name_and_a_refusal_leaves_no_trace(tmp_path):
+    policy = trained(tmp_path, ROCKFALL, config_class=MAPPOConfig, memory="gru")
+    observations, infos = Rockfall().reset(seed=0)
+    expected = [policy.act(observations, infos) for _ in range(2)]
+    policy.reset()
+    policy.act(observations, infos)
+    for extra, message in [({"car0": np.zeros(2)}, "no agent 'car0'"), ({"car_2": [0, np.nan]}, "holds nan")]:
+        with pytest.raises(ValueError, match=message):
+            policy.act(observations | extra, infos | {"car_2": infos["car_0"]})
+    assert repr(policy.act(observations, infos)) == repr(expected[1])
+
+
+@pytest.mark.parametrize("where", ["observed", "actions"])
+def test_parts_with_one_dotted_name_are_not_exported(tmp_path, where):
+    space = spaces.Dict({"a.b": spaces.Discrete(2), "a": spaces.Dict(b=spaces.Discrete(3))})
+    with pytest.raises(ValueError, match="would both be exported as"):
+        trained(tmp_path, lambda: Echo(**{where: space})).export()
