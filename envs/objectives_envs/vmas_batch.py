@@ -20,6 +20,9 @@ class VmasBatch(BatchEnv):
     observations are padded with zeros, and actions are clamped to their bounds.
 
     A `state_dict` holds no episode in flight.
+
+    >>> VmasBatch("balance", 2, n_agents=3).rollout(4)["next", "agents", "reward"].shape
+    torch.Size([2, 4, 3, 1])
     """
 
     def __init__(

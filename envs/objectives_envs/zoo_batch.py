@@ -24,6 +24,18 @@ class ZooBatch(Copies):
     Args:
         make: Returns one copy, such as ``pursuit_v6.parallel_env``.
         flatten: As for `GymBatch`.
+
+    >>> from gymnasium.spaces import Discrete
+    >>> from pettingzoo import ParallelEnv
+    >>> class Relay(ParallelEnv):
+    ...     possible_agents = ["runner_0", "runner_1"]
+    ...     observation_space = action_space = lambda self, agent: Discrete(2)
+    ...
+    ...     def reset(self, seed=None, options=None):
+    ...         self.agents = ["runner_0"]
+    ...         return {"runner_0": 0}, {}
+    >>> ZooBatch(Relay, 2).reset()["agents", "mask"].tolist()
+    [[True, False], [True, False]]
     """
 
     def __init__(
@@ -161,7 +173,9 @@ def _state_space(env: Any) -> Any:
     if state is None or getattr(env, "state_space", None) is not None:
         return None if state is None else env.state_space
     if isinstance(state, Mapping):
-        raise ValueError("state() returns a dictionary. Describe it in a Dict state_space, or return one array.")
+        raise ValueError(
+            "state() returns a dictionary. Describe it in a Dict state_space, or return one array."
+        )
     state = np.asarray(state)
     return (
         Box(0, 255, state.shape, np.uint8) if state.dtype == np.uint8 else Box(-np.inf, np.inf, state.shape)

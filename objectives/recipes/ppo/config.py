@@ -21,7 +21,12 @@ _SHORTEST_SLICE = 16
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOConfig(RunConfig):
-    """Train a policy with PPO. Under torchrun, the sizes are totals that the processes share."""
+    """Train a policy with PPO. Under torchrun, the sizes are totals that the processes share.
+
+    Examples:
+        >>> PPOConfig(env="CartPole-v1", frames=5000, frames_per_batch=1024).iterations
+        5
+    """
 
     recipe: ClassVar[str] = "ppo"
     fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
@@ -171,7 +176,12 @@ class PPOConfig(RunConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MAPPOConfig(PPOConfig):
-    """Train a team with MAPPO: a policy for each group of alike agents, and critics that see them all."""
+    """Train a team with MAPPO: a policy for each group of alike agents, and critics that see them all.
+
+    Examples:
+        >>> MAPPOConfig(env="vmas:navigation", env_kwargs={"n_agents": 3}, frames=64_000).iterations
+        10
+    """
 
     recipe: ClassVar[str] = "mappo"
 

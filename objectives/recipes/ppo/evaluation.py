@@ -27,7 +27,13 @@ def episode_returns(env: EnvBase, policy: Callable[[TensorDictBase], TensorDictB
     """The return of one episode in each of `env`'s copies, under the policy's likeliest actions.
 
     `env` is one of `objectives_envs`. Taking each copy's first episode keeps short ones from counting more
-    often.
+    often. The result has the shape ``[num_envs]``.
+
+    >>> from objectives.recipes.ppo import make_actor
+    >>> from objectives_envs import make_env
+    >>> env = make_env("golf", num_envs=3, seed=0)
+    >>> episode_returns(env, make_actor(env)).shape
+    torch.Size([3])
     """
     state = env.reset()
     returns, finished = torch.zeros_like(state["episode_return"]), torch.zeros_like(state["done"])
@@ -65,6 +71,19 @@ def load_policy(
     Args:
         env: The run's function, if ``config.json`` cannot name it, as for a lambda.
         network: Likewise.
+
+    Returns:
+        A TensorDict module in eval mode, with its normalisers inside, and with `act`, `reset` and `export`.
+
+    >>> import tempfile
+    >>> from objectives.recipes.ppo import train
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
+    >>> summary = train(config)
+    >>> from objectives_envs import make_env
+    >>> sorted(load_policy(config.out).act(make_env("golf").reset()["observation"][0]).keys())
+    ['aim', 'club', 'power']
+    >>> folder.cleanup()
     """
     folder = Path(folder)
     given: dict[str, Any] = {name: f for name, f in {"env": env, "network": network}.items() if f is not None}
@@ -84,7 +103,21 @@ def load_policy(
 
 
 def evaluate(config: PPOConfig) -> dict[str, Any]:
-    """``objectives evaluate``: measure the last checkpoint of the run in ``config.out``."""
+    """``objectives evaluate``: measure the last checkpoint of the run in ``config.out``.
+
+    Returns:
+        ``eval_return``, the mean return of ``config.eval_episodes`` episodes, ``eval_return_stderr``, its
+        standard error, and ``frames``, the steps that the policy was trained on.
+
+    >>> import tempfile
+    >>> from objectives.recipes.ppo import train
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
+    >>> summary = train(config)
+    >>> evaluate(config)["eval_return"] == summary["eval_return"]
+    True
+    >>> folder.cleanup()
+    """
     assert config.out is not None
     functions = {name: value for name in ("env", "network") if callable(value := getattr(config, name))}
     policy = load_policy(config.out, device=config.device, **functions)

@@ -22,7 +22,15 @@ from objectives.recipes.run import Run
 
 
 def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
-    """Train, or continue the run in ``config.out``, and return its summary."""
+    """Train, or continue the run in ``config.out``, and return its summary.
+
+    >>> import tempfile
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
+    >>> train(config)["frames"]
+    64
+    >>> folder.cleanup()
+    """
     with Run(config, resume=resume) as run:
         share = config.share_of(run.world_size)
         env = run.closing(parts.build_env(config, num_envs=share.num_envs, device=run.device, seed=run.seed))
@@ -95,6 +103,6 @@ class Learner:
 
         self.optimizer.param_groups[0]["lr"].fill_(lr)
         metrics = self.update(self.buffer)
-        if self.kl is not None:
+        if self.kl is not None and metrics["num_valid"] > 0:  # of all ranks
             self.kl.update(metrics["kl"], process_group=self.run.process_group)
         return metrics

@@ -61,6 +61,9 @@ def make_actor(
             ``recurrent_state``, and writes the latter under ``next``.
         group: Whose actor it is, if there are several groups of agents.
 
+    Returns:
+        A `ProbabilisticActor` on the environment's device, which writes the actions and their log-probs.
+
     >>> from objectives_envs import make_env
     >>> make_actor(make_env("golf")).dist_sample_keys
     [('action', 'club'), ('action', 'aim'), ('action', 'power')]
@@ -138,6 +141,9 @@ def make_critic(
         actor: One from `make_actor`, whose encoder and memory the critic shares. Otherwise it has its own
             encoder, and no memory.
         group: As for `make_actor`.
+
+    Returns:
+        A TensorDict module on the environment's device, which writes ``state_value``, of shape ``[..., 1]``.
 
     >>> from objectives_envs import make_env
     >>> env = make_env("golf")
