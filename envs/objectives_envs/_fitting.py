@@ -28,7 +28,7 @@ class Numbers:
         self._range = _range_of(space)
         self._flatten = functools.partial(spaces.flatten.dispatch(type(space)), space)
 
-    def __call__(self, observation: Any) -> np.ndarray:
+    def array(self, observation: Any) -> np.ndarray:
         try:
             values = np.asarray(observation, self._dtype if self._is_float else None)
         except (TypeError, ValueError) as error:
@@ -40,14 +40,14 @@ class Numbers:
         return values if self._is_float else self._whole(values)
 
     def flat(self, observation: Any) -> np.ndarray:
-        return self(observation).ravel()
+        return self.array(observation).ravel()
 
     def one_hot(self, observation: Any) -> Any:
         is_choice = not self._shape and isinstance(
             observation, (int, np.integer)
         )  # far quicker than an array
         fits = is_choice and self._range is not None and self._range[0] <= observation <= self._range[1]
-        return self._flatten(observation if fits else self(observation))
+        return self._flatten(observation if fits else self.array(observation))
 
     def _whole(self, values: np.ndarray) -> np.ndarray:
         if values.dtype.kind not in "biuf":
@@ -96,7 +96,7 @@ def flattener(space: spaces.Space, name: str) -> Callable[[Any], Any]:
         return functools.partial(_side_by_side, each, name)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         numbers = Numbers(space, name)
-        return numbers if len(space.shape) == 1 else numbers.flat
+        return numbers.array if len(space.shape) == 1 else numbers.flat
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Numbers(space, name).one_hot
     return functools.partial(spaces.flatten, space)

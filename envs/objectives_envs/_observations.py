@@ -46,7 +46,7 @@ class _Arrays(_Vectors):
     def write(self, index: Any, observation: Any) -> None:
         if np.shape(observation) != self._shape:  # the order of its axes matters
             raise Misfit(f'"{self._name}" has the shape {np.shape(observation)}, not {self._shape}.')
-        self._array[index] = self._numbers(observation)
+        self._array[index] = self._numbers.array(observation)
 
 
 class _Parts:

@@ -72,8 +72,12 @@ class GymBatch(Copies):
         reward = np.zeros((len(actions), 1), dtype=np.float32)
         terminated, truncated = np.zeros((2, len(actions), 1), dtype=bool)
         for row in rows:
-            observation, paid, ended, cut, info = returned(copies[row].step(actions[row]), STEP)
-            pay(reward, row, paid)
+            result = copies[row].step(actions[row])
+            try:
+                observation, reward[row], ended, cut, info = result
+            except (TypeError, ValueError):  # these name the fault, and would slow every step
+                pay(reward, row, returned(result, STEP)[1])
+                raise
             if last := ended or cut:
                 terminated[row], truncated[row] = ended, cut
             mask = None if last or not (ask := asks[row]) else ask()

@@ -297,7 +297,8 @@ def test_a_group_that_never_acts_is_left_out_of_the_metrics_and_the_audit(tmp_pa
     train(tiny(tmp_path, MAPPOConfig, env=Waiting, frames=64, kl_target=0.01))
     (row,) = rows(tmp_path)
     assert row["ESS"] == pytest.approx(row["a/ESS"]) and row["ESS"] > 0.9 and row["reserve/ESS"] is None
-    assert load_checkpoint(tmp_path)["shared"]["reserve/loss"]["terms.kl.coef"] == pytest.approx(0.2)
+    loss = load_checkpoint(tmp_path)["shared"]["reserve/loss"]
+    assert [value.item() for name, value in loss.items() if name.endswith("coef")] == pytest.approx([0.2])
     assert row["reserve/num_valid"] == 0 and "audit" not in capsys.readouterr().err
 
 
