@@ -1,6 +1,7 @@
 """From an observation, with whatever structure it has, to one vector."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -43,17 +44,18 @@ def make_encoder(spec: TensorSpec, network: Network) -> tuple[nn.Module, int]:
         raise ValueError(
             f"For 2 observations the network must give a tensor [2, features], but gives {shown}."
         )
-    _refuse_batch_norm(encoder.train())
+    _warn_of_batch_norm(encoder.train())
     return encoder, found.shape[1]
 
 
-def _refuse_batch_norm(encoder: nn.Module) -> None:
+def _warn_of_batch_norm(encoder: nn.Module) -> None:
     for layer in encoder.modules():
         if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
-            raise ValueError(
+            warnings.warn(
                 f"With a {type(layer).__name__}, an action's probability depends on the rest of its "
-                "minibatch, so PPO's ratio is wrong. Use LayerNorm or GroupNorm, or freeze it: "
-                "override the network's train() to keep that layer in eval mode."
+                "minibatch, which adds noise to PPO's ratio. Use LayerNorm or GroupNorm, or freeze it: "
+                "override the network's train() to keep that layer in eval mode.",
+                stacklevel=2,
             )
 
 

@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.distributed import Group, sum_over
+from objectives.recipes.run.epoch import summarize
 
 
 def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, Tensor]:
@@ -34,23 +35,9 @@ def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Te
         for name, value in own.items()
     }
     parts = list(groups.values())
-    return _pooled(parts, torch.stack([part["num_valid"] for part in parts])) | each
+    return summarize(parts, torch.stack([part["num_valid"] for part in parts])) | each
 
 
 def epoch_metrics(steps: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The metrics of an epoch, from those of its minibatches that held a valid step."""
-    return _pooled(steps, torch.stack([step["num_valid"] for step in steps]) > 0)
-
-
-def _pooled(parts: Sequence[Mapping[str, Tensor]], weights: Tensor) -> dict[str, Tensor]:
-    """Sums, extremes and weighted means, by name. The zeros of a part without weight are no data."""
-    pooled, heaviest = {}, weights.float().argmax(0, keepdim=True)
-    for name in sorted(parts[0]):
-        column, kind = torch.stack([part[name] for part in parts]), name.partition("_")[0]
-        if kind == "num":
-            pooled[name] = column.sum()
-        elif kind in ("max", "min"):
-            pooled[name] = getattr(column.where(weights > 0, column.gather(0, heaviest)), kind)()
-        else:
-            pooled[name] = (column * weights).sum() / weights.sum().clamp_min(1)
-    return pooled
+    return summarize(steps, torch.stack([step["num_valid"] for step in steps]) > 0)

@@ -1,6 +1,8 @@
 """The epochs of one PPO update. Every collector, and any number of ranks, goes through this one class."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.metrics import epoch_metrics
 from objectives.recipes.ppo.minibatches import Minibatches
 from objectives.recipes.ppo.tracing import Traced
-from objectives.recipes.run import GuardedStep, Run
+from objectives.recipes.run import GuardedStep, Run, RunError
 from objectives.recipes.run.compiler import can_compile
 from objectives.recipes.run.ranks import replicate
 
@@ -63,7 +65,8 @@ class Update:
                 buffer.sample(len(buffer)).exclude("index"), self._config.minibatch_size
             )
             report = epoch == epochs or stop_kl is not None
-            outs = [self._take(minibatches, index, report) for index in range(len(minibatches))]
+            with _naming_lone_samples():
+                outs = [self._take(minibatches, index, report) for index in range(len(minibatches))]
             self._guard.check(self._loss, minibatches)  # the epoch's only wait for the device
             if stop_kl is not None and epoch_metrics(outs)["kl_approx"] > stop_kl:
                 break
@@ -89,3 +92,13 @@ class Update:
         self._seconds += time.perf_counter() - start
         self._warm.add(minibatch.shape)
         return out
+
+
+@contextlib.contextmanager
+def _naming_lone_samples() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise RunError("BatchNorm cannot train on a minibatch of one. Change --minibatch-size.") from error

@@ -1,14 +1,25 @@
 """The metrics of an epoch, from those of its optimiser steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-_BY_PREFIX: dict[str, Callable[[Tensor], Tensor]] = {"num": torch.sum, "max": torch.max, "min": torch.min}
 
+def summarize(steps: Sequence[Mapping[str, Tensor]], weights: Tensor | None = None) -> dict[str, Tensor]:
+    """Each metric's mean; but the sum of a ``num_*``, and the extreme of a ``max_*`` or ``min_*``.
 
-def summarize(steps: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Each metric's mean; but the sum of a ``num_*``, and the extreme of a ``max_*`` or ``min_*``."""
+    With `weights` the means are weighted, and the zeros of a step without weight are no data.
+    """
     columns = {name: torch.stack([step[name] for step in steps]) for name in sorted(steps[0])}
-    return {name: _BY_PREFIX.get(name.partition("_")[0], torch.mean)(x) for name, x in columns.items()}
+    return {name: _summary(name.partition("_")[0], column, weights) for name, column in columns.items()}
+
+
+def _summary(kind: str, column: Tensor, weights: Tensor | None) -> Tensor:
+    if kind == "num":
+        return column.sum()
+    if kind not in ("max", "min"):
+        return column.mean() if weights is None else (column * weights).sum() / weights.sum().clamp_min(1)
+    if weights is not None:
+        column = column.where(weights > 0, column.gather(0, weights.float().argmax(0, keepdim=True)))
+    return column.max() if kind == "max" else column.min()

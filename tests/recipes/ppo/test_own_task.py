@@ -322,12 +322,13 @@ def test_a_run_starts_only_from_one_whose_spaces_mean_the_same(tmp_path):
             train(tiny(tmp_path / "b", env=task, env_kwargs={changed: 5}, init_from=tmp_path / "a"))
 
 
-def test_batch_norm_is_refused_unless_it_is_frozen(tmp_path):
+def test_batch_norm_is_warned_of_unless_it_is_frozen(tmp_path):
     class Frozen(torch.nn.BatchNorm1d):
         def train(self, mode=True):
             return super().train(False)
 
-    with pytest.raises(RunError, match=r"With a BatchNorm1d, .* Use LayerNorm"):
-        train(tiny(tmp_path, env=Echo, network=lambda _: torch.nn.BatchNorm1d(3)))
+    warned = pytest.warns(UserWarning, match=r"With a BatchNorm1d, .* Use LayerNorm")
+    with warned, pytest.raises(RunError, match="minibatch of one"):
+        train(tiny(tmp_path / "a", env=Echo, network=lambda _: torch.nn.BatchNorm1d(3), minibatch_size=1))
     train(tiny(tmp_path, env=Echo, network=lambda _: Frozen(3), frames=64, minibatch_size=63, lr=1e-12))
     assert abs(rows(tmp_path)[0]["kl_approx"]) < 1e-6

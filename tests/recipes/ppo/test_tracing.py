@@ -12,18 +12,6 @@ from tests.recipes.ppo.helpers import tiny
 from tests.recipes.ppo.test_update import assert_same_run
 
 
-class RunningMoments(nn.Module):
-    """BatchNorm's kernel, which changes buffers in place. The layer itself is refused."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(4))
-        self.register_buffer("variance", torch.ones(4))
-
-    def forward(self, x):
-        return nn.functional.batch_norm(x, self.mean, self.variance, training=self.training)
-
-
 class Lstm(nn.Module):
     def __init__(self):
         super().__init__()
@@ -49,7 +37,7 @@ class Applies(nn.Module):
 
 NETWORKS = {
     "lstm": (Lstm, None),
-    "batch norm and dropout": (lambda: nn.Sequential(RunningMoments(), nn.Dropout(0.3)), True),
+    "batch norm and dropout": (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.3)), True),
     "a counter": (WarmsUp, False),
     "a branch": (lambda: Applies(lambda x: x * 2 if x[0, 0] > 0 else x), False),
     "a list": (lambda: Applies(lambda x: x * 2 if x[0].tolist()[0] > 0 else x), False),
