@@ -16,6 +16,15 @@ from tests.actors import composite, linear, single
 PACKAGE = Path(objectives.__file__).parent
 
 
+def test_the_quick_ways_into_and_out_of_a_tensordict_equal_the_public_ones():
+    made = internals.scalars({"a": torch.tensor(2.0)})
+    assert made.shape == () and made.to_dict() == {"a": 2} and torch.stack([made, made]).shape == (2,)
+    made["b", "c"] = torch.tensor(3.0)
+    assert all(
+        internals.lookup(made, key) is made.get(key, None) for key in ("a", "x", ("b", "c"), ("x", "c"))
+    )
+
+
 def test_children_keeps_a_module_that_stands_twice():
     layer = nn.Tanh()
     assert list(internals.children(nn.ModuleList([layer, layer])).items()) == [("0", layer), ("1", layer)]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from tensordict import TensorDict, unravel_key_list
 from tensordict.nn import ProbabilisticTensorDictModule, composite_lp_aggregate
 from torch import nn
@@ -15,6 +16,11 @@ def lookup(batch: Any, key: Any) -> Any:
         if key[0] not in batch._tensordict:
             return None
     return batch.get(key, None)
+
+
+def scalars(entries: dict[str, torch.Tensor]) -> TensorDict:
+    """`TensorDict(entries, batch_size=())`, without checking each entry again."""
+    return TensorDict._new_unsafe(entries, batch_size=torch.Size(), nested=False)
 
 
 def children(module: nn.Module) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """The loss's output: named scalars."""
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 
+from objectives._utils.internals import scalars
 from objectives._utils.numerics import add_up
 from objectives.batch.metrics import (
     Mean,
@@ -50,7 +51,7 @@ class Report:
                     out[f"{CARRIED}{metric.kind}:{name}"] = torch.stack(
                         [_like(each, total) for each in stats]
                     )
-        return TensorDict(out, batch_size=())
+        return scalars(out)
 
     def _statistics(self, valid: Selection, like: Tensor) -> dict[str, list]:
         found, together = {}, {}

@@ -52,7 +52,10 @@ class Draw:
 
 @dataclass
 class KnownDraw(Draw):
-    """One head whose distribution class is known, so that it can be built alone."""
+    """One head whose distribution class is known, so that it can be built alone.
+
+    Without `argument_names`, its parameters lie under its one parameter key, by their own names.
+    """
 
     distribution_class: Callable[..., Any]
     options: Mapping[str, Any]
@@ -60,13 +63,15 @@ class KnownDraw(Draw):
 
     def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
         # What the networks wrote is enough for most closed forms. Only a mask or bounds may be stored apart.
-        arguments = self._arguments(space.written_under(self.parameter_keys), prepare)
+        names, arguments = self.argument_names, {}
+        parent = None if names else self.parameter_keys[0]
+        for key, entry in space.written.items():
+            if key[:-1] == parent or key in names:
+                arguments[key[-1] if parent else names[key]] = prepare(entry)
         form = closed_form(self.distribution_class, arguments, self.options)
-        if form is None or form is TanhNormalHead or len(arguments) < len(self.parameter_keys):
-            arguments = self._arguments(self.parameters(space), prepare)
+        if form is None or form is TanhNormalHead or len(arguments) < len(names):
+            found = self.parameters(space)
+            arguments = {names.get(key) or key[-1]: prepare(entry) for key, entry in found.items()}
             form = closed_form(self.distribution_class, arguments, self.options)
         made = (form or self.distribution_class)(**arguments, **self.options)
         return dict.fromkeys(self.log_prob_keys, made if form else Head(made))
-
-    def _arguments(self, entries: dict[Key, Any], prepare: Prepare) -> dict[str, Tensor]:
-        return {self.argument_names.get(key) or key[-1]: prepare(entry) for key, entry in entries.items()}

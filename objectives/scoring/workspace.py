@@ -25,18 +25,19 @@ class Workspace:
 
     Attributes:
         outputs: The keys that modules have written.
+        written: The entries that lie over the batch.
     """
 
     def __init__(self, view: BatchView, valid: Selection, entries: TensorDictBase | None = None) -> None:
         self.view, self.valid = view, valid
         self.outputs: list[Key] = []
         self._below = view.batch if entries is None else entries
-        self._written: dict[Key, Any] = {}
+        self.written: dict[Key, Any] = {}
         self._safe: list[Key] = []
 
     def fork(self) -> "Workspace":
         other = Workspace(self.view, self.valid, self._below)
-        other._written, other.outputs, other._safe = {**self._written}, [*self.outputs], [*self._safe]
+        other.written, other.outputs, other._safe = {**self.written}, [*self.outputs], [*self._safe]
         return other
 
     def above(self, trunk: "Workspace | None") -> "Workspace":
@@ -46,22 +47,14 @@ class Workspace:
         if trunk is not None:
             other.outputs = trunk.outputs
             for key in trunk.outputs:  # the actor may have written over it since
-                other._written.update(trunk.leaves(key))
+                other.written.update(trunk.leaves(key))
         return other
 
     def get(self, key: Key) -> Any:
-        return self._written[key] if key in self._written else lookup(self._below, key)
+        return self.written[key] if key in self.written else lookup(self._below, key)
 
     def set(self, key: Key, entry: Any) -> None:
-        self._written[key] = entry
-
-    def written_under(self, keys: list[Key]) -> dict[Key, Any]:
-        """What plain modules have written at `keys`, or directly under one."""
-        found = {}
-        for key in self._written:
-            if key in keys or (key[:-1] in keys and type(key) is tuple):
-                found[key] = self._written[key]
-        return found
+        self.written[key] = entry
 
     def leaves(self, key: Key) -> dict[Key, Any]:
         """The entry at `key`, or all that are nested under it."""
@@ -69,12 +62,12 @@ class Workspace:
         if isinstance(entry, Tensor) or not (entry is None or isinstance(entry, TensorDictBase)):
             return {key: entry}
         found = {} if entry is None else {prefix + path(name): leaf for name, leaf in entry.items(True, True)}
-        return found | {name: leaf for name, leaf in self._written.items() if name[: len(prefix)] == prefix}
+        return found | {name: leaf for name, leaf in self.written.items() if name[: len(prefix)] == prefix}
 
     def tensordict(self) -> TensorDictBase:
         """Everything, as a shallow copy that may be written into."""
         entries = self._below.copy()
-        for key, entry in self._written.items():
+        for key, entry in self.written.items():
             entries.set(key, entry)
         return entries
 
@@ -91,7 +84,7 @@ class Workspace:
 
     def adopt(self, entries: TensorDictBase, written: list[Key]) -> None:
         """Go on from a `tensordict()` that a module has written into."""
-        self._below, self._written = entries, {}
+        self._below, self.written = entries, {}
         self.outputs += written
 
     def output(self, key: Key, role: str) -> Tensor:
@@ -139,9 +132,9 @@ class Workspace:
         if len(out) != len(keys):
             how = "more" if len(out) > len(keys) else "fewer"
             raise RuntimeError(f"A network gave {how} tensors than its out_keys, {show_all(keys)}.")
-        self._written.update(zip(keys, out, strict=True))
-        self._written.pop("_", None)
+        self.written.update(zip(keys, out, strict=True))
+        self.written.pop("_", None)
         self.outputs += keys
         if set(map(type, out)) != {Tensor}:  # only a TensorDict can look inside a nested result
-            self._written = {key: TensorDict.from_any(entry) for key, entry in self._written.items()}
+            self.written = {key: TensorDict.from_any(entry) for key, entry in self.written.items()}
             self.adopt(self.tensordict(), [])

@@ -20,7 +20,7 @@ class NormalHead(Head):
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (self.loc - action) / self.scale
-        return -self.log_scale.add(self._sum(z * z), alpha=0.5).add(self.features * HALF_LOG_2PI)
+        return torch.rsub(self.log_scale.add(self._sum(z * z), alpha=0.5), -self.features * HALF_LOG_2PI)
 
     def entropy(self) -> Tensor:
         return self.log_scale + self.features * (HALF_LOG_2PI + 0.5)
