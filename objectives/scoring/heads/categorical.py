@@ -15,8 +15,8 @@ class CategoricalHead(Head):
         if mask is not None:
             logits = torch.where(mask, logits, -torch.inf)
         self.action_shape, self.classes = logits.shape[:-1], logits.shape[-1]
-        self._dim = 0 if self.classes < _FEW_CLASSES else -1
-        self._log_probs = logits.movedim(-1, self._dim).log_softmax(self._dim)
+        self._dim = 0 if self.classes < _FEW_CLASSES and logits.ndim == 2 else -1
+        self._log_probs = (logits if self._dim else logits.t()).log_softmax(self._dim)
 
     @property
     def log_probs(self) -> Tensor:
