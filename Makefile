@@ -1,15 +1,24 @@
 # Each target makes the virtual environment that it needs. ARGS is passed on to its command.
 PYTHON ?= python3
 DEV := .venv/bin
+PYTEST := $(DEV)/python -m pytest -n 2 --dist worksteal
 BENCHMARKS := ppo_loss gae token_log_probs grpo_step ppo_training growth
 
-.PHONY: run test lint docs bench reproduce tutorials mutate
+.PHONY: run test test-device gpu lint docs bench reproduce tutorials mutate
 
 run: .venv-run/installed
 	.venv-run/bin/objectives train ppo $(ARGS)
 
 test: .venv/installed
-	$(DEV)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-device)
+
+# In processes of their own, since the stand-in becomes their accelerator.
+test-device: .venv/installed
+	$(PYTEST) tests/device --device standin $(ARGS)
+
+gpu: .venv-gpu/installed
+	.venv-gpu/bin/python benchmarks/gpu.py $(ARGS)
 
 lint: .venv/installed
 	$(DEV)/ruff check .

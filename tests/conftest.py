@@ -9,9 +9,12 @@ from torchrl.envs import set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["standin", "cuda"], help="what tests/device runs on")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "device" and not config.getoption("--device")) or None
 
 
 @pytest.fixture(autouse=True)

@@ -29,13 +29,3 @@ def test_a_metric_from_another_device_keeps_its_value():
 def test_a_bound_on_the_device_is_not_read_beside_one_that_is_a_number(sides):
     """A meta tensor has no values, so that any read on the host raises."""
     assert bound(torch.ones(3, device="meta"), *sides(torch.ones((), device="meta"))).is_meta
-
-
-@pytest.mark.parametrize(("backend", "total"), [("nccl", 14), ("gloo", 6)])
-def test_a_host_tensor_is_sent_from_the_gpu_only_under_nccl(backend, total):
-    with (
-        mock.patch.object(dist, "get_backend", return_value=backend),
-        mock.patch.object(dist, "all_reduce", lambda x, group: x.mul_(2)),  # two equal ranks
-        mock.patch.object(torch.Tensor, "cuda", return_value=f64(7)),
-    ):
-        assert sum_over(f64(3), mock.sentinel.group) == total

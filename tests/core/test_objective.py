@@ -91,48 +91,6 @@ def test_a_scheduled_clip_and_a_new_mask_reach_the_compiled_loss_without_recompi
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    "kind", ["composite", "nested", "tanh_normal", "masked", "autoregressive", "agents_masked", "tokens"]
-)
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_everything_stays_on_the_device(kind, device):
-    """A meta tensor has no values, so that any read on the host raises."""
-    setup, clip = build_tokens() if kind == "tokens" else build(kind), torch.tensor(0.2)
-    if kind == "tokens":
-        loss = o.gspo(
-            setup.actor,
-            clip=clip,
-            kl=o.KL(torch.tensor(0.1)),
-            correction=o.Correction(max_weight=2.0),
-            filters=[o.LogProbError(1.3)],
-        )
-    else:
-        loss = everything(setup, clip=clip)
-    expected = loss(setup.batch)
-    loss, batch = loss.to(device), setup.batch.to(device)
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        out = loss(batch)
-        out["total"].backward()
-        merged = loss.merge([loss(batch, totals=loss.count(batch))])
-    finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-    assert {value.device.type for value in (*out.values(), *merged.values())} == {device}
-    assert {weight.grad.device.type for weight in loss.parameters()} == {device}
-    if device == "cuda":
-        same(out.cpu(), expected, 1e-7)
-
-
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_gae_and_whitening_stay_on_the_device(device):
-    from tests.advantages.test_gae import critic, rollout
-
-    batch = o.Whiten()(o.GAE(critic().to(device), gamma=0.9, lmbda=0.8)(rollout(3, 9).to(device)))
-    assert (batch["advantage"].device.type, batch["advantage"].shape) == (device, (3, 9, 1))
-
-
 def test_set_keys_takes_torchrls_names_and_changes_only_this_loss():
     setup, layout = build("independent_normal"), o.Steps()
     loss, other = (

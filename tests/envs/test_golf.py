@@ -93,10 +93,3 @@ def test_a_step_stays_on_the_device_and_reads_nothing_back():
     ):  # a tensor made without naming its device would be a meta tensor
         step, following = env.step_and_maybe_reset(state)
     assert all(tensor.is_cpu for part in (step, following) for tensor in part.values(True, True))
-
-
-@pytest.mark.gpu
-def test_it_plays_after_a_move_to_the_gpu():
-    env = golf(200).to("cuda")
-    check_env_specs(env)
-    assert mean_return(env, env.scripted_policy) > 24

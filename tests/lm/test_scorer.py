@@ -216,10 +216,3 @@ def test_a_model_that_sees_later_tokens_is_refused():
     encoder.load_state_dict(model.state_dict())
     with pytest.raises(ValueError, match="not causal"):
         TokenScorer(encoder)
-
-
-@pytest.mark.gpu
-def test_scores_on_a_gpu_equal_those_on_the_cpu():
-    model = tiny_model()
-    expected = TokenScorer(model)(uneven_rows())["log_prob"]
-    assert_close(TokenScorer(model.cuda())(uneven_rows().cuda())["log_prob"].cpu(), expected, **CLOSE)

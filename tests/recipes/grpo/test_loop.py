@@ -283,11 +283,3 @@ def test_compiled_blocks_give_the_same_update_from_graphs_that_serve_every_batch
     assert 0 < len(graphs) <= 4 and len(calls) > 40  # with and without gradients; one row and several
     assert compiled.summary["compile_seconds"] > 0
     assert_close(compiled.metrics, train(*options).metrics, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [[], ["--collector", "async", "--bf16", "--kl-coef", "0.01"]], ids=" ".join
-)
-def test_the_model_learns_on_a_gpu(train, options):
-    assert train("--steps", 15, "--device", "cuda", *options).summary["eval_return"] > 0.8

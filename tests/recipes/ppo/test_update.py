@@ -78,20 +78,3 @@ def test_an_epoch_reads_no_tensor(tmp_path, monkeypatch, trace):
     calls = forbid_waits_inside_epochs(monkeypatch, NoHostReads)
     train(tiny(tmp_path, trace=trace, **CHANGING))
     assert len(calls) == 3
-
-
-class NoCudaSync:
-    def __enter__(self):
-        torch.cuda.set_sync_debug_mode("error")
-
-    def __exit__(self, *_):
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"trace": True}, {"trace": True, "compile": True}], ids=str)
-def test_on_the_gpu_an_epoch_never_waits_and_equals_the_plain_one(tmp_path, monkeypatch, options):
-    train(tiny(tmp_path / "plain", device="cuda", **CHANGING))
-    forbid_waits_inside_epochs(monkeypatch, NoCudaSync)
-    train(tiny(tmp_path / "watched", device="cuda", **CHANGING, **options))
-    assert_same_run(tmp_path / "watched", tmp_path / "plain", rtol=1e-2, atol=1e-3)
