@@ -1,13 +1,9 @@
 """What only happens between two devices, tried with stand-ins for the second."""
 
-from unittest import mock
-
 import pytest
 import torch
-import torch.distributed as dist
 
 import objectives as o
-from objectives._utils.distributed import sum_over
 from objectives._utils.numerics import bound
 from objectives.batch.metrics import Setting
 from tests.tools import batch_of, close, f64, policy_loss

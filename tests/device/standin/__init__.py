@@ -22,7 +22,9 @@ def register():
     """The first call on a machine compiles the backend, which needs a C++ compiler."""
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR
     source = str(Path(__file__).with_name("backend.cpp"))
-    cpp_extension.load(f"{NAME}_{torch.__version__.replace('.', '_').partition('+')[0]}", [source], is_python_module=False)
+    cpp_extension.load(
+        f"{NAME}_{torch.__version__.replace('.', '_').partition('+')[0]}", [source], is_python_module=False
+    )
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, runtime)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
