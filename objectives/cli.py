@@ -17,6 +17,7 @@ from objectives.recipes.run import Interrupted, RunConfig, RunError
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import note
 from objectives.recipes.run.files import read_json, without_nan
+from objectives.recipes.run.threads import using_threads
 
 # A recipe is a module with `train(config, *, resume)` and `evaluate(config)`, and the class of its options.
 # Each is imported only when it is asked for, since each needs extras of its own.
@@ -67,7 +68,8 @@ def _resume(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     config = _saved_config(arguments)
-    return _module(config.recipe).evaluate(config)
+    with using_threads(config.threads):
+        return _module(config.recipe).evaluate(config)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -93,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (resume, evaluate):
         command.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
         command.add_argument("--device", help="in place of the run's own")
+        command.add_argument("--threads", type=int, metavar="N", help="in place of the run's own")
     evaluate.add_argument("--seed", type=int, help="in place of the run's own, for other episodes")
     return parser
 
@@ -128,7 +131,7 @@ def _saved_config(arguments: argparse.Namespace) -> RunConfig:
     if str(saved.get("recipe")) not in _RECIPES:
         raise RunError(f"{path} names the recipe {saved.get('recipe')!r}, not one of {', '.join(_RECIPES)}.")
     config = _config_class(saved["recipe"]).from_json(saved)
-    names = ("device", "seed", "frames", "steps")
+    names = ("device", "threads", "seed", "frames", "steps")
     changes = {name: v for name in names if (v := getattr(arguments, name, None)) is not None}
     for name in changes.keys() - {field.name for field in dataclasses.fields(config)}:
         raise RunError(f"a {config.recipe} run has no --{name}. Its length is set by {_length_flag(config)}.")

@@ -27,14 +27,20 @@ def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
     return hardtanh(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO)  # a clamp whose backward is one kernel
 
 
+def like(value: Scalar, model: Tensor) -> Tensor:
+    """`value` with the dtype and the device of `model`."""
+    if not isinstance(value, Tensor):
+        return model.new_full((), value)
+    if value.dtype is not model.dtype:
+        value = value.to(model.dtype)  # first, since the device may have no float64
+    # Adding a host scalar moves it without a copy that waits.
+    return value if value.device == model.device else model.new_zeros(()) + value
+
+
 def bound(x: Tensor, low: Scalar | None, high: Scalar | None) -> Tensor:
     """`clamp`, for bounds that may be missing, or scheduled tensors that live on the host."""
     if isinstance(low, Tensor) or isinstance(high, Tensor):
-        zero = x.new_zeros(())  # adding a host scalar moves it without a copy that waits
-        return x.clamp(
-            None if low is None else (zero + low).to(x.dtype),
-            None if high is None else (zero + high).to(x.dtype),
-        )
+        return x.clamp(None if low is None else like(low, x), None if high is None else like(high, x))
     return x if low is None and high is None else x.clamp(low, high)
 
 

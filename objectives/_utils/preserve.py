@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from torch import nn
+
+from objectives._utils.devices import random_states, set_random_states
 
 
 @contextlib.contextmanager
@@ -12,11 +13,11 @@ def preserved(module: nn.Module) -> Iterator[None]:
     """Put the buffers, the train and eval modes and torch's random state back afterwards."""
     modes = [(part, part.training) for part in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    gpus = {weight.device for weight in module.parameters() if weight.is_cuda}
+    random = random_states({weight.device for weight in module.parameters()})
     try:
-        with torch.random.fork_rng(devices=list(gpus)):
-            yield
+        yield
     finally:
+        set_random_states(random)
         for part, training in modes:
             part.training = training
         for buffer, before in buffers:

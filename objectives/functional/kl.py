@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from objectives._utils.checks import Choices, Scalar, check_bound, check_number, check_part
+from objectives._utils.devices import moved_not_cast, precise
 from objectives._utils.distributed import Group, sum_over, world_size
 from objectives._utils.numerics import MAX_LOG_RATIO, clamp_log_ratio, widen, within
 
@@ -118,7 +119,7 @@ class KL(Choices, nn.Module):
         self.output_clamp = output_clamp
         self.adapt = adapt
         self._scheduled = isinstance(coef, Tensor) and adapt is None
-        own = torch.as_tensor(coef, dtype=torch.float64).clone()
+        own = precise(coef).clone()
         self.register_buffer("coef", coef if isinstance(coef, Tensor) and self._scheduled else own)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
@@ -143,7 +144,7 @@ class KL(Choices, nn.Module):
         check_number("steps", steps)
         if isinstance(measured, Mapping):
             raise ValueError('measured must be one number, not the whole output. Pass out["kl"].')
-        mine = torch.as_tensor(measured, dtype=torch.float64).detach()
+        mine = precise(measured).detach()
         if mine.numel() != 1:
             raise ValueError(f"measured has shape {list(mine.shape)}, but must be one number. Take its mean.")
         if self.adapt is None:
@@ -165,9 +166,7 @@ class KL(Choices, nn.Module):
         return f"estimator={self.estimator!r}, adapt={self.adapt}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Follow moves but not casts: in half precision, small factors would round away. A scheduled
-        # tensor stays its owner's, and MPS has no float64; a host scalar works with any device.
-        device = fn(torch.zeros((), device=self.coef.device)).device
-        if not self._scheduled and device.type != "mps":
-            self.coef = self.coef.to(device)
+        # In half precision, small factors would round away. A scheduled tensor stays its owner's.
+        if not self._scheduled:
+            self.coef = moved_not_cast(self.coef, fn)
         return self

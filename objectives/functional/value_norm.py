@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from objectives._utils.checks import check_number
+from objectives._utils.devices import moved_not_cast, precise
 from objectives._utils.distributed import Group, sum_over
 from objectives._utils.numerics import align, same_but_for_ones, widen
 
@@ -40,7 +41,7 @@ class ValueNorm(nn.Module):
         check_number("eps", eps, above=0)
         self.beta, self.eps = beta, eps
         for name, value in (("weight", 0.0), ("mean", 0.0), ("variance", 1.0)):
-            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+            self.register_buffer(name, precise(value))
 
     @property
     def std(self) -> Tensor:
@@ -63,7 +64,7 @@ class ValueNorm(nn.Module):
             process_group: The ranks whose targets are pooled, so that their statistics stay equal.
         """
         valid = targets if mask is None else targets[_fitted(mask, targets)]
-        valid = valid.to(self.mean.device).double()
+        valid = precise(valid, self.mean.device)
         count, total = sum_over(torch.stack([valid.new_tensor(valid.numel()), valid.sum()]), process_group)
         if not total.isfinite():
             raise ValueError("The targets hold a NaN or an infinity. If that is padding, pass its mask.")
@@ -80,9 +81,7 @@ class ValueNorm(nn.Module):
         return f"beta={self.beta}, eps={self.eps}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Follow moves but not casts, which would round the statistics. MPS has no float64.
-        device = fn(torch.zeros((), device=self.mean.device)).device
-        return self if device.type == "mps" else super()._apply(lambda tensor: tensor.to(device))
+        return super()._apply(lambda statistic: moved_not_cast(statistic, fn))
 
 
 def in_reward_units(value: Tensor, value_norm: ValueNorm | None) -> Tensor:

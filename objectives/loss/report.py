@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.internals import scalars
-from objectives._utils.numerics import add_up
+from objectives._utils.numerics import add_up, like
 from objectives.batch.metrics import (
     Mean,
     Metric,
@@ -38,36 +38,28 @@ class Report:
         total = add_up(list(self.losses.values()))
         out = {"total": total, **self.losses}
         with torch.no_grad():
-            count = _like(valid.count(), total)
+            count = like(valid.count(), total)
             if totals is not None:
                 shares = {name: loss / totals.world_size for name, loss in out.items()}
                 for name, share in {**shares, "num_valid": count}.items():
-                    out[f"{CARRIED}{Sum.kind}:{name}"] = _like(share, total).reshape(1)
+                    out[f"{CARRIED}{Sum.kind}:{name}"] = like(share, total).reshape(1)
             out["num_valid"] = count
             for name, stats in self._statistics(valid, total).items():
                 metric = self.metrics[name]
                 out[name] = metric.result(stats)
                 if totals is not None:
                     out[f"{CARRIED}{metric.kind}:{name}"] = torch.stack(
-                        [_like(each, total) for each in stats]
+                        [like(each, total) for each in stats]
                     )
         return scalars(out)
 
-    def _statistics(self, valid: Selection, like: Tensor) -> dict[str, list]:
+    def _statistics(self, valid: Selection, total: Tensor) -> dict[str, list]:
         found, together = {}, {}
         for name, metric in self.metrics.items():
             if not isinstance(metric, Mean):
-                found[name] = [metric.measure(_like(metric.values, like), metric.over or valid)]
+                found[name] = [metric.measure(like(metric.values, total), metric.over or valid)]
             elif metric.over is None:
                 together[name] = metric
             else:
-                found.update(moments({name: metric}, metric.over, like.dtype))
-        return {**moments(together, valid, like.dtype), **found} if together else found
-
-
-def _like(value: Tensor | int, like: Tensor) -> Tensor:
-    if not isinstance(value, Tensor):
-        return like.new_full((), value)
-    if value.device != like.device:
-        value = like.new_zeros(()) + value  # a host scalar reaches the device without a copy that waits
-    return value if value.dtype is like.dtype else value.to(like.dtype)
+                found.update(moments({name: metric}, metric.over, total.dtype))
+        return {**moments(together, valid, total.dtype), **found} if together else found

@@ -11,6 +11,7 @@ from objectives._utils.distributed import Group, rank, sum_over, world_size
 from objectives.batch.view import BatchView
 from objectives.loss.objective import Objective, unwrap
 from objectives.loss.reduction import Totals
+from objectives.loss.replicas import backward_on_replica
 from objectives.scoring.modules import state_keys
 
 
@@ -71,7 +72,7 @@ def accumulate(
                 raise ValueError(
                     '"total" has no gradient. Unfreeze the networks, or keep the graph of log_prob.'
                 )
-            out["total"].backward()
+            backward_on_replica(loss, out["total"])
         outs.append(out.detach())
     reached = [(entry, leaf.grad) for entry, leaf in cuts if leaf.grad is not None]
     if reached:

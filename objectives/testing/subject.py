@@ -11,7 +11,7 @@ from objectives._utils.keys import Key, path
 from objectives._utils.numerics import add_up
 from objectives._utils.preserve import preserved
 from objectives.batch.layout import Layout, Steps
-from objectives.batch.view import BatchView
+from objectives.batch.view import BatchView, device_of
 from objectives.loss.objective import Objective
 from objectives.scoring.modules import keys_in
 from objectives.scoring.scorers import scorer_for
@@ -60,7 +60,7 @@ class Subject:
         self.weights = [weight for weight in loss.parameters() if weight.requires_grad]
         self.probes: dict[Key, Tensor] = {}
         if actor is None:  # the live entries are then what has a gradient, wherever a row moves to
-            self.batch[POSITION] = torch.arange(view.shape.numel()).view(view.shape)
+            self.batch[POSITION] = torch.arange(view.shape.numel(), device=device_of(batch)).view(view.shape)
             for key in filter(None, map(view.find, (self.layout.log_prob, self.layout.entropy))):
                 self.probes[key] = batch[key].new_zeros(view.shape.numel(), requires_grad=True)
         self._per_sample: set[str] = set()

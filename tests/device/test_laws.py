@@ -36,7 +36,7 @@ def assert_as_on_the_cpu(loss, batch, device, tolerance):
     assert {value.device for value in (*whole.values(), *merged.values())} == {device}
     loss.zero_grad()
     split = o.accumulate(loss, batch, micro_batch_size=3)
-    sampled = "entropy" in expected.keys() and not torch.allclose(whole["entropy"], split["entropy"])
+    sampled = "entropy" in expected and not torch.allclose(whole["entropy"], split["entropy"])
     drawn = ["entropy", "loss_entropy", "total"] if sampled else []  # an entropy without a closed form
     for found in (whole, merged, split):
         same(found.cpu().exclude(*drawn), expected.exclude(*drawn), tolerance)

@@ -27,7 +27,7 @@ class GRPOConfig(RunConfig):
         *("seed", "model", "teacher", "lora_rank", "prompt_column", "answer_column"),
         *("eval_prompts", "prompts_per_step", "group_size", "collector"),
     )
-    former_defaults: ClassVar[Mapping[str, Any]] = {"dtype": "float32"}
+    former_defaults: ClassVar[Mapping[str, Any]] = {**RunConfig.former_defaults, "dtype": "float32"}
 
     checkpoint_seconds: float = 600.0
     """The time between checkpoints. 0 saves after every step."""

@@ -20,7 +20,7 @@ class Update:
     def __init__(
         self, model: LanguageModel, loss: Objective, optimizer: torch.optim.Optimizer, run: Run
     ) -> None:
-        self._model, self._config, self._loss = model, model.config, loss
+        self._model, self._config, self._loss = model, model.config, loss.to(model.device)
         self._step = GuardedStep(optimizer, max_grad_norm=model.config.max_grad_norm)
         self.compile_seconds = _compile(model) if model.config.compile else 0.0
         # With an adapter, activations are most of the memory, and a CPU gains little from large passes.

@@ -104,6 +104,7 @@ class WorkerCollection:
             self._pushed.share_memory(),
             frames_per_batch=self._config.frames_per_batch,
             device="cpu",
+            num_threads=torch.get_num_threads(),  # or TorchRL would choose the learner's
             weight_sync_schemes={"policy": scheme},
             init_fn=_leave_signals_to_the_learner,
             auto_register_policy_transforms=False,

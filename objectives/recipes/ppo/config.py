@@ -31,7 +31,7 @@ class PPOConfig(RunConfig):
     recipe: ClassVar[str] = "ppo"
     fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
     fixed += ("network", "memory", "normalize_values", "init_from")
-    former_defaults: ClassVar[Mapping[str, Any]] = {"network": "mlp"}
+    former_defaults: ClassVar[Mapping[str, Any]] = {**RunConfig.former_defaults, "network": "mlp"}
 
     env: Named = "golf"
     """golf (built in), a Gymnasium id, vmas:SCENARIO, or a function: file.py:function or module:function."""
@@ -154,6 +154,11 @@ class PPOConfig(RunConfig):
         steps = self.frames_per_batch // self.num_envs
         fitting = (length for length in range(_SHORTEST_SLICE, steps) if steps % length == 0)
         return 1 if self.memory is None else self.slice_length or next(fitting, steps)
+
+    @property
+    def busy_cores(self) -> int:
+        """How many cores the workers need."""
+        return 0 if self.collector == "sync" else self.workers
 
     @property
     def iterations(self) -> int:

@@ -2,7 +2,8 @@
 
 import abc
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -134,6 +135,11 @@ class TanhHead(NormalHead):
         super().__setstate__(state)
         for name in self.options.keys() - dict(self.named_buffers()):  # as pickled by version 0.1
             self.register_buffer(name, self.options[name], persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.options.update(low=self.low, high=self.high)  # in place, since the actor holds this dictionary
+        return self
 
     @staticmethod
     def _scaling(low: Tensor, high: Tensor) -> dict[str, Tensor]:

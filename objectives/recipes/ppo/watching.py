@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from objectives._utils.devices import random_states, set_random_states
+
 _READS = {"tolist", "numpy", "__array__", "__dlpack__"}  # these pass no operator
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEX = torch.ops.aten.index.Tensor  # whose shape depends on the data only if it is given flags
@@ -84,18 +86,13 @@ class Saved:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._wholes = [tensor.new_empty(0).set_(tensor.untyped_storage()) for tensor in tensors]
         self.values = [whole.clone() for whole in self._wholes]
-        devices = {whole.device for whole in self._wholes if whole.is_cuda}
-        self._generators = [
-            torch.default_generator,
-            *(torch.cuda.default_generators[d.index] for d in devices),
-        ]
-        self.random = [generator.get_state() for generator in self._generators]
+        self._random = random_states(dict.fromkeys(whole.device for whole in self._wholes))
+        self.random = list(self._random.values())
 
     def restore(self) -> None:
         for whole, value in zip(self._wholes, self.values, strict=True):
             whole.copy_(value)
-        for generator, state in zip(self._generators, self.random, strict=True):
-            generator.set_state(state)
+        set_random_states(self._random)
 
 
 def _place(tensor: Tensor) -> int:

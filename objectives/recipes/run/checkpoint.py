@@ -10,6 +10,7 @@ import torch
 
 from objectives.recipes.run.errors import RunError, first_line, note
 from objectives.recipes.run.files import atomic_write
+from objectives.recipes.run.snapshot import on_host
 
 FORMAT = 1
 LATEST = "checkpoint.pt"
@@ -26,7 +27,7 @@ class _Damaged(Exception):
 def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
     """Write `state` as the folder's latest checkpoint."""
     with atomic_write(folder / LATEST, keep_old_as=folder / PREVIOUS) as file:
-        torch.save({"format": FORMAT, **state}, file)
+        torch.save({"format": FORMAT, **on_host(state)}, file)
 
 
 def load_checkpoint(folder: Path, *, set_aside_damaged: bool = False) -> dict[str, Any] | None:

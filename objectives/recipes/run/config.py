@@ -14,6 +14,7 @@ from objectives.recipes.run.errors import RunError
 from objectives.recipes.run.functions import name_of, with_full_path
 
 _LARGEST = 3.4e38  # of float32, in which most options end up
+_MOST_THREADS = 1024  # far more would abort the process
 _UNSAVED = "<from Python: "
 
 
@@ -25,7 +26,7 @@ class RunConfig:
     # The options that a resumed run must keep. An edit of any other takes effect.
     fixed: ClassVar[tuple[str, ...]] = ("seed",)
     # For a config.json that lacks an option: the value, as JSON, that does what its run did.
-    former_defaults: ClassVar[Mapping[str, Any]] = {}
+    former_defaults: ClassVar[Mapping[str, Any]] = {"threads": 0}
 
     out: Path | None = None
     """The run folder. By default, a new one under runs/."""
@@ -33,6 +34,8 @@ class RunConfig:
     """Seeds the networks, the environments and the sampling."""
     device: str = "auto"
     """Where to train: cpu, cuda, cuda:1, ... 'auto' is CUDA when there is one."""
+    threads: int | None = None
+    """Torch's threads. By default OMP_NUM_THREADS, or else chosen by the size of the networks. 0: all cores."""
     logger: Literal["tensorboard", "wandb"] | None = None
     """Where to log, besides metrics.csv."""
     checkpoint_seconds: float = 60.0
@@ -49,6 +52,12 @@ class RunConfig:
                 raise RunError(f"{_flag(field.name)} must be at most {_LARGEST}, but is {value}.")
         self.require_between("seed", low=0, high=2**31 - 1)
         self.require_between("checkpoint_seconds", low=0)
+        self.require_between("threads", low=0, high=_MOST_THREADS)
+
+    @property
+    def busy_cores(self) -> int:
+        """How many cores the run's other processes need."""
+        return 0
 
     def require_positive(self, *names: str) -> None:
         """Refuse any of these options that is set, and is not a finite number above 0."""

@@ -9,16 +9,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from objectives._utils.distributed import Group, list_over, rank, world_size
+from objectives._utils.distributed import Group, list_over, rank, stack_over, world_size
 from objectives.recipes.run.errors import RunError, first_line
+from objectives.recipes.run.snapshot import on_host
 
 
 def choose_device(name: str) -> torch.device:
     """The device that ``--device`` names. Under ``torchrun``, a plain "cuda" is this process's own GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    if name != "cpu" and name.isidentifier():
+        name = f"{name}:{os.environ.get('LOCAL_RANK', 0)}"
     try:
         torch.zeros((), device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -43,25 +44,22 @@ class Ranks:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if hasattr(module := torch.get_device_module(device), "set_device"):  # MPS has only one
+            module.set_device(device)
         self._joined = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
         if self._joined:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
         self.group = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
         self.rank, self.size = rank(self.group), world_size(self.group)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in the order of the ranks, on every rank."""
-        return list_over(value, self.group)
+        # Unpickled, a tensor would take memory on the device of the rank that sent it.
+        return [value] if self.group is None else list_over(on_host(value), self.group)
 
     def largest(self, *values: int) -> list[int]:
         """The largest of each value over the ranks: how they agree to save or to stop."""
-        if self.group is None:
-            return list(values)
-        votes = torch.tensor(values, device=self.device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
-        return votes.tolist()
+        return stack_over(torch.tensor(values), self.group).amax(0).tolist()
 
     def lost_contact(self, error: BaseException | None) -> bool:
         """Whether `error` is what a collective raises when another rank has gone."""

@@ -9,10 +9,11 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from objectives import KL
+from objectives._utils.devices import random_states, set_random_states
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import RunError, first_line
 
-_ARGUMENTS = ("out", "steps", "frames")  # of `resume`, and never why a checkpoint does not fit
+_ARGUMENTS = ("out", "steps", "frames", "threads")  # of `resume`, and never why a checkpoint does not fit
 
 
 class Stateful(Protocol):
@@ -24,10 +25,25 @@ class Stateful(Protocol):
 
 
 class RandomState(GlobalRNGState):
-    """The global generators. Those of devices that this process does not use are passed over."""
+    """The global generators. Those of devices that this process does not have are passed over.
+
+    The stream of `device` goes on at any other device of its kind.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device or torch.device("cpu")
+        self._own = f"own_{self._device.type}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), self._own: random_states([self._device]).get(self._device)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict({name: state_dict.get(name, own) for name, own in self.state_dict().items()})
+        present = super().state_dict()
+        # TorchRL lists the states of all GPUs, of which there may be fewer now.
+        fitting = {name: saved for name in present if len(saved := state_dict.get(name, ())) == len(present[name])}
+        super().load_state_dict(present | fitting)
+        if (own := state_dict.get(self._own)) is not None:
+            set_random_states({self._device: own})
 
 
 def edited_options(config: RunConfig, trained_with: Mapping[str, Any]) -> list[str]:
@@ -51,7 +67,8 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
     for name, part in parts.items():
         if name not in saved and isinstance(part, KL):  # a penalty that was off until now
             continue
-        rates = [group["lr"] for group in _rate_groups(part, edited)]
+        groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
+        rates = [(group["lr"], _rate_was_edited(group, edited)) for group in groups]
         coefs = [(kl, kl.coef.clone()) for kl in _penalties(part, edited)]
         try:
             part.load_state_dict(saved[name])
@@ -60,8 +77,11 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
             raise RunError(
                 f"the checkpoint's {name} does not fit config.json ({first_line(error)}). Undo {what} there."
             ) from error
-        for group, rate in zip(_rate_groups(part, edited), rates, strict=False):
-            group["lr"] = rate
+        for group, (rate, wins) in zip(getattr(part, "param_groups", []), rates, strict=False):
+            if not wins and isinstance(rate, torch.Tensor):  # a captured graph reads that very tensor
+                rate.fill_(float(group["lr"]))
+            if wins or isinstance(rate, torch.Tensor):
+                group["lr"] = rate
         for kl, coef in coefs:
             kl.coef.copy_(coef)
 
@@ -72,10 +92,9 @@ def _has_moved(option: object) -> bool:
     return path.is_absolute() and not path.exists()
 
 
-def _rate_groups(part: Stateful, edited: list[str] | None) -> list[dict[str, Any]]:
-    groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
+def _rate_was_edited(group: dict[str, Any], edited: list[str] | None) -> bool:
     # A scheduler leaves "initial_lr". Without one, a rate that differs from the option was edited.
-    return [group for group in groups if ("initial_lr" not in group if edited is None else "lr" in edited)]
+    return "initial_lr" not in group if edited is None else "lr" in edited
 
 
 def _penalties(part: Stateful, edited: list[str] | None) -> list[KL]:

@@ -25,7 +25,8 @@ from objectives.recipes.run.functions import refuse_training_on_import
 from objectives.recipes.run.ranks import Ranks, choose_device
 from objectives.recipes.run.report import Report
 from objectives.recipes.run.restoring import RandomState, Stateful, edited_options, restore
-from objectives.recipes.run.snapshot import Snapshot
+from objectives.recipes.run.snapshot import Snapshot, on_host
+from objectives.recipes.run.threads import fitting_threads, using_threads
 
 _Closable = TypeVar("_Closable", bound=Any)
 
@@ -70,6 +71,10 @@ class Run:
         self._cleanup.callback(self._ranks.leave)
         self.rank, self.world_size, self.process_group = self._ranks.rank, self._ranks.size, self._ranks.group
         self.path: Path = self._ranks.gather(self.config.out or new_folder_name(self.config.recipe))[0]
+        self._threads = self.config.threads
+        if self._threads is None and self._resume and (stored := self.path / "config.json").exists():
+            self._threads = read_json(stored).get("threads", RunConfig.former_defaults["threads"])
+        self._cleanup.enter_context(using_threads(self._threads))
         _seed_everything(self.config.seed)  # the same on all ranks, which so build the same networks
         return self
 
@@ -108,7 +113,7 @@ class Run:
         x: str = "frames",
         y: str = "return",
     ) -> None:
-        """Create the folder, or restore the parts from its checkpoint.
+        """Choose the threads, and create the folder or restore the parts from its checkpoint.
 
         Args:
             iterations: How many times `log` is called in a whole run.
@@ -117,8 +122,12 @@ class Run:
             x: The metric that measures progress, for the curve and the logger's steps.
             y: The metric that the curve and the progress bar show.
         """
-        self._iterations, self._shared, self._options = iterations, shared, self.config.to_json()
-        self._per_rank = {**(per_rank or {}), "random": RandomState()}
+        if self._threads is None:
+            self._threads = fitting_threads(shared.values(), self.config.busy_cores)
+            self._cleanup.enter_context(using_threads(self._threads))
+        self._iterations, self._shared = iterations, shared
+        self._options = {**self.config.to_json(), "threads": self._threads}
+        self._per_rank = {**(per_rank or {}), "random": RandomState(self.device)}
         _seed_everything(self.seed)
         if self.is_main:
             self._claim_folder()
@@ -163,7 +172,7 @@ class Run:
         """Write `state` into the run folder with ``torch.save``."""
         if self.is_main:
             with atomic_write(self.path / name) as file:
-                torch.save(state, file)
+                torch.save(on_host(state), file)
 
     def finish(self, **results: Any) -> dict[str, Any]:
         """Write ``curve.png`` and ``summary.json``, whose presence marks the run as finished."""

@@ -1,4 +1,4 @@
-"""A run's state at the end of an iteration, held in memory in case the next one fails."""
+"""Copies of a run's state: one to hold in case the next iteration fails, and one to write or send."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,6 +30,11 @@ class Snapshot:
         return len(now) == len(self._steps) and all(map(torch.equal, now, self._steps))
 
 
+def on_host(state: Any) -> Any:
+    """`state` with its tensors on the CPU, so that it opens on any machine."""
+    return copy.deepcopy(state, {id(tensor): tensor.cpu() for tensor in _tensors(state)})
+
+
 def _steps(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [torch.as_tensor(state["step"]) for state in optimizer.state.values() if "step" in state]
 
@@ -41,6 +46,6 @@ def _place(tensor: Tensor) -> tuple[torch.device, int]:
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Mapping | list):
+    elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)
