@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from objectives.functional.products import Products, products_for
+
 # Logits held at once: a CPU wants them in its cache, an accelerator wants few kernel launches.
 _CPU_LOGITS = 2**20
 _ACCELERATOR_LOGITS = 2**25
@@ -42,8 +44,9 @@ def score_tokens(
 ) -> TokenScores:
     """Score `tokens` under `softmax((hidden @ weight.T + bias) / temperature)`.
 
-    The logits are never held whole, in the forward or the backward pass. Half-precision inputs are
-    computed in float32, also under autocast. Nothing is shifted: `hidden[i]` predicts `tokens[i]`.
+    The logits are never held whole, in the forward or the backward pass. Half-precision weights are
+    multiplied as they are where the device gains by it. Sums, the softmax and the scores are float32 or
+    wider, also under autocast. Nothing is shifted: `hidden[i]` predicts `tokens[i]`.
 
     Args:
         hidden: The input of the model's head, `[*B, H]`.
@@ -98,10 +101,9 @@ def sliced_softmax(
     likeliest: int = 0,
 ) -> Softmax:
     """`score_tokens` on flat, checked inputs: at several `ids` each, followed by the `likeliest` ones."""
-    dtype = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
-    bias = hidden.new_zeros(len(weight)) if bias is None else bias
-    hidden, bias = hidden.to(dtype) / temperature, bias.to(dtype) / temperature
-    return Softmax(*_SlicedSoftmax.apply(hidden, weight, bias, ids, entropy, likeliest))
+    products = products_for(hidden, weight)
+    settings = _Settings(products, temperature, entropy, likeliest)
+    return Softmax(*_SlicedSoftmax.apply(hidden.to(products.narrow), weight, bias, ids, settings))
 
 
 def logits_at_once(device: torch.device) -> int:
@@ -155,6 +157,20 @@ def _columns(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     return inside - part.start, inside == ids
 
 
+@dataclass(frozen=True)
+class _Settings:
+    products: Products
+    temperature: float
+    entropy: bool
+    likeliest: int
+
+    def logits(self, hidden: Tensor, rows: Tensor, bias: Tensor | None, part: slice) -> Tensor:
+        logits = self.products(hidden, rows.T)
+        if bias is not None:
+            logits += bias[part]
+        return logits if self.temperature == 1 else logits.div_(self.temperature)
+
+
 class _SlicedSoftmax(torch.autograd.Function):
     """With z the logits less their maximum: log p = z[id] - log Σ exp z, and entropy = log Σ exp z - E[z].
 
@@ -163,14 +179,15 @@ class _SlicedSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, ids: Tensor, entropy: bool, likeliest: int
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, settings: _Settings
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        peak = hidden.new_full((len(hidden), 1), torch.finfo(hidden.dtype).min)
+        dtype, entropy, likeliest = settings.products.wide, settings.entropy, settings.likeliest
+        peak = hidden.new_full((len(hidden), 1), torch.finfo(dtype).min, dtype=dtype)
         total, moment = torch.zeros_like(peak), torch.zeros_like(peak)  # Σ exp z and Σ z exp z so far
-        picked, best, best_ids = hidden.new_zeros(ids.shape), peak[:, :0], ids[:, :0]
+        picked, best, best_ids = peak.new_zeros(ids.shape), peak[:, :0], ids[:, :0]
         with torch.autocast(hidden.device.type, enabled=False):
             for part in _slices(hidden, len(weight)):
-                logits = torch.addmm(bias[part], hidden, weight[part].to(hidden.dtype).T)
+                logits = settings.logits(hidden, weight[part], bias, part)
                 columns, inside = _columns(ids, part)
                 picked = torch.where(inside, logits.gather(1, columns), picked)
                 if likeliest:
@@ -186,6 +203,7 @@ class _SlicedSoftmax(torch.autograd.Function):
                 total = total * shift.exp() + odds.sum(1, keepdim=True)
         ids, mean = torch.cat([ids, best_ids], 1), moment / total
         ctx.save_for_backward(hidden, weight, bias, ids, peak, total, mean)
+        ctx.settings = settings
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(ids)
         log_probs = torch.cat([picked, best], 1) - peak - total.log()
@@ -197,23 +215,25 @@ class _SlicedSoftmax(torch.autograd.Function):
         ctx: Any, d_log_probs: Tensor | None, _: None, d_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, ids, peak, total, mean = ctx.saved_tensors
-        d_picked = hidden.new_zeros(ids.shape) if d_log_probs is None else d_log_probs
-        d_hidden, d_bias = torch.zeros_like(hidden), torch.zeros_like(bias)
+        products, temperature = ctx.settings.products, ctx.settings.temperature
+        d_picked = peak.new_zeros(ids.shape) if d_log_probs is None else d_log_probs / temperature
+        d_hidden = peak.new_zeros(hidden.shape)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for part in _slices(hidden, len(weight)):
                 rows = weight[part].to(hidden.dtype)
-                z = torch.addmm(bias[part], hidden, rows.T).sub_(peak)
+                z = ctx.settings.logits(hidden, rows, bias, part).sub_(peak)
                 # d log p / dz = onehot - p, and d entropy / dz = -p (z - E[z]).
                 pull = d_picked.sum(1, keepdim=True)
                 if d_entropy is not None:
-                    pull = pull + d_entropy[:, None] * (z.clamp_(min=_NEGLIGIBLE) - mean)
+                    pull = pull + d_entropy[:, None] / temperature * (z.clamp_(min=_NEGLIGIBLE) - mean)
                 d_logits = z.exp_().mul_(pull / -total)
                 columns, inside = _columns(ids, part)
                 d_logits.scatter_add_(1, columns, d_picked * inside)
-                d_hidden.addmm_(d_logits, rows)
+                products.add_to(d_hidden, d_logits, rows)
                 if d_weight is not None:
-                    d_weight[part] = d_logits.T @ hidden
-                if ctx.needs_input_grad[2]:
+                    d_weight[part] = products(d_logits.T, hidden)
+                if d_bias is not None:
                     d_bias[part] = d_logits.sum(0)
-        return d_hidden, d_weight, d_bias, None, None, None
+        return d_hidden, d_weight, d_bias, None, None

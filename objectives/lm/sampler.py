@@ -11,6 +11,7 @@ from torch import Tensor
 
 from objectives.lm._inputs import input_names
 from objectives.lm._lengths import Lengths, lengths_of
+from objectives.lm._lockstep import in_lockstep
 from objectives.lm._patches import without_dropout
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, packed_columns, transformer_of
 from objectives.lm._text import read_text
@@ -31,7 +32,8 @@ class TokenSampler(TensorDictModuleBase):
     It reads `prompt` and `prompt_mask`, `[B, P]`, and writes `tokens`, `attention_mask`, `token_mask` and
     `generation_log_prob`, `[B, P + max_new_tokens]`. An answer includes its end token, and `ended`,
     `[B, 1]`, says whether it has one. Equal prompts run once, and finished rows leave the batch. The
-    sampling settings in the model's `generation_config` are not used: the scorer's are.
+    sampling settings in the model's `generation_config` are not used: the scorer's are. Under FSDP2, all
+    ranks that share the weights must call it together.
 
     Args:
         scorer: Gives the model, the temperature, any truncation, and the keys to write.
@@ -89,7 +91,7 @@ class TokenSampler(TensorDictModuleBase):
         dtype = torch.promote_types(transformer_of(self.scorer.model).dtype, torch.float32)
         log_prob = torch.zeros_like(text, dtype=dtype)
         lengths = lengths_of(self.scorer.model)
-        with without_dropout(self.scorer.model):
+        with without_dropout(self.scorer.model), in_lockstep(self.scorer.model):
             for rows in self._groups(prompts, lengths):
                 draws = self._draws(prompts[rows], rows, lengths)
                 for column, draw in zip(range(start, text.shape[1]), draws, strict=False):
@@ -134,7 +136,7 @@ class TokenSampler(TensorDictModuleBase):
     def _groups(self, prompts: Tensor, lengths: Lengths) -> list[Tensor]:
         """The rows that run together: all, or those that need no padding if a row may grow long."""
         sizes = (prompts != PAD).sum(1)
-        if lengths.is_short(int(sizes.max()) + self.max_new_tokens - 1):
+        if len(sizes) and lengths.is_short(int(sizes.max()) + self.max_new_tokens - 1):
             return [torch.arange(len(prompts), device=prompts.device)]
         return [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
 

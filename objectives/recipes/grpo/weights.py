@@ -1,6 +1,6 @@
 """Reading a model or an adapter, and choosing which of its weights are trained, in which precision."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,10 @@ class TrainedWeights:
         self._network = network
         named = network.named_parameters(remove_duplicate=False)
         self._frozen = {name for name, weight in named if not weight.requires_grad}
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """The frozen ones too, since they are as much work for the run's threads."""
+        return self._network.parameters()
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: v for name, v in self._network.state_dict().items() if name not in self._frozen}
