@@ -1,7 +1,6 @@
 """A Hugging Face model as the actor on real ranks, one of which runs out of rows."""
 
-import datetime
-import os
+import copy
 
 import pytest
 import torch
@@ -13,9 +12,10 @@ from torch.testing import assert_close
 
 from objectives import Rescore, Tokens, accumulate, grpo
 from objectives.functional import token_scores
-from objectives.lm import TokenScorer
-from tests.lm.models import rows, tiny_model, uneven_rows
+from objectives.lm import TokenSampler, TokenScorer
+from tests.lm.models import prompts, rows, tiny_model, uneven_rows
 from tests.lm.zoo import zoo_model
+from tests.ranks import on_two_ranks
 
 
 def under_ddp(loss, part):
@@ -40,10 +40,7 @@ def refuses_two_calls_under_fsdp():
         scorer(rows("34a...", "3456ab"))
 
 
-def run(rank, store):
-    if os.path.exists("/sys/class/net/lo"):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+def gradients_of_one_batch(rank):
     token_scores._CPU_LOGITS = 1  # so that a capped head runs again in backward, a piece at a time
     for parallel in (under_ddp, under_fsdp):
         for architecture in ("llama", "head with a bias", "soft-capped"):
@@ -55,8 +52,49 @@ def run(rank, store):
             found = parallel(loss, batch[2:] if rank else batch[:2])
             assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
     refuses_two_calls_under_fsdp()
-    dist.destroy_process_group()
+
+
+def unused_parameters(rank):
+    """As a vision tower has on rows without an image."""
+    for options in ({}, {"find_unused_parameters": True}):
+        torch.manual_seed(0)
+        scorer = TokenScorer(tiny_model())
+        loss, batch = grpo(scorer), Rescore(scorer)(uneven_rows())
+        batch["advantage"] = torch.randn(len(batch))
+        used = list(loss.parameters())
+        expected = torch.autograd.grad(loss(batch)["total"], used)
+        tower = scorer.model.tower = torch.nn.Linear(3, 3)
+        replica = DistributedDataParallel(loss, **options)
+        for size in (3, None, 3):
+            loss.zero_grad()
+            accumulate(replica, batch[2:] if rank else batch[:2], micro_batch_size=size)
+            assert_close([weight.grad for weight in used], list(expected), atol=1e-4, rtol=1e-3)
+            assert tower.weight.grad is None if options else not tower.weight.grad.any()
+
+
+def samples_of_unequal_length(rank):
+    torch.manual_seed(0)
+    whole = tiny_model()
+    sharded = copy.deepcopy(whole)
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    mine = prompts("345", ".78") if rank else prompts("9")
+    for batch, length in ((mine, 2 + 5 * rank), (mine, 9 - 5 * rank), (mine[:rank], 3)):
+        found, expected = (
+            TokenSampler(TokenScorer(model), max_new_tokens=length, greedy=True)(batch.clone())
+            for model in (sharded, whole)
+        )
+        assert_close(found.to_dict(), expected.to_dict())
+        assert found["token_mask"].any(1).all()
 
 
 def test_ddp_and_fsdp_give_the_gradient_of_one_batch(tmp_path):
-    torch.multiprocessing.spawn(run, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(gradients_of_one_batch, tmp_path)
+
+
+def test_ddp_trains_a_model_with_unused_parameters(tmp_path):
+    on_two_ranks(unused_parameters, tmp_path)
+
+
+def test_sharded_samplers_may_finish_at_different_lengths(tmp_path):
+    on_two_ranks(samples_of_unequal_length, tmp_path)

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from objectives.functional import products
 from objectives.lm import score_tokens, token_scores
-from tests.lm.watch import LargestTensor
+from tests.lm.precision import errors, plainly, sliced
+from tests.lm.watch import LargestTensor, ProductDtypes
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +59,8 @@ def test_garbage_at_masked_positions_changes_nothing(anything_valid):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_half_precision_is_computed_in_float32(dtype, autocast):
+def test_half_precision_is_computed_in_float32_without_units_for_it(dtype, autocast, monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16_units", lambda: False)
     (hidden, weight, _), tokens, _ = inputs(dtype)
     with torch.autocast("cpu", enabled=autocast):
         found = score_tokens(hidden, weight, tokens).log_prob
@@ -65,6 +68,47 @@ def test_half_precision_is_computed_in_float32(dtype, autocast):
     expected = torch.distributions.Categorical(logits=hidden.double() @ weight.double().T).log_prob(tokens)
     assert_close(found, expected.float())
     assert_close(gradient, torch.autograd.grad(expected.sum(), weight))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "weight", "autocast", "expected"),
+    [
+        (torch.bfloat16, torch.bfloat16, False, torch.bfloat16),
+        (torch.float32, torch.bfloat16, True, torch.bfloat16),
+        (torch.float32, torch.bfloat16, False, torch.float32),
+        (torch.bfloat16, torch.float32, True, torch.float32),
+        (torch.float16, torch.float16, False, torch.float32),
+        (torch.float64, torch.bfloat16, True, torch.float64),
+    ],
+)
+def test_bfloat16_units_multiply_bfloat16_weights(hidden, weight, autocast, expected, monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16_units", lambda: True)
+    leaves, tokens, _ = inputs()
+    with ProductDtypes() as seen:
+        with torch.autocast("cpu", enabled=autocast):
+            scores = score_tokens(leaves[0].to(hidden), leaves[1].to(weight), tokens, temperature=0.7)
+        scores.log_prob.sum().backward()
+    assert seen.dtypes == {expected} and scores.log_prob.itemsize >= 4
+
+
+@pytest.mark.parametrize("units", [False, True])
+@pytest.mark.parametrize("sharpness", [0.3, 3.0])
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_bfloat16_is_no_further_from_float64_than_trl(units, sharpness, temperature, monkeypatch):
+    trl = pytest.importorskip("trl.trainer.utils")
+    monkeypatch.setattr(products, "has_bfloat16_units", lambda: units)
+
+    def peer(hidden, weight, tokens, temperature):
+        return trl.selective_log_softmax(hidden @ weight.T / temperature, tokens)
+
+    ours, theirs = errors([sliced, peer], sharpness=sharpness, temperature=temperature)
+    assert (ours <= theirs).all() and (ours < 0.03).all()
+
+
+def test_without_units_bfloat16_is_nearer_than_the_models_own_head(monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16_units", lambda: False)
+    ours, own = errors([sliced, plainly])
+    assert ours[0] < own[0] / 100
 
 
 def test_bfloat16_logits_give_the_float32_log_prob():

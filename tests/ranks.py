@@ -1,0 +1,22 @@
+"""Two real processes in one group."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+
+def on_two_ranks(work, folder, backend="gloo", before=None):
+    """Calls `work(rank)` in each, and `before(rank)` ahead of joining."""
+    torch.multiprocessing.spawn(_join, (work, folder / "store", backend, before), nprocs=2)
+
+
+def _join(rank, work, store, backend, before):
+    if os.path.exists("/sys/class/net/lo"):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if before is not None:
+        before(rank)
+    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    work(rank)
+    dist.destroy_process_group()
