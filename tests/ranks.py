@@ -1,4 +1,4 @@
-"""Two real processes in one group."""
+"""Real processes in one group."""
 
 import datetime
 import os
@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 
 
-def on_two_ranks(work, folder, backend="gloo", before=None):
+def on_ranks(work, folder, size=2, backend="gloo", before=None):
     """Calls `work(rank)` in each, and `before(rank)` ahead of joining."""
-    torch.multiprocessing.spawn(_join, (work, folder / "store", backend, before), nprocs=2)
+    torch.multiprocessing.spawn(_join, (work, folder / "store", size, backend, before), nprocs=size)
 
 
-def _join(rank, work, store, backend, before):
+def _join(rank, work, store, size, backend, before):
     if os.path.exists("/sys/class/net/lo"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if before is not None:
         before(rank)
-    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=120), size, rank)
     work(rank)
     dist.destroy_process_group()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.data import Composite, Unbounded
 
+from objectives_envs._vmas_random import Stream
 from objectives_envs.base import BatchEnv
 
 
@@ -19,7 +20,7 @@ class VmasBatch(BatchEnv):
     TorchRL's `VmasEnv`, reaching `max_steps` is a truncation, so the value is bootstrapped there. Shorter
     observations are padded with zeros, and actions are clamped to their bounds.
 
-    A `state_dict` holds no episode in flight.
+    Each instance has its own random stream. A `state_dict` holds no episode in flight.
 
     >>> VmasBatch("balance", 2, n_agents=3).rollout(4)["next", "agents", "reward"].shape
     torch.Size([2, 4, 3, 1])
@@ -43,14 +44,15 @@ class VmasBatch(BatchEnv):
         if scenario not in known:
             raise ValueError(f"VMAS has no scenario {scenario!r}. It has: {', '.join(known)}.")
         options = {"max_steps": max_steps, "clamp_actions": True, "terminated_truncated": True}
-        world = vmas.make_env(scenario, num_envs, device=device, **options, **scenario_options)
+        with Stream(0, torch.device(device)).in_use():  # what a scenario draws once is the same in every copy
+            world = vmas.make_env(scenario, num_envs, device=device, **options, **scenario_options)
+            seen = _stack(world.get_from_scenario(True, False, False, False)[0])
         first, *others = world.action_space
         if any(space != first for space in others):
             raise ValueError(
                 f"The agents of {scenario!r} have different action spaces, so cannot share a policy."
             )
         shape = (num_envs, world.n_agents)
-        seen = _stack(world.get_from_scenario(True, False, False, False)[0])
         group = Composite(observation=Unbounded(seen.shape), shape=shape)
         super().__init__(num_envs, device=device, observation={"agents": group})
         action = action_spec(Box(first.low, first.high, dtype=np.float32))
@@ -59,13 +61,20 @@ class VmasBatch(BatchEnv):
         self.full_reward_spec = Composite(agents=rewards, shape=(num_envs,))
         self._world, self._seen = world, seen
         self._meanings = meanings_of(Box(first.low, first.high), "agents.action", bounds=True)
+        self._set_seed(int(torch.randint(2**31, ())))
 
     def meanings(self) -> dict[str, str]:
         return self._meanings
 
+    def take_up(self, saved: dict[str, Any]) -> int:
+        # With the same seed, it would play the first episodes of the run again.
+        self._set_seed(int(np.random.SeedSequence([self._stream.seed, saved["steps"]]).generate_state(1)[0]))
+        return super().take_up(saved)
+
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         actions = tensordict.get(("agents", "action")).clone()  # VMAS scales them in place
-        observations, rewards, terminated, truncated, _ = self._world.step(list(actions.unbind(1)))
+        with self._stream.in_use():
+            observations, rewards, terminated, truncated, _ = self._world.step(list(actions.unbind(1)))
         self._seen = _stack(observations)
         return {
             ("agents", "reward"): torch.stack(rewards, dim=1).reshape(*actions.shape[:2], 1).float(),
@@ -76,12 +85,13 @@ class VmasBatch(BatchEnv):
     def _restart(self, rows: Tensor) -> None:
         if not rows.any():
             return
-        if rows.all():
-            self._world.reset(return_observations=False)
-        else:
-            for row in rows.squeeze(-1).nonzero().flatten().tolist():
-                self._world.reset_at(row, return_observations=False)
-        fresh = _stack(self._world.get_from_scenario(True, False, False, False)[0])
+        with self._stream.in_use():
+            if rows.all():
+                self._world.reset(return_observations=False)
+            else:
+                for row in rows.squeeze(-1).nonzero().flatten().tolist():
+                    self._world.reset_at(row, return_observations=False)
+            fresh = _stack(self._world.get_from_scenario(True, False, False, False)[0])
         self._seen = torch.where(rows.unsqueeze(-1), fresh, self._seen)
 
     def _observe(self) -> dict[str, Any]:
@@ -89,7 +99,7 @@ class VmasBatch(BatchEnv):
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self._world.seed(seed)
+            self._stream = Stream(seed, self._seen.device)
 
 
 def _stack(observations: list[Any]) -> Tensor:

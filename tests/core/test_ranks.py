@@ -7,6 +7,7 @@ import os
 from unittest import mock
 
 import pytest
+from tests.ranks import on_ranks
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -112,18 +113,14 @@ def check_kl():
     close(kl.coef, 0.3)
 
 
-def run(rank, world, store):
-    if os.path.exists("/sys/class/net/lo"):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world, rank)
-    with contextlib.ExitStack() as stack:
-        stack.callback(dist.destroy_process_group)
-        check_losses(SHARES[world])
-        check_count_and_merge()
-        check_advantages(SHARES[world])
-        check_kl()
+def run(rank):
+    shares = SHARES[dist.get_world_size()]
+    check_losses(shares)
+    check_count_and_merge()
+    check_advantages(shares)
+    check_kl()
 
 
 @pytest.mark.parametrize("world", SHARES)
 def test_uneven_ranks_give_the_result_of_one_batch(world, tmp_path):
-    torch.multiprocessing.spawn(run, (world, tmp_path / "store"), world)
+    on_ranks(run, tmp_path, size=world)

@@ -13,7 +13,9 @@ from objectives.recipes.run import load_checkpoint
 from objectives.recipes.run.restoring import RandomState, restore
 from objectives_envs import make_env
 from tests.device.tools import devices, never_waiting
+from tests.envs.tasks import VAULT
 from tests.envs.test_golf import golf, mean_return
+from tests.envs.test_vmas import check_own_stream
 from tests.recipes.grpo.conftest import Folder
 from tests.recipes.ppo import helpers
 from tests.recipes.ppo.test_update import CHANGING, assert_same_run, forbid_waits_inside_epochs
@@ -24,6 +26,7 @@ RUNS = {
     "gymnasium": {"env": "Pendulum-v1", "normalize_values": True, "kl_coef": 0.1},
     "masks, lstm": {"env": "Taxi-v4", "memory": "lstm"},
     "pettingzoo, gru": {"config_class": MAPPOConfig, "env": "examples/rockfall.py:Rockfall", "memory": "gru"},
+    "images": {"env": VAULT},
     "vmas": {"config_class": MAPPOConfig, "env": "vmas:balance"},
 }
 
@@ -129,6 +132,10 @@ def test_a_squashed_actor_can_be_moved(device, name):
     expected = actor(seen.clone())
     torch.testing.assert_close(actor.to(device)(seen.to(device)).cpu().to_dict(), expected.to_dict())
     torch.testing.assert_close(actor.cpu()(seen.clone()).to_dict(), expected.to_dict())
+
+
+def test_vmas_keeps_to_its_own_random_stream(device):
+    check_own_stream(device)
 
 
 def test_golf_plays_after_a_move(device):

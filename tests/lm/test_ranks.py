@@ -15,7 +15,7 @@ from objectives.functional import token_scores
 from objectives.lm import TokenSampler, TokenScorer
 from tests.lm.models import prompts, rows, tiny_model, uneven_rows
 from tests.lm.zoo import zoo_model
-from tests.ranks import on_two_ranks
+from tests.ranks import on_ranks
 
 
 def under_ddp(loss, part):
@@ -89,12 +89,12 @@ def samples_of_unequal_length(rank):
 
 
 def test_ddp_and_fsdp_give_the_gradient_of_one_batch(tmp_path):
-    on_two_ranks(gradients_of_one_batch, tmp_path)
+    on_ranks(gradients_of_one_batch, tmp_path)
 
 
 def test_ddp_trains_a_model_with_unused_parameters(tmp_path):
-    on_two_ranks(unused_parameters, tmp_path)
+    on_ranks(unused_parameters, tmp_path)
 
 
 def test_sharded_samplers_may_finish_at_different_lengths(tmp_path):
-    on_two_ranks(samples_of_unequal_length, tmp_path)
+    on_ranks(samples_of_unequal_length, tmp_path)

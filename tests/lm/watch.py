@@ -1,4 +1,4 @@
-"""Ways to see how much memory a call takes."""
+"""Ways to see how much memory a call takes, and in which precision it works."""
 
 from contextlib import contextmanager
 
