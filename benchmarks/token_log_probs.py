@@ -13,7 +13,6 @@ from torch import Tensor
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import selective_log_softmax
 
-from objectives.functional.products import has_bfloat16_units
 from objectives.lm import score_tokens
 
 try:

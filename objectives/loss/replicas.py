@@ -16,7 +16,9 @@ def backward_on_replica(loss: Any, total: Tensor) -> None:
         if replica.find_unused_parameters:
             replica.reducer.prepare_for_backward([total])  # its own search does not look inside a TensorDict
         else:
-            total = _Reaching.apply(total, *(weight for weight in replica.parameters() if weight.requires_grad))
+            total = _Reaching.apply(
+                total, *(weight for weight in replica.parameters() if weight.requires_grad)
+            )
     total.backward()
 
 

@@ -48,9 +48,7 @@ class Report:
                 metric = self.metrics[name]
                 out[name] = metric.result(stats)
                 if totals is not None:
-                    out[f"{CARRIED}{metric.kind}:{name}"] = torch.stack(
-                        [like(each, total) for each in stats]
-                    )
+                    out[f"{CARRIED}{metric.kind}:{name}"] = torch.stack([like(each, total) for each in stats])
         return scalars(out)
 
     def _statistics(self, valid: Selection, total: Tensor) -> dict[str, list]:

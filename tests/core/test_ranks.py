@@ -1,13 +1,9 @@
 """Any split gives the whole, over real gloo ranks under DDP and FSDP2."""
 
 import collections
-import contextlib
-import datetime
-import os
 from unittest import mock
 
 import pytest
-from tests.ranks import on_ranks
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -19,6 +15,7 @@ import objectives as o
 from tests.actors import build, build_tokens
 from tests.core.test_laws import STEP_LOSSES, TOKEN_LOSSES
 from tests.core.test_splits import REDUCTIONS, assert_same, spoil, uneven, whole
+from tests.ranks import on_ranks
 from tests.tools import close, same
 
 # Row edges for each world size. The last rank holds no rows, or only masked ones.

@@ -14,6 +14,7 @@ from objectives.cli import main
 from objectives.recipes import ppo
 from objectives.recipes.ppo import MAPPOConfig
 from objectives.recipes.run import load_checkpoint
+from objectives_envs.vmas_batch import VmasBatch
 from tests.device.tools import devices
 from tests.ranks import on_ranks
 from tests.recipes.grpo.conftest import Folder
@@ -40,14 +41,16 @@ def take_device(kind, rank):
 
 def pool_host_numbers(kind, rank):
     group, rewards = dist.group.WORLD, torch.tensor([1.0, 0.0, 4.0, 2.0, 7.0])
-    kl = o.KL(0.1, adapt=o.AdaptiveKL(target=1.0, horizon=10))
-    kl.update(1.1 if rank else 1.2, 5, process_group=group)
+    kl = o.KL(0.1, adapt=o.Proportional(target=1.0, horizon=10))
+    kl.update(1.1 if rank else 1.2, steps=5, process_group=group)
     assert kl.coef.item() == pytest.approx(0.1 * (1 + 0.15 * 5 / 10))
 
     log_prob = torch.zeros(5, requires_grad=True)
     batch = TensorDict(log_prob=log_prob, old_log_prob=torch.zeros(5), advantage=rewards, batch_size=[5])
     for place in ("cpu", kind):
-        out = o.accumulate(o.ppo(None, None), (batch[2:] if rank else batch[:2]).to(place), process_group=group)
+        out = o.accumulate(
+            o.ppo(None, None), (batch[2:] if rank else batch[:2]).to(place), process_group=group
+        )
         assert_close(out["total"].cpu(), -rewards.mean())
 
 
@@ -56,14 +59,18 @@ def train_grpo(kind, options, rank):
 
 
 def train_vmas(kind, out, rank):
-    config = helpers.tiny(out, MAPPOConfig, env="vmas:balance", device=kind, eval_every=1, frames=512)
-    seen, reset = [], ppo.parts.VmasBatch._restart
+    starts, restart = [], VmasBatch._restart
 
     def watched(env, rows):
-        reset(env, rows)
-        seen.append(env._seen.cpu())
+        restart(env, rows)
+        if len(rows) == 2 and rows.all():  # a rank's share, and not the evaluation
+            starts.append(tuple(env._seen.flatten().tolist()))
 
-    ppo.train(config)
+    VmasBatch._restart = watched
+    ppo.train(helpers.tiny(out, MAPPOConfig, env="vmas:balance", env_kwargs={"max_steps": 9}, device=kind))
+    both = [None, None]
+    dist.all_gather_object(both, starts)
+    assert len(starts) > 4 and len({*both[0], *both[1]}) == 2 * len(starts)
 
 
 def test_collectives_get_tensors_where_the_backend_takes_them(launch):
@@ -74,3 +81,7 @@ def test_grpo_with_a_kl_penalty_runs_on_two_devices(launch, tiny, tmp_path):
     launch(train_grpo, [*tiny, "--kl-coef", "0.05", "--kl-target", "0.01", "--out", str(tmp_path / "run")])
     assert len(load_checkpoint(tmp_path / "run")["per_rank"]) == 2
     assert len(set(Folder(tmp_path / "run").metrics["kl_coef"])) == 3
+
+
+def test_ranks_play_other_vmas_episodes_after_an_evaluation(launch, tmp_path):
+    launch(train_vmas, tmp_path / "run")

@@ -2,6 +2,7 @@
 
 import torch
 
+from objectives._utils.devices import random_states
 from objectives_envs import make_env
 
 
@@ -19,11 +20,10 @@ def check_own_stream(device):
     env = balance(1, device)
     found = [start(env)]
     start(balance(0, device))  # as an evaluation does
-    before = torch.get_device_module(device).get_rng_state(device) if device != "cpu" else torch.get_rng_state()
-    env.set_seed(None)
+    before = random_states([torch.device(device)])
     found.append(start(env))
     env.set_seed(1)
-    after = torch.get_device_module(device).get_rng_state(device) if device != "cpu" else torch.get_rng_state()
+    after = random_states([torch.device(device)])
     torch.testing.assert_close([*found, start(env), after], [*expected, expected[0], before], rtol=0, atol=0)
     assert not torch.equal(*expected)
 

@@ -40,7 +40,9 @@ class RandomState(GlobalRNGState):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         present = super().state_dict()
         # TorchRL lists the states of all GPUs, of which there may be fewer now.
-        fitting = {name: saved for name in present if len(saved := state_dict.get(name, ())) == len(present[name])}
+        fitting = {
+            name: saved for name in present if len(saved := state_dict.get(name, ())) == len(present[name])
+        }
         super().load_state_dict(present | fitting)
         if (own := state_dict.get(self._own)) is not None:
             set_random_states({self._device: own})
