@@ -45,6 +45,6 @@ def list_over(item: T, group: Group) -> list[T]:
 
 
 def _sendable(x: Tensor, group: Group) -> Tensor:
-    """`x` on a kind of device that the group serves, as its configuration lists them: "cpu:gloo,cuda:nccl"."""
+    """`x` on a kind of device that the group serves. It lists them as "cpu:gloo,cuda:nccl"."""
     served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return (x if x.device.type in served else x.to("cpu" if "cpu" in served else served[0])).contiguous()

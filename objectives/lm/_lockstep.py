@@ -1,4 +1,4 @@
-"""Under FSDP, each call of a model is a collective: a rank that is done must still take part in the others'."""
+"""Under FSDP, each call of a model is a collective: a rank that is done must still take part."""
 
 import contextlib
 from collections.abc import Iterator
