@@ -4,8 +4,10 @@ verl's fused head is a further peer if it imports. verl pins an older tensordict
 pip install omegaconf ray && pip install --no-deps verl
 """
 
+import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import harness
 import torch
@@ -20,7 +22,10 @@ try:
 except ImportError:
     FusedLinearForPPO = None
 
-ROWS, LENGTH, HIDDEN, VOCABULARY = 8, 256, 576, 49_152
+SIZES = {
+    "small": (8, 256, 576, 49_152),
+    "large": (8, 1024, 2048, 151_936),
+}  # rows, length, hidden, vocabulary
 OURS, WHOLE, FUSED, VERL = "ours", "TRL selective_log_softmax", "TRL fused head", "verl fused head"
 Scorer = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -47,14 +52,37 @@ def verl_head(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -> T
     return log_prob.new_zeros(mask.shape).masked_scatter(mask, log_prob)
 
 
-def work(scorer: Scorer, valid: float, device: torch.device) -> Callable[[], list[Tensor]]:
-    """A call that returns the log-probs and both gradients, on the same input for every scorer."""
+@dataclass(frozen=True)
+class Case:
+    dtype: torch.dtype
+    valid: float
+    speed_bar: float | None = None
+    memory_bar: float | None = None
+
+    def __str__(self) -> str:
+        return f"token log-probs, {str(self.dtype).removeprefix('torch.')}, {self.valid:.0%} valid"
+
+
+CASES = [
+    Case(torch.float32, 0.45, 1.7, 4),
+    Case(torch.float32, 1.0),
+    Case(torch.bfloat16, 0.45, 2, 4),
+    Case(torch.bfloat16, 1.0, 1, 4),
+]
+
+
+def work(
+    scorer: Scorer, case: Case, args: argparse.Namespace, dtype: torch.dtype
+) -> Callable[[], list[Tensor]]:
+    """A call that returns the log-probs and both gradients, on the same numbers for every scorer and dtype."""
     torch.manual_seed(0)
-    hidden = torch.randn(ROWS, LENGTH, HIDDEN, device=device, requires_grad=True)
-    weight = (0.1 * torch.randn(VOCABULARY, HIDDEN, device=device)).requires_grad_()
-    tokens = torch.randint(VOCABULARY, (ROWS, LENGTH), device=device)
-    advantage = torch.randn(ROWS, 1, device=device)
-    mask = torch.rand(ROWS, LENGTH, device=device) < valid
+    (*shape, width, vocabulary), device = SIZES[args.size], args.device
+    hidden = torch.randn(*shape, width, device=device)
+    weight = 2.4 / width**0.5 * torch.randn(vocabulary, width, device=device)
+    hidden, weight = (x.to(case.dtype).to(dtype).requires_grad_() for x in (hidden, weight))
+    tokens = torch.randint(vocabulary, shape, device=device)
+    advantage = torch.randn(shape[0], 1, device=device)
+    mask = torch.rand(shape, device=device) < case.valid
 
     def call() -> list[Tensor]:
         log_prob = scorer(hidden, weight, tokens, mask)
@@ -63,32 +91,48 @@ def work(scorer: Scorer, valid: float, device: torch.device) -> Callable[[], lis
     return call
 
 
-def compare(valid: float, device: torch.device, rounds: int, *, has_bar: bool) -> bool:
-    peers = {WHOLE: whole_logits, FUSED: fused_head} | ({VERL: verl_head} if FusedLinearForPPO else {})
-    sides = {name: work(scorer, valid, device) for name, scorer in {OURS: ours, **peers}.items()}
-    expected = sides[OURS]()
-    for peer in peers:
-        torch.testing.assert_close(sides[peer](), expected, rtol=1e-3, atol=1e-4)
-    peaks = {name: harness.peak_bytes(call, device) for name, call in sides.items()}
-    times = harness.in_turns(sides, device, rounds=rounds)
+def distances(found: list[Tensor], exact: list[Tensor]) -> Tensor:
+    return torch.stack([(x - y).norm() / y.norm() for x, y in zip(found, exact, strict=True)])
 
-    met, title = True, f"token log-probs, {valid:.0%} valid"
+
+def compare(case: Case, args: argparse.Namespace) -> bool:
+    peers = {WHOLE: whole_logits, FUSED: fused_head} | ({VERL: verl_head} if FusedLinearForPPO else {})
+    sides = {name: work(scorer, case, args, case.dtype) for name, scorer in {OURS: ours, **peers}.items()}
+    exact = work(ours, case, args, torch.float64)()
+    errors = {name: distances(call(), exact) for name, call in sides.items()}
+    assert max(error.max() for error in errors.values()) < (1e-4 if case.dtype is torch.float32 else 0.1)
+    peaks = {name: harness.peak_bytes(call, args.device) for name, call in sides.items()}
+    times = harness.in_turns(sides, args.device, rounds=args.rounds)
+
+    met = True
     for peer in peers:
-        speed_bar, memory_bar = (1.7, 4) if has_bar and peer != FUSED else (None, None)
+        has_bar = peer == WHOLE or (peer == VERL and case.dtype is torch.float32)
+        speed_bar, memory_bar = (case.speed_bar, case.memory_bar) if has_bar else (None, None)
         note = harness.milliseconds({OURS: times[OURS], "peer": times[peer]})
-        met &= harness.report(title, peer, harness.ratio(times[peer], times[OURS]), speed_bar, note)
+        met &= harness.report(str(case), peer, harness.ratio(times[peer], times[OURS]), speed_bar, note)
         note = f"ours {peaks[OURS] / 1e6:.0f} MB, peer {peaks[peer] / 1e6:.0f} MB"
         memory = harness.ratio([peaks[peer]], [peaks[OURS]])
-        met &= harness.report(f"{title}, peak memory", peer, memory, memory_bar, note)
+        met &= harness.report(f"{case}, memory", peer, memory, memory_bar, note)
+        if case.dtype is not torch.float32:
+            note = "log-probs and gradients: " + "; ".join(
+                f"{name} " + ", ".join(f"{error:.1e}" for error in errors[side])
+                for name, side in (("ours", OURS), ("peer", peer))
+            )
+            nearer = harness.ratio([float((errors[peer] / errors[OURS]).min())], [1.0])
+            met &= harness.report(f"{case}, error", peer, nearer, 1 if has_bar else None, note)
     return met
 
 
 def main() -> bool:
     parser = harness.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--size", choices=SIZES, default="small")
     args = harness.options(parser)
-    met = compare(0.45, args.device, args.rounds, has_bar=True)
-    return compare(1.0, args.device, args.rounds, has_bar=False) and met
+    cases = CASES
+    if args.device.type == "cpu" and not has_bfloat16_units():
+        print("bfloat16 is left out: this processor has no units for it.")
+        cases = [case for case in CASES if case.dtype is not torch.bfloat16]
+    return all([compare(case, args) for case in cases])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from objectives.functional.products import Products, products_for
+from objectives.functional.products import Products, columns_in, product_dtype, products_of
 
 # Logits held at once: a CPU wants them in its cache, an accelerator wants few kernel launches.
 _CPU_LOGITS = 2**20
@@ -101,9 +101,8 @@ def sliced_softmax(
     likeliest: int = 0,
 ) -> Softmax:
     """`score_tokens` on flat, checked inputs: at several `ids` each, followed by the `likeliest` ones."""
-    products = products_for(hidden, weight)
-    settings = _Settings(products, temperature, entropy, likeliest)
-    return Softmax(*_SlicedSoftmax.apply(hidden.to(products.narrow), weight, bias, ids, settings))
+    hidden = hidden.to(product_dtype(hidden, weight))
+    return Softmax(*_SlicedSoftmax.apply(hidden, weight, bias, ids, temperature, entropy, likeliest))
 
 
 def logits_at_once(device: torch.device) -> int:
@@ -151,24 +150,11 @@ def _slices(hidden: Tensor, vocabulary: int) -> Iterator[slice]:
     return (slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width))
 
 
-def _columns(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-    """Each id's column in a slice of the logits, and whether it lies in that slice at all."""
-    inside = ids.clamp(part.start, part.stop - 1)
-    return inside - part.start, inside == ids
-
-
-@dataclass(frozen=True)
-class _Settings:
-    products: Products
-    temperature: float
-    entropy: bool
-    likeliest: int
-
-    def logits(self, hidden: Tensor, rows: Tensor, bias: Tensor | None, part: slice) -> Tensor:
-        logits = self.products(hidden, rows.T)
-        if bias is not None:
-            logits += bias[part]
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
+def _logits(products: Products, part: slice, bias: Tensor | None, temperature: float) -> Tensor:
+    logits = products.logits(part)
+    if bias is not None:
+        logits += bias[part]
+    return logits if temperature == 1 else logits.div_(temperature)
 
 
 class _SlicedSoftmax(torch.autograd.Function):
@@ -179,16 +165,24 @@ class _SlicedSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, settings: _Settings
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ids: Tensor,
+        temperature: float,
+        entropy: bool,
+        likeliest: int,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        dtype, entropy, likeliest = settings.products.wide, settings.entropy, settings.likeliest
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
         peak = hidden.new_full((len(hidden), 1), torch.finfo(dtype).min, dtype=dtype)
         total, moment = torch.zeros_like(peak), torch.zeros_like(peak)  # Σ exp z and Σ z exp z so far
         picked, best, best_ids = peak.new_zeros(ids.shape), peak[:, :0], ids[:, :0]
         with torch.autocast(hidden.device.type, enabled=False):
+            products = products_of(hidden, weight, ids[:, :1])
             for part in _slices(hidden, len(weight)):
-                logits = settings.logits(hidden, weight[part], bias, part)
-                columns, inside = _columns(ids, part)
+                logits = _logits(products, part, bias, temperature)
+                columns, inside = columns_in(part, ids)
                 picked = torch.where(inside, logits.gather(1, columns), picked)
                 if likeliest:
                     top, top_columns = logits.topk(min(likeliest, logits.shape[1]))
@@ -203,7 +197,7 @@ class _SlicedSoftmax(torch.autograd.Function):
                 total = total * shift.exp() + odds.sum(1, keepdim=True)
         ids, mean = torch.cat([ids, best_ids], 1), moment / total
         ctx.save_for_backward(hidden, weight, bias, ids, peak, total, mean)
-        ctx.settings = settings
+        ctx.temperature = temperature
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(ids)
         log_probs = torch.cat([picked, best], 1) - peak - total.log()
@@ -215,25 +209,24 @@ class _SlicedSoftmax(torch.autograd.Function):
         ctx: Any, d_log_probs: Tensor | None, _: None, d_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, ids, peak, total, mean = ctx.saved_tensors
-        products, temperature = ctx.settings.products, ctx.settings.temperature
+        temperature = ctx.temperature
         d_picked = peak.new_zeros(ids.shape) if d_log_probs is None else d_log_probs / temperature
         d_hidden = peak.new_zeros(hidden.shape)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         with torch.autocast(hidden.device.type, enabled=False):
+            products = products_of(hidden, weight, ids[:, :1])
             for part in _slices(hidden, len(weight)):
-                rows = weight[part].to(hidden.dtype)
-                z = ctx.settings.logits(hidden, rows, bias, part).sub_(peak)
+                z = _logits(products, part, bias, temperature).sub_(peak)
                 # d log p / dz = onehot - p, and d entropy / dz = -p (z - E[z]).
                 pull = d_picked.sum(1, keepdim=True)
                 if d_entropy is not None:
                     pull = pull + d_entropy[:, None] / temperature * (z.clamp_(min=_NEGLIGIBLE) - mean)
                 d_logits = z.exp_().mul_(pull / -total)
-                columns, inside = _columns(ids, part)
+                columns, inside = columns_in(part, ids)
                 d_logits.scatter_add_(1, columns, d_picked * inside)
-                products.add_to(d_hidden, d_logits, rows)
-                if d_weight is not None:
-                    d_weight[part] = products(d_logits.T, hidden)
                 if d_bias is not None:
                     d_bias[part] = d_logits.sum(0)
-        return d_hidden, d_weight, d_bias, None, None
+                products.backward(part, d_logits, d_hidden, d_weight)
+            products.finish(d_hidden, d_weight)
+        return d_hidden, d_weight, d_bias, None, None, None, None

@@ -76,10 +76,10 @@ def test_half_precision_with_nothing_to_score_or_to_learn(device, dtype):
     assert not weight.grad.any() and not hidden.grad.any()
 
 
-def test_a_device_that_rounds_its_products_is_as_near_as_the_models_head(device, monkeypatch):
+def test_a_device_that_rounds_its_products_is_nearer_than_the_models_head(device, monkeypatch):
     monkeypatch.setattr(products, "_has_wide_results", lambda *_: False)
     ours, own = errors([sliced, plainly], device=device)
-    assert (ours < 1.2 * own).all()
+    assert (ours < own).all()
 
 
 class CoarseProducts(torch.overrides.TorchFunctionMode):
@@ -92,7 +92,7 @@ class CoarseProducts(torch.overrides.TorchFunctionMode):
 
 
 def test_a_log_prob_is_never_above_zero_under_tf32(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     hidden, weight = 3 * torch.randn(200, 64, device=device), torch.randn(700, 64, device=device)
     likeliest = (hidden @ weight.T).argmax(1)
     with CoarseProducts():

@@ -78,7 +78,7 @@ def test_collectives_get_tensors_where_the_backend_takes_them(launch):
 
 
 def test_grpo_with_a_kl_penalty_runs_on_two_devices(launch, tiny, tmp_path):
-    launch(train_grpo, [*tiny, "--kl-coef", "0.05", "--kl-target", "0.01", "--out", str(tmp_path / "run")])
+    launch(train_grpo, [*tiny, "--kl-coef", "0.05", "--kl-target", "5", "--out", str(tmp_path / "run")])
     assert len(load_checkpoint(tmp_path / "run")["per_rank"]) == 2
     assert len(set(Folder(tmp_path / "run").metrics["kl_coef"])) == 3
 
