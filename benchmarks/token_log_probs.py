@@ -15,6 +15,7 @@ from torch import Tensor
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import selective_log_softmax
 
+from objectives.functional.products import has_bfloat16_units
 from objectives.lm import score_tokens
 
 try:
@@ -74,7 +75,7 @@ CASES = [
 def work(
     scorer: Scorer, case: Case, args: argparse.Namespace, dtype: torch.dtype
 ) -> Callable[[], list[Tensor]]:
-    """A call that returns the log-probs and both gradients, on the same numbers for every scorer and dtype."""
+    """A call that returns the log-probs and both gradients, from the same numbers in any `dtype`."""
     torch.manual_seed(0)
     (*shape, width, vocabulary), device = SIZES[args.size], args.device
     hidden = torch.randn(*shape, width, device=device)
@@ -132,7 +133,8 @@ def main() -> bool:
     if args.device.type == "cpu" and not has_bfloat16_units():
         print("bfloat16 is left out: this processor has no units for it.")
         cases = [case for case in CASES if case.dtype is not torch.bfloat16]
-    return all([compare(case, args) for case in cases])
+    met = [compare(case, args) for case in cases]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pathlib import Path
 import ninja
 import torch
 from torch.utils import cpp_extension
+from torchrl.collectors import Collector
 
 from tests.device.standin import collectives, kernels, runtime
 
@@ -30,6 +31,7 @@ def register():
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     kernels.register()
     torch.distributed.Backend.register_backend("standin_ccl", collectives.DeviceOnly, devices=[NAME])
+    Collector._get_sync_fn = lambda *_: lambda: None  # as on CUDA. It refuses devices that it does not know.
 
 
 @contextlib.contextmanager

@@ -30,6 +30,11 @@ def dropout(x, share, train):
     return x * kept / (1 - share if train else 1), kept
 
 
+def can_take_data_of(old, new):
+    """So that `module.to` keeps its parameters, and those that are tied stay tied."""
+    return old.layout == new.layout and not (old.is_meta or new.is_meta)
+
+
 def wide_mm(left, right, out_dtype):
     if left.dtype != right.dtype or out_dtype not in (left.dtype, torch.float32):
         raise RuntimeError(f"mm cannot make {out_dtype} of {left.dtype} and {right.dtype}")
@@ -51,6 +56,7 @@ def register():
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # the second, so that autograd follows their parts
         _library.impl("_thnn_fused_lstm_cell", lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", gru_cell, key)
+        _library.impl("_has_compatible_shallow_copy_type", can_take_data_of, key)
     _library.impl("native_dropout", dropout, "PrivateUse1")
     _library.impl("mm.dtype", wide_mm, "PrivateUse1")
     for name in _AUTOCAST:
