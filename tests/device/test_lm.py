@@ -91,8 +91,14 @@ class CoarseProducts(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def test_a_log_prob_is_never_above_zero_under_tf32(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_a_log_prob_is_never_above_zero_under_tf32(device, tf32):
     hidden, weight = 3 * torch.randn(200, 64, device=device), torch.randn(700, 64, device=device)
     likeliest = (hidden @ weight.T).argmax(1)
     with CoarseProducts():
