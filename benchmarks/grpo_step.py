@@ -1,11 +1,15 @@
 """A whole GRPO step on SmolLM2-135M (sample, reward, backward, Adam): the recipe against TRL's GRPOTrainer.
 
-Groups of 8, with 48 prompt and 16 new tokens. Both sides have no KL and no activation checkpointing.
+Groups of 8. Even rows have 48 prompt and 16 new tokens. Uneven ones have prompts of 31 to 256 tokens, and
+answers that end by themselves within 256. Both sides have no KL and no activation checkpointing.
 """
 
+import argparse
+import math
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
@@ -26,10 +30,23 @@ from objectives.recipes.grpo.update import Update
 from objectives.recipes.run import Run
 from objectives_envs.text import Example
 
-PROMPT_TOKENS, NEW_TOKENS = 48, 16
-PROMPTS = [
-    f"Write a long story about {count} foxes who live in a forest near the sea." for count in range(10, 90)
-]
+
+@dataclass(frozen=True)
+class Rows:
+    prompts: list[str]
+    new_tokens: int
+    at_once: int | None  # TRL's micro-batch. 8 rows of 512 tokens are as many as ours takes.
+    rounds: int
+    bar: float
+
+
+STORY = "Write a long story about {} foxes who live in a forest near the sea."
+DAY = "The foxes left the forest at dawn, hunted along the shore, and came home tired. "
+QUESTIONS = ["Hi", f"{DAY * 4}Where did they hunt?", f"{DAY * 8}Sum this up.", f"{DAY * 13}Go on."]
+ROWS = {
+    "even": Rows([STORY.format(count) for count in range(10, 90)], 16, at_once=None, rounds=3, bar=2),
+    "uneven": Rows(QUESTIONS, 256, at_once=8, rounds=2, bar=3),
+}
 
 
 def reward(prompt: object, completion: str, answer: object) -> float:
@@ -39,9 +56,10 @@ def reward(prompt: object, completion: str, answer: object) -> float:
 class Ours:
     """The recipe's own parts, stepped as its loop steps them."""
 
-    def __init__(self, config: GRPOConfig, run: Run) -> None:
-        self.model = LanguageModel(config, run.device)
-        self.rollouts = Rollouts(self.model, [Example(prompt) for prompt in PROMPTS], reward, run)
+    def __init__(self, config: GRPOConfig, run: Run, rows: Rows) -> None:
+        self.model, self.rows = LanguageModel(config, run.device), rows
+        self.lengths: list[int] = []
+        self.rollouts = Rollouts(self.model, [Example(prompt) for prompt in rows.prompts], reward, run)
         self.loss = parts.build_loss(config, self.model.scorer, None)
         optimizer = torch.optim.Adam(self.loss.parameters(), lr=config.lr, fused=True)
         self.prepare, self.update = (
@@ -57,9 +75,9 @@ class Ours:
         batch = self.prepare(self.rollouts.collect(step))
         self.buffer.empty()
         self.buffer.extend(batch)
-        metrics = batch_metrics(batch, step, None, None) | self.update(self.buffer)
-        assert (batch["prompt_mask"].sum(1) == PROMPT_TOKENS).all()
-        assert metrics["answer_tokens"] > 0.95 * NEW_TOKENS
+        batch_metrics(batch, step, None, None)
+        self.update(self.buffer)
+        self.lengths += batch["attention_mask"].sum(1).tolist()
 
     def clipped_gradient(self, sampled: dict[str, Any]) -> torch.Tensor:
         """Our gradient on the answers that TRL sampled, from our own rewards and advantages."""
@@ -78,9 +96,9 @@ class Ours:
         rewards = [reward(None, text, None) for text in self.rollouts.env.completions(batch)]
         batch["next"] = {"reward": torch.tensor(rewards).to(prompt.device), "rewarded": chosen.any(1)}
         with self.model.autocast():
-            Rescore(self.model.scorer, layout=parts.LAYOUT)(batch)
+            Rescore(self.model.scorer, layout=parts.LAYOUT, max_tokens=4096)(batch)
             batch["generation_log_prob"] = batch["old_log_prob"]
-            accumulate(self.loss, GroupAdvantage(eps=1e-4)(batch))  # TRL's epsilon
+            accumulate(self.loss, GroupAdvantage(eps=1e-4)(batch), max_tokens=4096)  # TRL's epsilon
         torch.nn.utils.clip_grad_norm_(self.loss.parameters(), 1.0)
         gradient = flat_gradient(self.loss)
         self.loss.zero_grad()
@@ -130,13 +148,15 @@ def flat_gradient(module: torch.nn.Module) -> torch.Tensor:
     return torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
 
 
-def build_peer(config: GRPOConfig, folder: str) -> Peer:
+def build_peer(config: GRPOConfig, rows: Rows, folder: str) -> Peer:
+    at_once = rows.at_once or config.answers_per_step
     arguments = trl.GRPOConfig(
         output_dir=folder,
         max_steps=config.steps,
-        per_device_train_batch_size=config.answers_per_step,
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=config.answers_per_step // at_once,
         num_generations=config.group_size,
-        max_completion_length=NEW_TOKENS,
+        max_completion_length=rows.new_tokens,
         learning_rate=config.lr,
         optim="adamw_torch_fused",
         activation_checkpointing=False,
@@ -152,28 +172,52 @@ def build_peer(config: GRPOConfig, folder: str) -> Peer:
     def rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
         return [reward(None, messages[0]["content"], None) for messages in completions]
 
-    chats = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS])
+    chats = datasets.Dataset.from_list(
+        [{"prompt": [{"role": "user", "content": text}]} for text in rows.prompts]
+    )
     peer = Peer(config.model, reward_funcs=rewards, args=arguments, train_dataset=chats)
     peer.remove_callback(transformers.PrinterCallback)
     return peer
 
 
+def compare(name: str, args: argparse.Namespace) -> bool:
+    rows = ROWS[name]
+    rows = replace(rows, prompts=rows.prompts * math.ceil(args.prompts / len(rows.prompts)))
+    config = GRPOConfig(
+        model=args.model,
+        steps=(args.rounds or rows.rounds) + 1,
+        prompts_per_step=args.prompts,
+        max_new_tokens=rows.new_tokens,
+        lr=1e-6,
+        device=str(args.device),
+        threads=args.threads,
+        bf16=args.bf16,
+        compile=args.compile,
+    )
+    with Run(config) as run, tempfile.TemporaryDirectory() as folder:
+        turns = Turns(Ours(config, run, rows), build_peer(config, rows, folder))
+        turns.peer.add_callback(turns)
+        turns.peer.train()
+    found, lengths = harness.ratio(turns.times["TRL"], turns.times["ours"]), turns.ours.lengths
+    note = (
+        f"{harness.milliseconds(turns.times)}; gradients differ by {turns.error:.0e}; "
+        f"rows of {min(lengths)} to {max(lengths)} tokens, {sum(lengths) / len(lengths):.0f} on average"
+    )
+    work = f"GRPO step, {args.prompts} groups of 8, {name} rows"
+    return harness.report(work, "TRL GRPOTrainer", found, rows.bar, note)
+
+
 def main() -> bool:
     parser = harness.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--model", default=GRPOConfig.model)
     parser.add_argument("--prompts", type=int, default=GRPOConfig.prompts_per_step, help="groups in a step")
     parser.add_argument("--bf16", action="store_true", help="for both sides")
     parser.add_argument("--compile", action="store_true", help="ours only")
     args = harness.options(parser)
-    sizes = {"steps": args.rounds + 1, "prompts_per_step": args.prompts, "max_new_tokens": NEW_TOKENS}
-    config = GRPOConfig(**sizes, lr=1e-6, device=str(args.device), bf16=args.bf16, compile=args.compile)
-    with Run(config) as run, tempfile.TemporaryDirectory() as folder:
-        turns = Turns(Ours(config, run), build_peer(config, folder))
-        turns.peer.add_callback(turns)
-        turns.peer.train()
-    found = harness.ratio(turns.times["TRL"], turns.times["ours"])
-    note = f"{harness.milliseconds(turns.times)}; gradients differ by {turns.error:.0e}"
-    return harness.report(f"GRPO step, {args.prompts} groups of 8", "TRL GRPOTrainer", found, 2, note)
+    met = [compare(name, args) for name in args.rows]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
 def has_bfloat16_units() -> bool:
     """Whether this processor multiplies faster in bfloat16 than in float32."""
     has_kernels = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return has_kernels and any(map(torch.cpu.get_capabilities().get, _BFLOAT16_UNITS))
+    return bool(has_kernels) and any(map(torch.cpu.get_capabilities().get, _BFLOAT16_UNITS))
 
 
 def columns_in(part: slice, ids: Tensor) -> tuple[Tensor, Tensor]:

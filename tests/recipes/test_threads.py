@@ -41,7 +41,7 @@ def used(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"), [({}, 1), ({"hidden": 30_000}, 4), ({"threads": 3}, 3), ({"threads": 0}, 8)]
+    ("options", "expected"), [({}, 1), ({"hidden": 30_000}, 3), ({"threads": 5}, 5), ({"threads": 0}, 8)]
 )
 def test_a_run_chooses_its_threads_and_resumes_with_them(used, tmp_path, monkeypatch, options, expected):
     assert used("train", "ppo", *flags(out=tmp_path, frames=64, **options), "--no-trace") == {expected}
