@@ -1,6 +1,6 @@
 """A whole GRPO step on SmolLM2-135M (sample, reward, backward, Adam): the recipe against TRL's GRPOTrainer.
 
-Groups of 8. Even rows have 48 prompt and 16 new tokens. Uneven ones have prompts of 31 to 256 tokens, and
+Groups of 8. Even rows have 48 prompt and 16 new tokens. Uneven ones have prompts of 31 to 250 tokens, and
 answers that end by themselves within 256. Both sides have no KL and no activation checkpointing.
 """
 
@@ -36,16 +36,19 @@ class Rows:
     prompts: list[str]
     new_tokens: int
     at_once: int | None  # TRL's micro-batch. 8 rows of 512 tokens are as many as ours takes.
+    warm_ups: int
     rounds: int
     bar: float
 
 
 STORY = "Write a long story about {} foxes who live in a forest near the sea."
 DAY = "The foxes left the forest at dawn, hunted along the shore, and came home tired. "
-QUESTIONS = ["Hi", f"{DAY * 4}Where did they hunt?", f"{DAY * 8}Sum this up.", f"{DAY * 13}Go on."]
+QUESTIONS = ["Hi", f"{DAY * 4}Where did they hunt?", f"{DAY * 8}Sum this up.", f"{DAY * 12}Go on."]
 ROWS = {
-    "even": Rows([STORY.format(count) for count in range(10, 90)], 16, at_once=None, rounds=3, bar=2),
-    "uneven": Rows(QUESTIONS, 256, at_once=8, rounds=2, bar=3),
+    "even": Rows(
+        [STORY.format(count) for count in range(10, 90)], 16, at_once=None, warm_ups=1, rounds=3, bar=2
+    ),
+    "uneven": Rows(QUESTIONS, 256, at_once=8, warm_ups=0, rounds=2, bar=3),  # a step takes minutes
 }
 
 
@@ -128,6 +131,7 @@ class Turns(transformers.TrainerCallback):
 
     def on_pre_optimizer_step(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
         if state.global_step == 0:
+            paused = self.now()
             theirs = flat_gradient(self.peer.model)
             self.error = float(
                 (self.ours.clipped_gradient(self.peer.sampled) - theirs).norm() / theirs.norm()
@@ -135,11 +139,12 @@ class Turns(transformers.TrainerCallback):
             assert self.error < (0.2 if self.ours.model.config.bf16 else 1e-3), (
                 f"gradients differ: {self.error}"
             )
+            self.start += self.now() - paused
 
     def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
         handover = self.now()
         self.ours.step(state.global_step)
-        if state.global_step > 1:  # the first one warms up, and holds the check
+        if state.global_step > self.ours.rows.warm_ups:
             self.times["TRL"].append(handover - self.start)
             self.times["ours"].append(self.now() - handover)
 
@@ -185,7 +190,7 @@ def compare(name: str, args: argparse.Namespace) -> bool:
     rows = replace(rows, prompts=rows.prompts * math.ceil(args.prompts / len(rows.prompts)))
     config = GRPOConfig(
         model=args.model,
-        steps=(args.rounds or rows.rounds) + 1,
+        steps=(args.rounds or rows.rounds) + rows.warm_ups,
         prompts_per_step=args.prompts,
         max_new_tokens=rows.new_tokens,
         lr=1e-6,

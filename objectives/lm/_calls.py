@@ -1,6 +1,8 @@
 """Laying a batch's sequences out for the model, so that each is scored as if it were alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +15,27 @@ from objectives.lm._readers import CachedReader, StandIn, run_whole
 from objectives.lm._sequences import NOWHERE, Sequences
 from objectives.lm._shortcuts import is_sharded
 
+# What one more call of the model costs, in tokens: reading all weights, or launching all kernels.
+_CPU_CALL, _ACCELERATOR_CALL = 64, 2048
+
+
+class Prompts:
+    """Rows of tokens, padded on the left, that come before the answers. Equal ones run once for all calls."""
+
+    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
+        self._model = model
+        self._distinct, self._of_row = tokens.unique(dim=0, return_inverse=True)
+
+    def reader(self, rows: Tensor) -> CachedReader:
+        """One that has read these rows."""
+        return self._reader.branch(self._of_row[rows])
+
+    @cached_property
+    def _reader(self) -> CachedReader:
+        reader = CachedReader(self._model)
+        reader.read(self._distinct, torch.zeros_like(self._distinct, dtype=torch.bool))
+        return reader
+
 
 @dataclass
 class Call:
@@ -20,14 +43,14 @@ class Call:
 
     Attributes:
         arguments: What the model gets beside the tokens.
-        prompts: The grid of what comes before each row, padded on the left. Equal ones run once.
+        begin: Gives a reader that has read what comes before each row, if anything does.
         output: What the model returned, once it has run.
     """
 
     text: Sequences
     grid: Tensor
     arguments: dict[str, Any] = field(default_factory=dict)
-    prompts: Tensor | None = None
+    begin: Callable[[], CachedReader] | None = None
     output: Any = None
 
     def predicts(self) -> Tensor:
@@ -39,14 +62,10 @@ class Call:
 
     def run(self, model: nn.Module, head: StandIn) -> Tensor:
         tokens, where = self.text.ids[self.grid], self.predicts()
-        if self.prompts is None:
+        if self.begin is None:
             logits, self.output = run_whole(model, tokens, where, head, **self.arguments)
             return logits
-        prompts, prompt_of_row = self.text.ids[self.prompts].unique(dim=0, return_inverse=True)
-        reader = CachedReader(model)
-        reader.read(prompts, torch.zeros_like(prompts, dtype=torch.bool))
-        reader.select(prompt_of_row)
-        return reader.read(tokens, where, head)
+        return self.begin().read(tokens, where, head)
 
 
 @dataclass(frozen=True)
@@ -91,24 +110,28 @@ class Planner:
         text, which = self.text, among.nonzero()[:, 0]
         fast = short and not self.inputs
         ends = text.last_chosen if fast and not self.whole else text.ends
-        if not text.is_packed:
-            return [self._padded(which, ends, fast)]
-        if fast and self.packs:
-            grid = _packed_grid(text.starts[which], ends[which], text.row[text.starts[which]])
+        starts, ends = text.starts[which], ends[which]
+        if text.is_packed and fast and self.packs:
+            grid = _packed_grid(starts, ends, text.row[starts])
             if grid.shape[1] < self.lengths.limit:
                 return [Call(text, grid, {"position_ids": text.position[grid], "attention_mask": None})]
-        groups = [which] if is_sharded(self.model) else _of_like_length(which, (ends - text.starts)[which])
-        return [self._padded(group, ends, fast) for group in groups]
-
-    def _padded(self, which: Tensor, ends: Tensor, fast: bool) -> Call:
-        text = self.text
-        starts, ends = text.starts[which], ends[which]
-        if fast and self.shares and not self.whole:
+        if fast and self.shares and not self.whole and not text.is_packed:
             middles = text.first_chosen[which] - 1
-            prompts, answers = _grid(starts, middles, pad_left=True), _grid(middles, ends)
-            if self.lengths.is_short(prompts.shape[1] + answers.shape[1]):
-                return Call(text, answers, prompts=prompts)
-        grid = _grid(starts, ends)
+            if self.lengths.is_short(max(int((middles - starts).max()), 1) + int((ends - middles).max())):
+                return self._after_prompts(starts, middles, ends)
+        if is_sharded(self.model) or (self.inputs and not text.is_packed):
+            return [self._padded(starts, ends)]
+        return [self._padded(starts[rows], ends[rows]) for rows in _of_like_length(ends - starts)]
+
+    def _after_prompts(self, starts: Tensor, middles: Tensor, ends: Tensor) -> list[Call]:
+        prompts = Prompts(self.model, self.text.ids[_grid(starts, middles, pad_left=True)])
+        return [
+            Call(self.text, _grid(middles[rows], ends[rows]), begin=partial(prompts.reader, rows))
+            for rows in _of_like_length(ends - middles)
+        ]
+
+    def _padded(self, starts: Tensor, ends: Tensor) -> Call:
+        text, grid = self.text, _grid(starts, ends)
         if not self.inputs:
             return Call(text, grid)
         # Attention within an image or a prefix goes both ways, so here the padding needs a mask.
@@ -132,12 +155,16 @@ def _packed_grid(starts: Tensor, ends: Tensor, rows: Tensor) -> Tensor:
     return pad_sequence(list(indices.split(counts.tolist())), batch_first=True, padding_value=NOWHERE)
 
 
-def _of_like_length(which: Tensor, lengths: Tensor) -> list[Tensor]:
-    """Groups that are at most half padding, so that unpacking at most doubles the memory."""
-    lengths, order = lengths.sort(descending=True, stable=True)
-    which, groups = which[order], []
-    while len(which):
-        size = int(((2 * lengths - lengths[0]).cumsum(0) >= 0).sum())
-        groups.append(which[:size])
-        which, lengths = which[size:], lengths[size:]
+def _of_like_length(lengths: Tensor) -> list[Tensor]:
+    """Indices in groups, cut wherever that saves more padding than another call costs."""
+    cost = _CPU_CALL if lengths.is_cpu else _ACCELERATOR_CALL
+    groups, uncut = [], [lengths.argsort(descending=True, stable=True)]
+    while uncut:
+        rows = uncut.pop()
+        saved = (lengths[rows[0]] - lengths[rows]) * torch.arange(len(rows), 0, -1, device=rows.device)
+        most, place = saved.max(0)
+        if most > cost:
+            uncut += rows.tensor_split([int(place)])
+        else:
+            groups.append(rows.sort().values)
     return groups

@@ -3,6 +3,7 @@
 Here a row marks its padding with `PAD`, which is no token, so the end token can never be taken for it.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, Literal
@@ -72,6 +73,14 @@ class CachedReader:
         assert self.real is not None
         self.real = self.real[rows]
         self.cache.reorder_cache(rows)
+
+    def branch(self, rows: Tensor) -> "CachedReader":
+        """Another reader that goes on with these rows. The cache must hold only keys and values."""
+        other = copy.copy(self)
+        other.cache = copy.copy(self.cache)
+        other.cache.layers = [copy.copy(layer) for layer in self.cache.layers]
+        other.select(rows)
+        return other
 
 
 def transformer_of(model: nn.Module) -> Any:
