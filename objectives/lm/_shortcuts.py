@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from objectives._utils.internals import output_is_hooked
@@ -61,7 +61,9 @@ class Shortcuts:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(module, FSDPModule) for module in model.modules())
+    """Whether each call gathers weights from other ranks: under FSDP, or DeepSpeed's ZeRO-3."""
+    wrapped = any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules())
+    return wrapped or hasattr(next(model.parameters()), "ds_id")
 
 
 def _attention_kernel(model: nn.Module) -> str:

@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from objectives.lm import TokenSampler, TokenScorer
+from objectives.lm import TokenSampler, TokenScorer, _calls
 from tests.lm.zoo import alone, laid_out, sequences, zoo_model
 
 CLOSE = {"atol": 5e-4, "rtol": 0}
@@ -60,7 +60,7 @@ SHAPES = [
 @pytest.mark.filterwarnings("ignore:.*which is slow")
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_padded_packed_and_sampled_sequences_score_as_they_do_alone(name):
+def test_padded_packed_and_sampled_sequences_score_as_they_do_alone(name, monkeypatch):
     kind, settings = MODELS[name]
     model = zoo_model(kind, **settings)
     scorer = TokenScorer(model)
@@ -68,7 +68,8 @@ def test_padded_packed_and_sampled_sequences_score_as_they_do_alone(name):
         texts = sequences(*shapes)
         expected = alone(model, texts)
         padded = laid_out(*([text] for text in texts)).exclude("position_ids")
-        for batch in (padded, laid_out(texts[:2], texts[2:])):
+        for batch, cost in ((padded, 64), (padded, 1), (laid_out(texts[:2], texts[2:]), 4)):
+            monkeypatch.setattr(_calls, "_CPU_CALL", cost)  # a low one parts the sequences by length
             assert_close(scorer(batch)["log_prob"][batch["token_mask"]], expected, **CLOSE)
 
     # A token is drawn before its sequence's length is known, so the text so far is the measure.

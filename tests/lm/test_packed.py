@@ -39,15 +39,15 @@ def test_packed_scores_and_gradients_equal_those_of_each_sequence_alone(architec
 @pytest.mark.parametrize(
     ("architecture", "calls"),
     [
-        ("llama", [(1, 26)]),
-        ("state space", [(2, 19), (3, 1)]),
-        ("convolution and attention", [(2, 19), (3, 1)]),
+        ("llama", [(1, 46)]),
+        ("state space", [(4, 4), (1, 39)]),
+        ("convolution and attention", [(4, 4), (1, 39)]),
     ],
 )
 def test_a_model_runs_packed_rows_only_if_it_keeps_them_apart(architecture, calls, dtype):
     scorer = TokenScorer(tiny_model(architecture).to(dtype))
     shapes = tokens_run(scorer.model)
-    scorer(laid_out(sequences((4, 20), (2, 5), *[(1, 2)] * 3)))
+    scorer(laid_out(sequences((4, 40), (2, 5), *[(1, 2)] * 3)))
     assert shapes == calls
 
 

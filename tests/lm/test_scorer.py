@@ -8,7 +8,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 from objectives import Tokens, grpo
-from objectives.lm import TokenScorer
+from objectives.lm import TokenScorer, _calls
 from tests.lm.models import ARCHITECTURES, rows, scored_one_by_one, tiny_model, tokens_run, uneven_rows
 from tests.lm.zoo import alone, laid_out, sequences
 
@@ -50,6 +50,30 @@ def test_each_prompt_runs_once_whatever_the_order_and_padding(architecture):
     shapes = tokens_run(scorer.model)
     scorer(rows("..3456ab", "78934c..", "3456de..", ".78934fg", ".3456h.."))
     assert shapes == [(2, 4), (5, 2)]
+
+
+@pytest.mark.parametrize(("share", "calls"), [(True, [(2, 2), (3, 2), (1, 40)]), (False, [(3, 4), (1, 42)])])
+def test_a_long_answer_pads_no_short_one(share, calls):
+    scorer = TokenScorer(tiny_model(), share_prompts=share)
+    shapes = tokens_run(scorer.model)
+    scorer(rows(*(picture.ljust(43, ".") for picture in ("345a", "345" + "b" * 40, "78cd", "345ef"))))
+    assert shapes == calls
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_answers_that_run_apart_give_the_gradient_of_each_alone(architecture, monkeypatch):
+    monkeypatch.setattr(_calls, "_CPU_CALL", 1)
+    model, batch = tiny_model(architecture), uneven_rows()
+    found = gradients(model, TokenScorer(model, entropy=True)(batch.clone()))
+    assert_close(found, gradients(model, scored_one_by_one(model, batch)), atol=2e-3, rtol=2e-3)
+
+
+def test_a_model_under_zero_3_is_called_once_on_every_rank():
+    scorer = TokenScorer(tiny_model())
+    next(scorer.model.parameters()).ds_id = 0
+    shapes = tokens_run(scorer.model)
+    scorer(rows("345" + "b" * 80, "34a".ljust(83, ".")))
+    assert shapes == [(2, 82)]
 
 
 @pytest.mark.parametrize(
