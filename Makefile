@@ -47,6 +47,7 @@ mutate: .venv/installed
 .venv/installed: EXTRA := dev
 .venv-run/installed: EXTRA := train
 .venv-bench/installed: EXTRA := bench
+.venv-gpu/installed: EXTRA := dev,bench
 %/installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet -c constraints.txt -e ".[$(EXTRA)]"

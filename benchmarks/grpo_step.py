@@ -17,6 +17,7 @@ import harness
 import torch
 import transformers
 import trl
+from random_model import save_random_model
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
@@ -185,11 +186,11 @@ def build_peer(config: GRPOConfig, rows: Rows, folder: str) -> Peer:
     return peer
 
 
-def compare(name: str, args: argparse.Namespace) -> bool:
+def compare(name: str, model: str, args: argparse.Namespace) -> bool:
     rows = ROWS[name]
     rows = replace(rows, prompts=rows.prompts * math.ceil(args.prompts / len(rows.prompts)))
     config = GRPOConfig(
-        model=args.model,
+        model=model,
         steps=(args.rounds or rows.rounds) + rows.warm_ups,
         prompts_per_step=args.prompts,
         max_new_tokens=rows.new_tokens,
@@ -216,12 +217,15 @@ def main() -> bool:
     parser = harness.parser(__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int)
-    parser.add_argument("--model", default=GRPOConfig.model)
+    parser.add_argument("--random-model", action="store_true", help="of the same shape, to run offline")
     parser.add_argument("--prompts", type=int, default=GRPOConfig.prompts_per_step, help="groups in a step")
     parser.add_argument("--bf16", action="store_true", help="for both sides")
     parser.add_argument("--compile", action="store_true", help="ours only")
     args = harness.options(parser)
-    met = [compare(name, args) for name in args.rows]
+    with tempfile.TemporaryDirectory() as folder:
+        texts = [text for rows in ROWS.values() for text in rows.prompts]
+        model = save_random_model(folder, texts) if args.random_model else GRPOConfig.model
+        met = [compare(name, model, args) for name in args.rows]
     return all(met)
 
 

@@ -6,8 +6,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+
+_table: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--device", type=torch.device, default="cpu")
     made.add_argument("--threads", type=int, default=1, help="for both sides")
+    made.add_argument("--table", type=Path, help="a Markdown file that gets each row too")
     return made
 
 
 def options(made: argparse.ArgumentParser) -> argparse.Namespace:
+    global _table
     args = made.parse_args()
+    _table = args.table
     if args.device.type == "cuda" and not torch.cuda.is_available():
         made.error("--device cuda: torch sees no CUDA device")
     torch.set_num_threads(args.threads)
@@ -97,7 +103,14 @@ def report(work: str, peer: str, found: Ratio, bar: float | None = None, note: s
     met = bar is None or found.median >= bar
     verdict = "" if bar is None else f"bar {bar:g}x {'met' if met else 'MISSED'}"
     print(f"{work:<46} {peer:<26} {found!s:<26} {verdict:<16} {note}".rstrip(), flush=True)
+    if _table is not None:
+        add_row(_table, work, peer, str(found), verdict, note)
     return met
+
+
+def add_row(table: Path, *cells: str) -> None:
+    with table.open("a") as file:
+        print("|", " | ".join(cell.replace("|", r"\|") for cell in cells), "|", file=file)
 
 
 def milliseconds(times: Mapping[str, list[float]]) -> str:

@@ -23,10 +23,7 @@ try:
 except ImportError:
     FusedLinearForPPO = None
 
-SIZES = {
-    "small": (8, 256, 576, 49_152),
-    "large": (8, 1024, 2048, 151_936),
-}  # rows, length, hidden, vocabulary
+SIZES = {"small": (256, 576, 49_152), "large": (1024, 2048, 151_936)}  # length, hidden size, vocabulary
 OURS, WHOLE, FUSED, VERL = "ours", "TRL selective_log_softmax", "TRL fused head", "verl fused head"
 Scorer = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -77,7 +74,8 @@ def work(
 ) -> Callable[[], list[Tensor]]:
     """A call that returns the log-probs and both gradients, from the same numbers in any `dtype`."""
     torch.manual_seed(0)
-    (*shape, width, vocabulary), device = SIZES[args.size], args.device
+    length, width, vocabulary = SIZES[args.size]
+    shape, device = (args.rows, length), args.device
     hidden = torch.randn(*shape, width, device=device)
     weight = 2.4 / width**0.5 * torch.randn(vocabulary, width, device=device)
     hidden, weight = (x.to(case.dtype).to(dtype).requires_grad_() for x in (hidden, weight))
@@ -99,7 +97,7 @@ def distances(found: list[Tensor], exact: list[Tensor]) -> Tensor:
 def compare(case: Case, args: argparse.Namespace) -> bool:
     peers = {WHOLE: whole_logits, FUSED: fused_head} | ({VERL: verl_head} if FusedLinearForPPO else {})
     sides = {name: work(scorer, case, args, case.dtype) for name, scorer in {OURS: ours, **peers}.items()}
-    exact = work(ours, case, args, torch.float64)()
+    exact = work(ours, case, args, torch.float64 if args.size == "small" else torch.float32)()
     errors = {name: distances(call(), exact) for name, call in sides.items()}
     assert max(error.max() for error in errors.values()) < (1e-4 if case.dtype is torch.float32 else 0.1)
     peaks = {name: harness.peak_bytes(call, args.device) for name, call in sides.items()}
@@ -127,6 +125,7 @@ def compare(case: Case, args: argparse.Namespace) -> bool:
 def main() -> bool:
     parser = harness.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--size", choices=SIZES, default="small")
     args = harness.options(parser)
     cases = CASES

@@ -1,0 +1,40 @@
+"""A language model that needs no download: SmolLM2-135M's shape, with random weights and a word per token."""
+
+from collections.abc import Iterable
+
+import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+VOCABULARY = 49_152
+
+
+def save_random_model(folder: str, texts: Iterable[str]) -> str:
+    """Its tokenizer knows the words of `texts`. Its answers hardly ever end by themselves."""
+    words = [
+        "<unk>",
+        "<end>",
+        *(word for text in texts for word in text.split()),
+        *map(str, range(VOCABULARY)),
+    ]
+    vocabulary = dict(zip(dict.fromkeys(words), range(VOCABULARY), strict=False))
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<end>",
+        pad_token="<end>",
+        chat_template="0 " * 30 + "{% for message in messages %}{{ message.content }} {% endfor %}",
+    ).save_pretrained(folder)
+    config = hf.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+        eos_token_id=1,
+        pad_token_id=1,
+    )
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
