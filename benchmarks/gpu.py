@@ -1,4 +1,4 @@
-"""All that needs a real GPU, offline and within ten minutes: the device tests, and the benchmarks at its size.
+"""All that needs a real GPU, offline and in ten minutes: the device tests, and the benchmarks at its size.
 
 It writes one Markdown table. A job that fails or runs out of time becomes a row, and the others go on.
 """

@@ -13,7 +13,7 @@ from objectives.lm._inputs import Inputs
 from objectives.lm._lengths import Lengths
 from objectives.lm._readers import CachedReader, StandIn, run_whole
 from objectives.lm._sequences import NOWHERE, Sequences
-from objectives.lm._shortcuts import is_sharded
+from objectives.lm._shortcuts import calls_other_ranks
 
 # What one more call of the model costs, in tokens: reading all weights, or launching all kernels.
 _CPU_CALL, _ACCELERATOR_CALL = 64, 2048
@@ -98,11 +98,11 @@ class Planner:
         sizes = text.ends - text.starts
         kinds = self.lengths.kinds(sizes)
         calls = [call for kind in kinds.unique() for call in self._calls(kinds == kind, short=not kind)]
-        if len(calls) > 1 and is_sharded(self.model):
+        if len(calls) > 1 and calls_other_ranks(self.model):
             raise ValueError(
                 f"This model's rotary embedding changes with the length, so sequences of {int(sizes.min())} "
-                f"and {int(sizes.max())} tokens need separate calls, and under FSDP all ranks must make the "
-                "same number of calls. Use accumulate(micro_batch_size=1) on padded rows."
+                f"and {int(sizes.max())} tokens need separate calls, and all ranks must call a sharded or "
+                "replicated model equally often. Use accumulate(micro_batch_size=1) on padded rows."
             )
         return calls
 
@@ -119,7 +119,7 @@ class Planner:
             middles = text.first_chosen[which] - 1
             if self.lengths.is_short(max(int((middles - starts).max()), 1) + int((ends - middles).max())):
                 return self._after_prompts(starts, middles, ends)
-        if is_sharded(self.model) or (self.inputs and not text.is_packed):
+        if calls_other_ranks(self.model) or (self.inputs and not text.is_packed):
             return [self._padded(starts, ends)]
         return [self._padded(starts[rows], ends[rows]) for rows in _of_like_length(ends - starts)]
 

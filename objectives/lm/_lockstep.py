@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 
 from objectives._utils.distributed import sum_over
 from objectives.lm._readers import last_column, run_whole, transformer_of
-from objectives.lm._shortcuts import is_sharded
+from objectives.lm._shortcuts import calls_other_ranks
 
 
 @contextlib.contextmanager
 def in_lockstep(model: nn.Module) -> Iterator[None]:
     """Inside, each rank may call `model` as often as it needs, without gradient."""
-    groups = _sharing_groups(model) if is_sharded(model) else []
+    groups = _sharing_groups(model) if calls_other_ranks(model) else []
     if not groups:
         yield
         return

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from objectives._utils.internals import output_is_hooked
 from objectives.lm._patches import checkpointed_layers, without_dropout
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, run_whole, transformer_of
+
+_WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,15 @@ class Shortcuts:
         if transformer_of(model).dtype is torch.float64:
             return False  # Most norms work in float32, so a shared prompt's gradient would differ by 1e-8.
         # FSDP frees a layer's weights, and checkpointing runs it again, without knowing about the cache.
-        return self.caches_keys_and_values and not is_sharded(model) and not checkpointed_layers(model)
+        return self.caches_keys_and_values and not calls_other_ranks(model) and not checkpointed_layers(model)
 
     def can_pack(self, model: nn.Module) -> bool:
         return self.packs_under == _attention_kernel(model)
 
 
-def is_sharded(model: nn.Module) -> bool:
-    """Whether each call gathers weights from other ranks: under FSDP, or DeepSpeed's ZeRO-3."""
-    wrapped = any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules())
+def calls_other_ranks(model: nn.Module) -> bool:
+    """Whether a call is a collective: FSDP and DeepSpeed's ZeRO-3 gather weights, and DDP sends buffers."""
+    wrapped = any(isinstance(module, _WRAPPERS) for module in model.modules())
     return wrapped or hasattr(next(model.parameters()), "ds_id")
 
 

@@ -62,11 +62,11 @@ def accumulate(
     if process_group is not None:  # FSDP communicates in every part, so no rank may run fewer
         parts += [batch[:0]] * (int(message[2:].max()) - len(parts))
 
+    can_defer = hasattr(loss, "no_sync") and not getattr(loss, "static_graph", False)  # torch would crash
     outs = []
     cuts: list[tuple[Tensor, Tensor]] = []
     for index, part in enumerate(parts, start=1):
-        defer = index < len(parts) and hasattr(loss, "no_sync")
-        with loss.no_sync() if defer else contextlib.nullcontext():
+        with loss.no_sync() if can_defer and index < len(parts) else contextlib.nullcontext():
             out = loss(_cut_off(part, cuts), totals=totals)
             if not out["total"].requires_grad:
                 raise ValueError(

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from objectives import Rescore, Tokens, accumulate, grpo
 from objectives.functional import token_scores
-from objectives.lm import TokenSampler, TokenScorer
+from objectives.lm import TokenSampler, TokenScorer, _calls
 from tests.lm.models import prompts, rows, tiny_model, uneven_rows
 from tests.lm.zoo import zoo_model
 from tests.ranks import on_ranks
@@ -20,6 +20,12 @@ from tests.ranks import on_ranks
 
 def under_ddp(loss, part):
     accumulate(DistributedDataParallel(loss), part, micro_batch_size=3)
+    return [weight.grad for weight in loss.parameters()]
+
+
+def with_the_model_under_ddp(loss, part):
+    inner = grpo(TokenScorer(DistributedDataParallel(loss.actor_network.model)))
+    accumulate(inner, part, micro_batch_size=3, process_group=dist.group.WORLD)
     return [weight.grad for weight in loss.parameters()]
 
 
@@ -41,8 +47,9 @@ def refuses_two_calls_under_fsdp():
 
 
 def gradients_of_one_batch(rank):
+    _calls._CPU_CALL = 0  # so that each length would like a call of its own
     token_scores._CPU_LOGITS = 1  # so that a capped head runs again in backward, a piece at a time
-    for parallel in (under_ddp, under_fsdp):
+    for parallel in (under_ddp, with_the_model_under_ddp, under_fsdp):
         for architecture in ("llama", "head with a bias", "soft-capped"):
             torch.manual_seed(0)
             scorer = TokenScorer(tiny_model(architecture))
@@ -56,7 +63,7 @@ def gradients_of_one_batch(rank):
 
 def unused_parameters(rank):
     """As a vision tower has on rows without an image."""
-    for options in ({}, {"find_unused_parameters": True}):
+    for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
         torch.manual_seed(0)
         scorer = TokenScorer(tiny_model())
         loss, batch = grpo(scorer), Rescore(scorer)(uneven_rows())
