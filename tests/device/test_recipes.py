@@ -1,6 +1,7 @@
 """A short run of each recipe and collector on a device, and its way from one device to another."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from tests.envs.test_golf import golf, mean_return
 from tests.envs.test_vmas import check_own_stream
 from tests.recipes.grpo.conftest import Folder
 from tests.recipes.ppo import helpers
+from tests.recipes.ppo.test_collection import isolated as isolated
+from tests.recipes.ppo.test_collection import run
 from tests.recipes.ppo.test_update import CHANGING, assert_same_run, forbid_waits_inside_epochs
 
 RUNS = {
@@ -123,6 +126,17 @@ def test_workers_collect_for_a_learner_on_the_device(device, tmp_path):
     whole = config(None, device, tanh=True, collector="async", workers=1)
     ppo.train(cut_short(whole, tmp_path), resume=True)
     assert len(helpers.rows(tmp_path)) == 3 and load_checkpoint(tmp_path)["shared"]["policy"]["version"] == 3
+
+
+def test_ray_actors_collect_for_a_learner_on_the_device(device, tmp_path, isolated):
+    options = [*helpers.flags(out=tmp_path, device=device, collector="ray", workers=1, frames=128), "--tanh"]
+    program = (
+        f"from tests.device.tools import devices; devices({device.type!r}); from objectives.cli import main; "
+        f"exit(main(['train', 'ppo', *{options}]) or main(['resume', {str(tmp_path)!r}, '--frames=192']))"
+    )
+    done = run(*isolated, sys.executable, "-c", program)
+    assert done.returncode == 0, done.stderr
+    assert len(helpers.rows(tmp_path)) == 3
 
 
 @pytest.mark.parametrize("name", ["golf", "Pendulum-v1"])

@@ -48,6 +48,7 @@ def test_a_run_chooses_its_threads_and_resumes_with_them(used, tmp_path, monkeyp
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
     assert used("resume", tmp_path, "--frames", 128) == {expected}
     assert used("resume", tmp_path, "--frames", 192, "--threads", 2) == {2}
+    assert used("resume", tmp_path, "--frames", 256) == {expected}
 
 
 def test_the_variable_is_respected(used, tmp_path, monkeypatch):
