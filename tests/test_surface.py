@@ -6,6 +6,8 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import objectives as o
 from objectives.recipes.grpo import GRPOConfig
 from objectives.recipes.ppo import MAPPOConfig, PPOConfig
@@ -68,6 +70,7 @@ def surface():
 
 
 def test_the_public_surface_is_the_pinned_one():
+    pytest.importorskip("trl")
     pinned, found = set(PINNED.read_text().splitlines()), surface()
     assert sorted(pinned - found) == [], "Programs rely on these. Keep them working."
     assert sorted(found - pinned) == [], "Make these private, or pin them: python -m tests.test_surface"

@@ -6,6 +6,9 @@ import runpy
 import sys
 
 import pytest
+
+pytest.importorskip("trl")
+
 import torch
 import transformers as hf
 import trl
