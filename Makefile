@@ -1,10 +1,13 @@
 # Each target makes the virtual environment that it needs. ARGS is passed on to its command.
 PYTHON ?= python3
 DEV := .venv/bin
-PYTEST := $(DEV)/python -m pytest -n 2 --dist worksteal
+WORKERS ?= -n 2 --dist worksteal
+PYTEST := $(DEV)/python -m pytest $(WORKERS)
 BENCHMARKS := ppo_loss gae token_log_probs grpo_step ppo_training growth
+VERSIONS ?= lowest newest
+VERSIONS_DIR ?= .venv-versions
 
-.PHONY: run test test-device gpu lint docs bench reproduce tutorials mutate
+.PHONY: run test test-device versions gpu lint docs bench reproduce tutorials mutate
 
 run: .venv-run/installed
 	.venv-run/bin/objectives train ppo $(ARGS)
@@ -16,6 +19,13 @@ test: .venv/installed
 # In processes of their own, since the stand-in becomes their accelerator.
 test-device: .venv/installed
 	$(PYTEST) tests/device --device standin $(ARGS)
+
+# Both ends of the ranges in pyproject.toml. The target fails if either does.
+versions: $(VERSIONS:%=$(VERSIONS_DIR)/%)
+	status=0; for venv in $^; do \
+		$$venv/bin/python -m pytest $(WORKERS) $(ARGS) || status=1; \
+		$(if $(ARGS),,$$venv/bin/python -m pytest $(WORKERS) tests/device --device standin || status=1;) \
+	done; exit $$status
 
 gpu: .venv-gpu/installed
 	.venv-gpu/bin/python benchmarks/gpu.py $(ARGS)
@@ -51,3 +61,20 @@ mutate: .venv/installed
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet -c constraints.txt -e ".[$(EXTRA)]"
 	touch $@
+
+# These two are made anew each time, since the index changes when no file does. Only uv resolves downwards.
+.PHONY: $(VERSIONS_DIR)/lowest $(VERSIONS_DIR)/newest
+EMPTY_VENV = $(PYTHON) -m venv --clear $@ && $@/bin/pip install --quiet uv
+UV_INSTALL = $@/bin/uv pip install --python $@
+
+# Without TRL, which would lift Transformers off its floor.
+$(VERSIONS_DIR)/lowest:
+	$(EMPTY_VENV)
+	$(UV_INSTALL) --resolution lowest-direct -e ".[mujoco,marl,math,datasets,ray,tensorboard,wandb]"
+	$(UV_INSTALL) -e ".[test]"
+
+# The second install goes past TorchRL's own cap on TensorDict, up to ours.
+$(VERSIONS_DIR)/newest:
+	$(EMPTY_VENV)
+	$(UV_INSTALL) -e ".[all,test]"
+	$(UV_INSTALL) --upgrade --no-deps -r pyproject.toml
