@@ -150,7 +150,7 @@ def test_whitening_uneven_values_follows_the_formula():
 
 
 def test_whitening_counts_the_values_of_other_ranks(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "get_backend", lambda group: "gloo")
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: "cpu:gloo")
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, group: x.mul_(2))  # an equal second rank
     found = o.Whiten(process_group=object())(batch_of(advantage=[1.0, 2, 6]))["advantage"]
     close(found, f64([-2, -1, 3]) / math.sqrt(28 / 5))
