@@ -98,7 +98,9 @@ class Base(PPOLoss):
         self._follow_networks()
 
     def _follow_networks(self) -> None:
-        if weights.follow(self, self.__dict__.setdefault("_seen", {})):
+        if "_seen" not in self.__dict__:  # torch 2.11 cannot trace setdefault here
+            self._seen: dict[str, list] = {}
+        if weights.follow(self, self._seen):
             self._erase_cache()
 
     def _set_in_keys(self) -> None:
