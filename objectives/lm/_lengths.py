@@ -55,8 +55,10 @@ class Lengths:
 def lengths_of(model: nn.Module) -> Lengths:
     config = transformer_of(model).config.get_text_config()
     virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)  # prompt tuning
-    limits = [getattr(config, name, None) for name in _LIMITS]
     ropes = _ropes(config)
+    limits = [getattr(config, name, None) for name in _LIMITS]
+    # Early in Transformers 5, Ministral 3 scales its queries by their column.
+    limits += [rope["original_max_position_embeddings"] for rope in ropes if rope.get("llama_4_scaling_beta")]
     switches = [
         rope["original_max_position_embeddings"] - virtual
         for rope in ropes
