@@ -67,7 +67,7 @@ mutate: .venv/installed
 EMPTY_VENV = $(PYTHON) -m venv --clear $@ && $@/bin/pip install --quiet uv
 UV_INSTALL = $@/bin/uv pip install --python $@
 
-# Without TRL, which would lift Transformers off its floor.
+# Without TRL, which would lift datasets and pyarrow off their floors.
 $(VERSIONS_DIR)/lowest:
 	$(EMPTY_VENV)
 	$(UV_INSTALL) --resolution lowest-direct -e ".[mujoco,marl,math,datasets,ray,tensorboard,wandb]"

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 
 from objectives.lm import TokenSampler, TokenScorer, _calls
-from tests.lm.zoo import alone, laid_out, sequences, zoo_model
+from tests.lm.zoo import alone, laid_out, needs_transformers, sequences, zoo_model
 
 CLOSE = {"atol": 5e-4, "rtol": 0}
 LONGROPE = {
@@ -44,7 +44,12 @@ MODELS = {kind: (kind, {}) for kind in PLAIN.split()} | {
     "local layers": ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "linear attention": ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"]}),
-    "state space and attention": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}),
+    "state space and attention": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
+}
+SINCE = {
+    "longrope with experts": ("5.1", "the model fails on its own settings"),
+    "sparse attention": ("5.11", "the model may be missing"),
+    "dynamic rope": ("5.13", "the model keeps the frequencies of its last long call"),
 }
 # The thresholds are at 5, 9, 12 and 20 tokens. These cross them as sequences, or only as rows of a batch.
 SHAPES = [
@@ -61,6 +66,8 @@ SHAPES = [
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_padded_packed_and_sampled_sequences_score_as_they_do_alone(name, monkeypatch):
+    if name in SINCE:
+        needs_transformers(*SINCE[name])
     kind, settings = MODELS[name]
     model = zoo_model(kind, **settings)
     scorer = TokenScorer(model)

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from objectives import Objective, Tokens, accumulate
 from objectives.lm import BalanceTerm, TokenScorer
 from tests.lm.models import tokens_run
-from tests.lm.zoo import alone, laid_out, sequences, zoo_model
+from tests.lm.zoo import alone, laid_out, needs_transformers, sequences, zoo_model
 
 SHAPES = ((3, 9), (3, 5), (4, 12), (1, 2))
 
@@ -17,6 +17,8 @@ def own_losses(model, texts):
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_oss", "olmoe", "granitemoe"])
 def test_each_chosen_token_gets_the_models_own_balance_loss_of_its_sequence(kind, packed):
+    if kind == "granitemoe":
+        needs_transformers("5.18", "the model gives no router logits")
     model, texts = zoo_model(kind), sequences(*SHAPES)
     batch = laid_out(texts[:2], texts[2:]) if packed else laid_out(*([text] for text in texts))
     found = TokenScorer(model, balance_loss=True)(batch)["balance_loss"][batch["token_mask"]]

@@ -115,7 +115,7 @@ def test_gradient_checkpointing_stays_on_and_replays_without_dropout(architectur
     model = tiny_model(architecture)
     scorer = TokenScorer(model, entropy=True)
     expected = gradients(model, scorer(uneven_rows()))
-    model.activation_checkpointing_enable()
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     calls = []
     model.get_decoder().layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_close(gradients(model, scorer(uneven_rows())), expected, **CLOSE)

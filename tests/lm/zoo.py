@@ -3,13 +3,15 @@
 import copy
 import inspect
 
+import pytest
 import torch
 import transformers as hf
+from packaging.version import Version
 from tensordict import TensorDict
 
 VOCABULARY = 23
 _BY_VALUE = {
-    0: "pad_token_id first_k_dense_replace num_kv_shared_layers",
+    0: "first_k_dense_replace num_kv_shared_layers",
     1: "bos_token_id num_key_value_heads n_group topk_group n_groups mamba_n_groups n_shared_experts",
     2: "eos_token_id num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head"
     " n_heads attention_heads decoder_attention_heads num_experts_per_tok moe_k num_heads"
@@ -32,11 +34,18 @@ _BY_VALUE = {
 _SMALL = {name: value for value, names in _BY_VALUE.items() for name in names.split()}
 
 
+def needs_transformers(version, why):
+    """Skip where the model's own forward, which is the measure, is missing or wrong."""
+    if Version(hf.__version__) < Version(version):
+        pytest.skip(f"before Transformers {version}, {why}")
+
+
 def zoo_model(kind, **settings):
     """In float32, with weights large enough for a wrong position or mask to show."""
     config = hf.CONFIG_MAPPING[kind]
     known = inspect.signature(config.__init__).parameters
     small = {name: value for name, value in _SMALL.items() if name in known}
+    small["pad_token_id"] = 0  # Phi reads it, but in Transformers 5.0 does not declare it
     if "kv_lora_rank" in known:
         small["num_key_value_heads"] = 2
     model = hf.AutoModelForCausalLM.from_config(config(**{**small, **copy.deepcopy(settings)}))
