@@ -126,12 +126,24 @@ class LanguageModel:
         with reporting_write_errors(folder):
             try:
                 self._cast(self._saved_dtype)
-                self.network.save_pretrained(folder)
+                self._save_network(folder)
             except require("safetensors", "lm").SafetensorError as error:
                 raise OSError(first_line(error)) from error
             finally:
                 self._cast(torch.float32)
             self.tokenizer.save_pretrained(folder)
+
+    def _save_network(self, folder: Path) -> None:
+        if self.has_adapter:
+            return self.network.save_pretrained(folder)
+        # Transformers 5.0 refuses to save settings that it loads, such as a temperature without do_sample.
+        settings = self.network.generation_config
+        self.network.generation_config = type(settings)()
+        try:
+            self.network.save_pretrained(folder)
+        finally:
+            self.network.generation_config = settings
+        settings.to_json_file(folder / "generation_config.json")
 
     def _cast(self, dtype: torch.dtype) -> None:
         # An adapter is small, and stays in float32. So do buffers, such as rotary frequencies.

@@ -1,6 +1,7 @@
 """Adapters, and the dtype of what is frozen and what is saved."""
 
 import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -80,6 +81,13 @@ def test_a_model_is_saved_in_its_own_dtype_and_checkpointed_in_float32(train, sm
     assert {weight.dtype for weight in load_checkpoint(run.path)["shared"]["policy"].values()} == {
         torch.float32
     }
+
+
+def test_generation_settings_that_transformers_objects_to_are_saved_as_they_came(train, small):
+    settings = {"temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 5]}  # without do_sample
+    Path(small, "generation_config.json").write_text(json.dumps(settings))
+    saved = json.loads((train("--model", small).path / "model/generation_config.json").read_text())
+    assert saved.items() >= settings.items() and not saved.get("do_sample")
 
 
 def test_bfloat16_is_kept_by_default_where_it_is_fast(small):
