@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -100,7 +101,8 @@ def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys, 
 def test_ray_actors_report_the_same_metrics(tmp_path, in_process, isolated):
     options = flags(out=tmp_path, env=IN_ROUNDS, collector="ray", workers=2, **OPTIONS)
     done = run(*isolated, f"RUN_FOLDER={tmp_path}", *COMMAND, "train", "ppo", *options)
-    assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
+    printed = re.sub(r".*TorchRL support for torch<.*\n.*\n", "", done.stderr)  # on import, with an old torch
+    assert done.returncode == 0 and "warning" not in printed.lower(), done.stderr
     ages = ages_of(tmp_path, in_process)
     assert ages[:2] == [0, 1]
     # Each actor starts anew with the weights that its last batch gave. Either may then deliver first.
