@@ -44,7 +44,10 @@ MODELS = {kind: (kind, {}) for kind in PLAIN.split()} | {
     "local layers": ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "linear attention": ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"]}),
-    "state space and attention": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
+    "state space and attention": (
+        "jamba",
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    ),
 }
 SINCE = {
     "longrope with experts": ("5.1", "the model fails on its own settings"),
