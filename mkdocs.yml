@@ -10,7 +10,7 @@ nav:
   - index.md
   - Losses: [concepts.md, objectives.md, advantages.md, your-own-parts.md, laws.md, audit.md, splits.md, packing.md, language-models.md]
   - Training: [command.md, own-task.md, grpo-command.md, environments.md, scaling.md]
-  - Other libraries: [torchrl.md, trl.md, migrating.md]
+  - Other libraries: [torchrl.md, trl.md, migrating.md, versions.md]
   - Measurements: [performance.md, results.md]
   - api.md
 plugins:
