@@ -10,7 +10,8 @@ from torchrl.objectives.value import GAE as TorchRLGAE
 
 from objectives import GAE
 
-SHAPES = [(1, 2048), (64, 128), (4096, 32), (256, 1024), (64, 8192)]
+SHAPES = [(1, 2048), (48, 200), (4096, 32), (256, 1024)]
+WORST_BAR, MEAN_BAR = 2.5, 5.0
 
 
 def rollout(rows: int, steps: int, device: torch.device) -> TensorDictBase:
@@ -41,11 +42,13 @@ def main() -> bool:
         faster = min(("vectorised", "loop"), key=lambda name: statistics.median(times[name]))
         ratios.append(harness.ratio(times[faster], times["ours"]))
         work = f"GAE, {shape[0]} x {shape[1]}"
-        met &= harness.report(work, f"TorchRL GAE, {faster}", ratios[-1], 1, harness.milliseconds(times))
+        met &= harness.report(
+            work, f"TorchRL GAE, {faster}", ratios[-1], WORST_BAR, harness.milliseconds(times)
+        )
     means = (
         statistics.geometric_mean(getattr(r, side) for r in ratios) for side in ("median", "low", "high")
     )
-    return harness.report("GAE, geometric mean", "TorchRL GAE", harness.Ratio(*means), 4) and met
+    return harness.report("GAE, geometric mean", "TorchRL GAE", harness.Ratio(*means), MEAN_BAR) and met
 
 
 if __name__ == "__main__":

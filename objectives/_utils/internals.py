@@ -10,12 +10,13 @@ from torch import nn
 
 def lookup(batch: Any, key: Any) -> Any:
     """`batch.get(key, None)`, without the exception that it raises and catches for an absent entry."""
-    if type(batch) is TensorDict:
-        if type(key) is str:
-            return batch._tensordict.get(key)
-        if key[0] not in batch._tensordict:
-            return None
-    return batch.get(key, None)
+    entry = batch
+    for name in (key,) if type(key) is str else key:
+        if type(entry) is not TensorDict or type(name) is not str:
+            return batch.get(key, None)
+        if (entry := entry._tensordict.get(name)) is None:
+            break
+    return entry
 
 
 def scalars(entries: dict[str, torch.Tensor]) -> TensorDict:

@@ -1,5 +1,6 @@
 """Generalised advantage estimation over environment steps."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Keys, Steps
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.functional.scan import changes_next, discounted_sum, shift_left
+from objectives.functional.scan import changes_next, discounted_sum_, shift_left
 from objectives.functional.value_norm import ValueNorm, check_value_norm, in_reward_units
 from objectives.scoring.modules import check_module, keys_in, keys_out, output_key, state_keys
 from objectives.scoring.workspace import Workspace
@@ -97,9 +98,13 @@ class StepErrors:
     time: int
 
     def to_go(self, x: Tensor, decay: Scalar) -> Tensor:
-        """y[t] = x[t] + decay[t]·y[t + 1] within each trajectory."""
-        decay = (decay * torch.ones_like(x)).masked_fill_(self.stops, 0)
-        return discounted_sum(x.movedim(self.time, -1), decay.movedim(self.time, -1)).movedim(-1, self.time)
+        """y[t] = x[t] + decay[t]·y[t + 1] within each trajectory, written over `x`."""
+        if isinstance(decay, Tensor) and decay.ndim:  # it may be NaN at a stop
+            decay = decay.masked_fill(self.stops, 0)
+        else:  # a product is several times as fast as a fill, and bytes convert faster than booleans
+            decay = (~self.stops).byte().to(x.dtype).mul_(decay)
+        discounted_sum_(x.movedim(self.time, -1), decay.movedim(self.time, -1))
+        return x
 
 
 def error_keys(critic: nn.Module | None, layout: Steps) -> list[Key]:
@@ -122,8 +127,11 @@ def step_errors(
     values = [] if critic is None else _write_values(critic, view, real, stops, time)
     values = values or [view.number(layout.state_value), view.number(under_next(layout.state_value))]
     value, next_value = (in_reward_units(each, norm) for each in values)
-    delta = real.blank(reward + gamma * next_value.masked_fill(terminated, 0) - value)
-    return StepErrors(value, delta, stops, time)
+    dtype = functools.reduce(torch.promote_types, (reward.dtype, value.dtype, next_value.dtype))
+    # All in one tensor: on a large batch, fetching memory costs more than the arithmetic.
+    delta = torch.where(terminated, 0, next_value.expand(view.shape)).to(dtype)
+    delta.mul_(gamma).add_(reward).sub_(value)
+    return StepErrors(value, real.blank(delta), stops, time)
 
 
 def team_done(view: BatchView) -> Tensor | None:
