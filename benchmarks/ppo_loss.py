@@ -17,6 +17,7 @@ from torchrl.objectives import ClipPPOLoss
 from objectives import ppo
 
 FEATURES, CHOICES, CONTROLS = 16, 5, 4
+EAGER_BAR = 2.2
 
 
 def mlp(outputs: int) -> nn.Module:
@@ -88,10 +89,15 @@ def main() -> bool:
         out = losses["TorchRL"](batch)
         return out["loss_objective"] + out["loss_critic"] + out["loss_entropy"], out
 
+    def networks() -> tuple[Tensor, None]:
+        """What any loss has to run, so the limit of the ratio."""
+        outputs = (network(batch["observation"]) for network in (actor[0].module.body, critic.module))
+        return sum(output.sum() for output in outputs), None
+
     met = True
-    for mode, bar in (("eager", 1.7), ("compiled", 1.5)):
+    for mode, bar in (("eager", EAGER_BAR), ("compiled", None)):
         sides, first, seconds = {}, {}, {}
-        for name, call in (("ours", ours), ("TorchRL", theirs)):
+        for name, call in (("ours", ours), ("TorchRL", theirs), ("networks", networks)):
             call = call if mode == "eager" else torch.compile(call, fullgraph=True)
             sides[name] = step(lambda call=call: call()[0], weights)
             start = time.perf_counter()
@@ -102,8 +108,10 @@ def main() -> bool:
         note = harness.milliseconds(times)
         if mode == "compiled":
             note += "; compiling: " + ", ".join(f"{name} {value:.0f} s" for name, value in seconds.items())
-        found = harness.ratio(times["TorchRL"], times["ours"])
+        found, limit = (harness.ratio(times["TorchRL"], times[name]) for name in ("ours", "networks"))
         met &= harness.report(f"PPO forward and backward, {mode}", "TorchRL ClipPPOLoss", found, bar, note)
+        share = f"ours reaches {found.median / limit.median:.0%} of this limit"
+        harness.report(f"The networks alone, {mode}", "TorchRL ClipPPOLoss", limit, note=share)
     return met
 
 

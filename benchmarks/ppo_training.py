@@ -25,10 +25,9 @@ import ppo_peers
 from objectives.recipes.ppo import PPOConfig, loop
 from objectives.recipes.run import Run
 
-ENVS = ("CartPole-v1", "HalfCheetah-v5")
 SETTINGS = {"num_envs": 8, "frames_per_batch": 2048, "epochs": 10, "minibatch_size": 64, "lr": 3e-4}
 VARIANTS = {"default": {}, "--compile": {"compile": True}, "--no-trace": {"trace": False}}
-BAR = 2.0
+BARS = {"CartPole-v1": 2.0, "HalfCheetah-v5": 2.5, "Walker2d-v5": 2.5}
 
 
 class Enough(Exception):
@@ -79,9 +78,8 @@ def share_cores(count: int) -> None:
 
 
 def compare(env: str, args: Any, scratch: Path) -> bool:
-    config = PPOConfig(
-        env=env, frames=10**9, device=str(args.device), eval_episodes=1, progress=False, **SETTINGS
-    )
+    machine = {"device": str(args.device), "threads": args.threads}
+    config = PPOConfig(env=env, frames=10**9, eval_episodes=1, progress=False, **machine, **SETTINGS)
     ppo_peers.check_sb3(config)
     sides = {"SB3": ppo_peers.sb3_iteration(config), "TorchRL": ppo_peers.torchrl_iteration(config)}
     with contextlib.ExitStack() as running:
@@ -96,7 +94,7 @@ def compare(env: str, args: Any, scratch: Path) -> bool:
     met = True
     for name in args.variants:
         for peer in ("SB3", "TorchRL"):
-            bar = BAR if peer == "SB3" and name != "--no-trace" else None
+            bar = BARS[env] if peer == "SB3" and name != "--no-trace" else None
             note = f"{speed[name]:.0f} against {speed[peer]:.0f} frames/s; start-up {start_up[name]:.0f} s"
             found = harness.ratio(times[peer], times[name])
             met &= harness.report(f"PPO training, {env}, {name}", peer, found, bar, note)
@@ -106,6 +104,7 @@ def compare(env: str, args: Any, scratch: Path) -> bool:
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--envs", nargs="+", choices=BARS, default=list(BARS))
     parser.add_argument(
         "--skip-compile", action="store_true", help="it takes a minute or so for each environment"
     )
@@ -116,5 +115,5 @@ if __name__ == "__main__":
     logging.getLogger("torchrl").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="stable_baselines3|torchrl")
     with tempfile.TemporaryDirectory() as scratch:
-        met = [compare(env, args, Path(scratch)) for env in ENVS]
+        met = [compare(env, args, Path(scratch)) for env in args.envs]
     raise SystemExit(0 if all(met) else 1)
