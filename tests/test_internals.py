@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule, set_composite_lp_aggregate
 from torch import nn
 
@@ -23,6 +24,12 @@ def test_the_quick_ways_into_and_out_of_a_tensordict_equal_the_public_ones():
     assert all(
         internals.lookup(made, key) is made.get(key, None) for key in ("a", "x", ("b", "c"), ("x", "c"))
     )
+
+
+def test_a_lookup_goes_through_a_lazy_stack():
+    batch = TensorDict(next=lazy_stack([TensorDict(a=1.0), TensorDict(a=2.0)]), batch_size=[2])
+    assert internals.lookup(batch, ("next", "a")).tolist() == [1, 2]
+    assert internals.lookup(batch, ("next", "b")) is None
 
 
 def test_children_keeps_a_module_that_stands_twice():

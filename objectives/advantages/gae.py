@@ -85,7 +85,7 @@ class GAE(BatchModule):
         errors = step_errors(view, self.critic, self.gamma, self.value_norm)
         advantage = errors.to_go(errors.delta, self.gamma * self.lmbda)
         view.write(self.layout.advantage, advantage.unsqueeze(-1))
-        view.write(self.layout.value_target, view.real().blank(advantage + errors.value).unsqueeze(-1))
+        view.write(self.layout.value_target, errors.real.blank(advantage + errors.value).unsqueeze(-1))
 
 
 @dataclass(frozen=True)
@@ -96,15 +96,17 @@ class StepErrors:
     delta: Tensor
     stops: Tensor
     time: int
+    real: Selection
 
     def to_go(self, x: Tensor, decay: Scalar) -> Tensor:
-        """y[t] = x[t] + decay[t]·y[t + 1] within each trajectory, written over `x`."""
+        """y[t] = x[t] + decay[t]·y[t + 1] within each trajectory. It may write over `x`."""
         if isinstance(decay, Tensor) and decay.ndim:  # it may be NaN at a stop
             decay = decay.masked_fill(self.stops, 0)
-        else:  # a product is several times as fast as a fill, and bytes convert faster than booleans
-            decay = (~self.stops).byte().to(x.dtype).mul_(decay)
-        discounted_sum_(x.movedim(self.time, -1), decay.movedim(self.time, -1))
-        return x
+        else:
+            decay = _one_unless(self.stops, x.dtype).mul_(decay)
+        if self.time == x.ndim - 1:
+            return discounted_sum_(x, decay)
+        return discounted_sum_(x.movedim(self.time, -1), decay.movedim(self.time, -1)).movedim(-1, self.time)
 
 
 def error_keys(critic: nn.Module | None, layout: Steps) -> list[Key]:
@@ -121,7 +123,7 @@ def step_errors(
     reward, terminated = view.number(layout.reward), view.flag(layout.terminated)
     stops = view.flag(layout.done) | terminated
     if 0 in view.shape:
-        return StepErrors(reward.new_zeros(view.shape), reward.new_zeros(view.shape), stops, time)
+        return StepErrors(reward.new_zeros(view.shape), reward.new_zeros(view.shape), stops, time, real)
     for border in _borders(view, layout, real, time):
         stops = stops | border
     values = [] if critic is None else _write_values(critic, view, real, stops, time)
@@ -129,9 +131,20 @@ def step_errors(
     value, next_value = (in_reward_units(each, norm) for each in values)
     dtype = functools.reduce(torch.promote_types, (reward.dtype, value.dtype, next_value.dtype))
     # All in one tensor: on a large batch, fetching memory costs more than the arithmetic.
-    delta = torch.where(terminated, 0, next_value.expand(view.shape)).to(dtype)
+    delta = _zero_where(terminated.expand(view.shape), next_value.to(dtype))
     delta.mul_(gamma).add_(reward).sub_(value)
-    return StepErrors(value, real.blank(delta), stops, time)
+    return StepErrors(value, real.blank(delta), stops, time, real)
+
+
+def _one_unless(flags: Tensor, dtype: torch.dtype) -> Tensor:
+    """A factor to mask with. A CPU multiplies, and converts bytes, many at a time, but reads flags singly."""
+    return (~flags).byte().to(dtype)
+
+
+def _zero_where(flags: Tensor, x: Tensor) -> Tensor:
+    """`where(flags, 0, x)`, as a product of the bits: as an integer, even a NaN times 0 is 0."""
+    bits = x.view(torch.int32 if x.dtype is torch.float32 else torch.int64)
+    return _one_unless(flags, bits.dtype).mul_(bits).view(x.dtype)
 
 
 def team_done(view: BatchView) -> Tensor | None:

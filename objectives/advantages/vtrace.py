@@ -80,8 +80,8 @@ class VTrace(BatchModule):
         return reads, [layout.advantage, layout.value_target]
 
     def _write(self, view: BatchView) -> None:
-        layout, real = self.layout, view.real()
         errors = step_errors(view, self.critic, self.gamma, self.value_norm)
+        layout, real = self.layout, errors.real
         advantage = target = errors.delta
         if 0 not in view.shape:
             with set_recurrent_mode(True):

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_SHORT = 16  # on the host, a loop over so few steps is faster than halving them
+# On the host, halving pays only for many numbers in long sequences, since strided kernels are slow.
+_SHORT, _FEW = 32, 2**14
 
 
 def discounted_sum(x: Tensor, decay: Tensor) -> Tensor:
@@ -14,40 +15,57 @@ def discounted_sum(x: Tensor, decay: Tensor) -> Tensor:
 
     A decay of 0 is a wall: not even NaN gets through it.
     """
-    return discounted_sum_(x.clone(), decay)
+    return discounted_sum_(x.clone(), decay.clone())
 
 
 def discounted_sum_(x: Tensor, decay: Tensor) -> Tensor:
-    """`discounted_sum`, in place."""
-    links = decay.expand_as(x)[..., :-1]
+    """`discounted_sum`, which may write over both of its arguments."""
+    decay = decay if decay.shape == x.shape else decay.expand_as(x)
     # Guarding the walls costs more than the sum itself, and on the host it is free to see if there is need.
-    if x.device.type == "cpu" and not torch.compiler.is_compiling() and math.isfinite(x.sum().item()):
-        _scan(x, links, Tensor.addcmul_, _SHORT)
-    else:
-        _scan(x, links, _add_guarded, 1)
-    return x
+    if not x.is_cpu or torch.compiler.is_compiling() or not x.numel() or not math.isfinite(x.sum().item()):
+        return _scan(x, decay[..., :-1], _add_guarded)
+    decay = decay.contiguous()
+    decay.select(-1, -1).zero_()  # with a wall behind each, the rows are one sequence
+    y = _scan(x.reshape(-1), decay.view(-1)[:-1], Tensor.addcmul_, x.shape[-1]).view(x.shape)
+    return y if x.is_contiguous() else x.copy_(y)
 
 
-def _scan(y: Tensor, links: Tensor, add: Callable[[Tensor, Tensor, Tensor], object], short: int) -> None:
-    """In place, in log T rounds and linear work: fold each odd step into the even one before it, solve
-    that sequence of half the length, and fill in the odd steps from it (Brent and Kung, 1982).
+def _scan(
+    y: Tensor, links: Tensor, add: Callable[[Tensor, Tensor, Tensor], object], reach: int | None = None
+) -> Tensor:
+    """In log T rounds and linear work: fold each odd step into the even one before it, solve that
+    sequence of half the length, and fill in the odd steps from it (Brent and Kung, 1982).
 
-    `links` are the decays between the steps. Up to `short` steps are summed one by one.
+    `links` are the decays between the steps. Of a flat, finite `y`, at most `reach` steps lie between walls.
     """
     length = y.shape[-1]
-    if length <= short:
-        steps, decays = y.unbind(-1), links.unbind(-1)
-        for t in reversed(range(length - 1)):
-            add(steps[t], decays[t], steps[t + 1])
-        return
+    if reach is not None and (reach <= _SHORT or length <= _FEW):
+        return _double(y, links, reach)
+    if length < 2:
+        return y
     even, odd, even_links, odd_links = y[..., ::2], y[..., 1::2], links[..., ::2], links[..., 1::2]
     if length % 2:  # the last step has no partner
         add(even[..., :-1], even_links, odd)
     else:  # the last odd step is complete
         add(even, even_links, odd)
         odd, even_links = odd[..., :-1], even_links[..., :-1]
-    _scan(even, even_links * odd_links, add, short)
-    add(odd, odd_links, even[..., 1:])
+    solved = _scan(even, even_links * odd_links, add, reach and (reach + 1) // 2)
+    if solved is not even:
+        even.copy_(solved)
+    add(odd, odd_links, solved[..., 1:])
+    return y
+
+
+def _double(y: Tensor, links: Tensor, reach: int) -> Tensor:
+    """More work in dense kernels: each round doubles how far a step has summed (Hillis and Steele, 1986)."""
+    spans = [2**power for power in range((reach - 1).bit_length())]
+    tail = y.new_zeros(sum(spans))  # each round uses up its span
+    y, links = torch.cat([y, tail]), torch.cat([links, tail])
+    for span in spans:
+        y = torch.addcmul(y[:-span], links, y[span:])
+        if 2 * span < reach:
+            links = links[: -2 * span] * links[span:-span]
+    return y
 
 
 def _add_guarded(y: Tensor, decay: Tensor, later: Tensor) -> None:

@@ -150,15 +150,45 @@ def test_a_recurrent_critic_values_each_state_as_stepping_through_would(flat, st
     same(found.view(3, 10, 1), o.GAE(None, gamma=0.9, lmbda=0.8)(expected)["advantage"])
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (2, 7), (1, 1031), (5, 300), (700, 33), (70, 1000)])
-def test_the_scan_equals_the_recursion(shape):
-    x, decay = torch.randn(shape).double(), torch.rand(shape).double() ** 0.05 * (torch.rand(shape) > 0.02)
+SHORT_ROWS = [(3, length) for length in (1, 2, 3, 4, 5, 16, 17, 31, 32, 33)]
+
+
+@pytest.mark.parametrize("shape", [*SHORT_ROWS, (1, 1031), (700, 32), (701, 33), (513, 65), (71, 1001)])
+@pytest.mark.parametrize("walls", [0, 0.02])
+@pytest.mark.parametrize("way", ["dense", "transposed", "beside a NaN"])
+def test_the_scan_equals_the_recursion(shape, walls, way):
+    x, decay = torch.randn(shape).double(), torch.rand(shape).double() ** 0.005 * (torch.rand(shape) > walls)
     expected = x.clone()
     for t in reversed(range(shape[1] - 1)):
         expected[:, t] += decay[:, t] * expected[:, t + 1]
+    if way == "transposed":
+        x, decay = x.t().contiguous().t(), decay.t().contiguous().t()
+    if way == "beside a NaN":
+        x, decay = (torch.cat([each, torch.full_like(each[:1], math.nan)]) for each in (x, decay))
     before = x.clone(), decay.clone()
-    same(discounted_sum(x, decay), expected)
-    same((x, decay), before, 0)
+    found = discounted_sum(x, decay)
+    same(found[: shape[0]], expected)
+    assert found.stride() == x.stride() or 1 in shape
+    torch.testing.assert_close((x, decay), before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_rows_may_share_their_decays():
+    close(discounted_sum(f64([[1, 2], [3, 4]]), f64([0.5, 0.9])), [[2, 2], [5, 4]])
+
+
+@pytest.mark.parametrize("wide", [None, ("next", "reward"), "state_value", ("next", "state_value")])
+@pytest.mark.parametrize("after_the_end", [-7.0, math.inf, math.nan])
+def test_the_widest_input_gives_the_dtype_and_no_input_changes(wide, after_the_end):
+    batch = steps([1, 1], [2, 3], [3, after_the_end], terminated=[0, 1])
+    batch = batch.apply(lambda entry: entry.float() if entry.is_floating_point() else entry)
+    if wide:
+        batch[wide] = batch[wide].double()
+    before = batch.clone()
+    found = o.GAE(None, gamma=torch.tensor(0.9), lmbda=0.8)(batch)["advantage"]
+    close(found, [0.26, -2.0])
+    assert found.dtype is (torch.float64 if wide else torch.float32)
+    after = batch.exclude("advantage", "value_target")
+    torch.testing.assert_close(after.to_dict(), before.to_dict(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_an_empty_batch_gets_empty_advantages():
