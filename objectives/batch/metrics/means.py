@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from objectives._utils.numerics import like
 from objectives.batch.metrics.base import Metric
 from objectives.batch.selection import Selection, at_least_one
 
@@ -42,8 +43,8 @@ class EffectiveSampleSize(Mean):
     @staticmethod
     def result(stats: list) -> Tensor:
         mean, variance, _ = stats
-        floor = mean.clamp_min(torch.finfo(mean.dtype).tiny)
-        return mean / torch.addcdiv(floor, variance, floor)
+        floor = mean.clamp(torch.finfo(mean.dtype).tiny, torch.inf)
+        return mean / (floor + variance / floor)
 
 
 @dataclass(kw_only=True)
@@ -59,8 +60,8 @@ class ExplainedVariance(Mean):
     def result(stats: list) -> Tensor:
         _, mean, unexplained, variance, _ = stats
         # Equal targets leave a variance of rounding errors, which must not be divided by.
-        noise = mean * (8 * torch.finfo(mean.dtype).eps)
-        return ((variance - unexplained) / variance).masked_fill(variance <= noise * noise, 0)
+        noise = mean * like(8 * torch.finfo(mean.dtype).eps, mean)
+        return torch.where(variance <= noise * noise, like(0, mean), (variance - unexplained) / variance)
 
 
 def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> dict[str, list]:
@@ -72,14 +73,15 @@ def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> d
             columns.append(column if column.shape == valid.shape else column.expand(valid.shape))
         ends.append(len(columns))
     table, count = torch.stack(columns), valid.count()
-    dims = tuple(range(1, table.ndim))
-    if valid.mask is None:
-        variances, means = torch.var_mean(table, dims, correction=0)
-    else:
-        means = torch.where(valid.mask, table, 0).sum(dims, keepdim=True) / at_least_one(count)
-        variances = torch.where(valid.mask, table - means, 0).square().sum(dims) / at_least_one(count)
-        means = means.flatten()
-    mean, variance = means.unbind(), variances.unbind()
+    # Only kernels that the loss has just run: at this size, fetching another one's code costs more than it.
+    dims, divisor = tuple(range(1, table.ndim)), like(at_least_one(count), table)
+    means = _only(valid, table).sum(dims, keepdim=True) / divisor
+    centred = _only(valid, table - means)
+    mean, variance = means.view(-1).unbind(), ((centred * centred).sum(dims) / divisor).unbind()
     return {
         name: [*mean[a:b], *variance[a:b], count] for name, a, b in zip(metrics, ends, ends[1:], strict=False)
     }
+
+
+def _only(valid: Selection, table: Tensor) -> Tensor:
+    return table if valid.mask is None else torch.where(valid.mask, table, 0)
