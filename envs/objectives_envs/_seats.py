@@ -81,7 +81,7 @@ class Seats:
         """Where the action is one that the mask allows."""
         return np.ones(self._shape, dtype=bool) if self.masks is None else self.masks.allows(entries)
 
-    def actions(self, entries: TensorDictBase) -> list[Any]:
+    def actions(self, entries: Any) -> list[Any]:
         """Each agent's action in the space's own form, row by row."""
         batch = entries.get("action")
         return split_actions(self._actions, batch if len(self._shape) == 1 else batch.flatten(0, 1))

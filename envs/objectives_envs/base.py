@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+FLAGS = ("done", "terminated", "truncated")
 _RAISED_IN = "Raised in the environment's "
 
 
@@ -64,7 +65,7 @@ class BatchEnv(EnvBase):
         super().__init__(batch_size=(num_envs,), device=device)
         self.register_buffer("episode_return", torch.zeros(num_envs, 1, device=device))
         flag = Categorical(2, (num_envs, 1), dtype=torch.bool)
-        flags = {name: flag.clone() for name in ("done", "terminated", "truncated")}
+        flags = {name: flag.clone() for name in FLAGS}
         self.full_done_spec = Composite(flags, shape=(num_envs,))
         self.observation_spec = Composite(
             observation, episode_return=Unbounded((num_envs, 1)), shape=(num_envs,)
@@ -113,13 +114,18 @@ class BatchEnv(EnvBase):
         reward = outcome[self.reward_key]
         return reward if reward.ndim == 2 else reward.mean(1)
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._steps_taken += 1
+    def _counted(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Take a step, and have an error say which."""
+        # Not through `Module.__setattr__`, whose checks cost as much as a cheap step.
+        object.__setattr__(self, "_steps_taken", self._steps_taken + 1)
         try:
-            outcome = self._advance(tensordict)
+            return step(*args)
         except Exception as error:
             error.add_note(f"{_RAISED_IN}step {self._steps_taken}")
             raise
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        outcome = self._counted(self._advance, tensordict)
         self.episode_return.add_(self._team_reward(outcome).to(self.device))
         return self._show({**outcome, "done": outcome["terminated"] | outcome["truncated"]})
 
@@ -161,13 +167,16 @@ class BatchEnv(EnvBase):
         return following.update(self._carried)
 
     def _begin(self, rows: Tensor) -> TensorDictBase:
+        self._renew(rows)
+        return self._show({name: torch.zeros_like(rows) for name in FLAGS})
+
+    def _renew(self, rows: Tensor) -> None:
         try:
             self._restart(rows)
         except Exception as error:
             error.add_note(f"{_RAISED_IN}reset after step {self._steps_taken}")
             raise
         self.episode_return.masked_fill_(rows, 0.0)
-        return self._show({name: torch.zeros_like(rows) for name in ("done", "terminated", "truncated")})
 
     def _show(self, entries: dict[Any, Tensor]) -> TensorDictBase:
         entries = {**self._observe(), "episode_return": self.episode_return.clone(), **entries}

@@ -12,7 +12,7 @@ from torchrl.data import Unbounded
 
 from objectives_envs._generators import generator_state, restore_generator
 from objectives_envs._results import RESET, STEP, pay, returned
-from objectives_envs.base import Translator
+from objectives_envs.base import FLAGS, Translator
 from objectives_envs.copies import Copies
 
 if TYPE_CHECKING:
@@ -67,10 +67,62 @@ class GymBatch(Copies):
         self._seats, self._asks = seats, [functools.partial(_ask, copy) if asks else None for copy in copies]
         self._seeds: dict[int, int] = {}
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether `collect` can serve: the observation and the action are one tensor each, on the CPU."""
+        entries = {*self.observation_spec.keys(True, True), *self.action_keys}
+        return entries == {"observation", "episode_return", "action"} and self.device.type == "cpu"
+
+    def collect(self, act: Callable[[Tensor], dict[str, Tensor]], steps: int) -> TensorDictBase:
+        """The next `steps` steps after a `reset` or an earlier call, as a collector would give them.
+
+        It makes no TensorDict for each step, which costs more than a cheap simulator.
+
+        Args:
+            act: From the observation to ``action`` and whatever else is to be stored with it.
+        """
+        if not self.is_flat:
+            raise ValueError("This environment has nested entries, a mask or a device. Use a Collector.")
+        seats, rows, so_far = self._seats, self._rows, self.episode_return.numpy()
+        reward, before, after = np.zeros((3, steps, len(rows), 1), dtype=np.float32)
+        terminated, truncated = np.zeros((2, *reward.shape), dtype=bool)
+        now, later, seen = [], [], seats.read()
+        for step, paid in enumerate(torch.from_numpy(reward)):
+            now.append(entries := seen | act(seen["observation"]))
+            over = self._counted(
+                self._step_into, entries, rows, reward[step], terminated[step], truncated[step]
+            )
+            self._remember([entries["action"]], [paid])
+            before[step] = so_far
+            so_far += reward[step]
+            after[step] = so_far
+            later.append(seen := seats.read())
+            if over:
+                self._renew(torch.from_numpy(terminated[step] | truncated[step]))
+                seen = seats.read()
+        flags = dict(zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True))
+        root = _over_time(now, episode_return=before, **dict.fromkeys(FLAGS, np.zeros_like(terminated)))
+        root["next"] = _over_time(later, episode_return=after, reward=reward, **flags)
+        return TensorDict(root, [len(rows), steps], device=self.device, names=[None, "time"])
+
     def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
-        copies, seats, asks, actions = self._copies, self._seats, self._asks, self._seats.actions(tensordict)
-        reward = np.zeros((len(actions), 1), dtype=np.float32)
-        terminated, truncated = np.zeros((2, len(actions), 1), dtype=bool)
+        reward = np.zeros((len(self._copies), 1), dtype=np.float32)
+        terminated, truncated = np.zeros((2, *reward.shape), dtype=bool)
+        self._step_into(tensordict, rows, reward, terminated, truncated)
+        outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        return {name: torch.from_numpy(values) for name, values in outcome.items()}
+
+    def _step_into(
+        self,
+        entries: Any,
+        rows: Iterable[int],
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+    ) -> bool:
+        """Step these copies, fill in their rows, and say whether an episode is over."""
+        copies, seats, asks, actions = self._copies, self._seats, self._asks, self._seats.actions(entries)
+        over = False
         for row in rows:
             result = copies[row].step(actions[row])
             try:
@@ -79,11 +131,10 @@ class GymBatch(Copies):
                 pay(reward, row, returned(result, STEP)[1])
                 raise
             if last := ended or cut:
-                terminated[row], truncated[row] = ended, cut
+                terminated[row], truncated[row], over = ended, cut, True
             mask = None if last or not (ask := asks[row]) else ask()
             seats.write(row, observation, info, mask, last=last, ended=ended)
-        outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
-        return {name: torch.from_numpy(values) for name, values in outcome.items()}
+        return over
 
     def _next_start(self, row: int) -> Any:
         return self._seeds.pop(row) if row in self._seeds else generator_state(self._copies[row].np_random)
@@ -120,6 +171,12 @@ class GymBatch(Copies):
         self._seeds = {}
         for copy, random_state in zip(self._copies, state, strict=True):
             restore_generator(copy, random_state)
+
+
+def _over_time(steps: list[dict[str, Tensor]], **arrays: np.ndarray) -> dict[str, Any]:
+    """Copies of ``[num_envs, time, ...]``. The `arrays` have time first."""
+    stacked = {key: torch.stack([step[key] for step in steps], 1) for key in steps[0]}
+    return stacked | {key: torch.from_numpy(array.swapaxes(0, 1).copy()) for key, array in arrays.items()}
 
 
 def _action_masks(copy: "gymnasium.Env") -> Any:

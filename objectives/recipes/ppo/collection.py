@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import functools
+import itertools
 import signal
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,22 +20,31 @@ from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.failures import reporting_failures, require_finite
 from objectives.recipes.ppo.parts import build_env
 from objectives.recipes.ppo.policy import Acting
+from objectives.recipes.ppo.replay import Replay, can_replay
 from objectives.recipes.ppo.specs import meanings
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.collectors import LEAN
 from objectives.recipes.run.errors import first_line, note
 from objectives_envs.base import BatchEnv
+from objectives_envs.gym_batch import GymBatch
 
 
 class LocalCollection:
-    """TorchRL's `Collector` in this process. It acts with the live weights, so no step is ever stale."""
+    """Collects in this process. It acts with the live weights, so no step is ever stale.
+
+    TorchRL's `Collector` does it, unless both the environment and the policy can do without TensorDicts.
+    """
 
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
         self._env = env
-        self._start = functools.partial(
-            Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **LEAN
-        )
+        self._start: Callable[[], Iterable[TensorDictBase]]
+        if _is_plain(env, policy):
+            self._start = functools.partial(_plain_rollouts, env, policy, config.frames_per_batch)
+        else:
+            self._start = functools.partial(
+                Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **LEAN
+            )
         self._run = run
         self._begin()
 
@@ -163,6 +173,18 @@ def open_collection(
     if config.collector == "sync":
         return LocalCollection(config, env, policy, run)
     return (RayCollection if config.collector == "ray" else WorkerCollection)(config, env, policy, run)
+
+
+def _is_plain(env: EnvBase, policy: Acting) -> bool:
+    """A subclass, a hook or a layer of the user's may need to see every step."""
+    return type(env) is GymBatch and env.is_flat and can_replay(policy)
+
+
+def _plain_rollouts(env: Any, policy: Acting, frames: int) -> Iterator[TensorDictBase]:
+    with torch.no_grad():
+        env.reset()  # now, as a collector does
+    collect, steps = torch.no_grad()(env.collect), frames // env.batch_size[0]
+    return (collect(Replay(policy), steps) for _ in itertools.count())
 
 
 def _worker_env(config: PPOConfig, seed: int) -> EnvBase:
