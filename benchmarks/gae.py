@@ -22,16 +22,23 @@ def rollout(rows: int, steps: int, device: torch.device) -> TensorDictBase:
     return TensorDict({"state_value": torch.randn(rows, steps, 1), "next": after}, [rows, steps]).to(device)
 
 
+def shape(text: str) -> tuple[int, int]:
+    rows, steps = text.split("x")
+    return int(rows), int(steps)
+
+
 def main() -> bool:
-    args = harness.options(harness.parser(__doc__))
+    parser = harness.parser(__doc__)
+    parser.add_argument("--shapes", nargs="+", type=shape, default=SHAPES, metavar="ROWSxSTEPS")
+    args = harness.options(parser)
     modules = {"ours": GAE(None, gamma=0.99, lmbda=0.95)}
     for name, vectorized in (("vectorised", True), ("loop", False)):
         modules[name] = TorchRLGAE(
             gamma=0.99, lmbda=0.95, value_network=None, vectorized=vectorized, device=args.device
         )
     ratios, met = [], True
-    for shape in SHAPES:
-        batch = rollout(*shape, args.device)
+    for rows, steps in args.shapes:
+        batch = rollout(rows, steps, args.device)
         results = [
             module(batch.copy()).select("advantage", "value_target").to_dict() for module in modules.values()
         ]
@@ -41,7 +48,7 @@ def main() -> bool:
         times = harness.in_turns(sides, args.device, rounds=9)
         faster = min(("vectorised", "loop"), key=lambda name: statistics.median(times[name]))
         ratios.append(harness.ratio(times[faster], times["ours"]))
-        work = f"GAE, {shape[0]} x {shape[1]}"
+        work = f"GAE, {rows} x {steps}"
         met &= harness.report(
             work, f"TorchRL GAE, {faster}", ratios[-1], WORST_BAR, harness.milliseconds(times)
         )

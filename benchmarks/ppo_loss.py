@@ -72,8 +72,10 @@ def step(total: Callable[[], Tensor], weights: list[nn.Parameter]) -> Callable[[
 
 
 def main() -> bool:
-    args = harness.options(harness.parser(__doc__))
-    actor, critic, batch = setup(256, 2, args.device)
+    parser = harness.parser(__doc__)
+    parser.add_argument("--rows", type=int, default=256)
+    args = harness.options(parser)
+    actor, critic, batch = setup(args.rows, 2, args.device)
     weights = [*actor.parameters(), *critic.parameters()]
     losses = {
         "ours": ppo(actor, critic, entropy_coef=0.01),

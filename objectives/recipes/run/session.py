@@ -192,12 +192,13 @@ class Run:
             write_json(self.path / "config.json", {**self._options, "out": str(self.path.resolve())})
 
     def _reopen_folder(self) -> None:
-        """Record the options that the run goes on with. Another device holds for this time only."""
+        """Record the options that the run goes on with. Another device or thread count holds only now."""
         path = self.path / "config.json"
-        device = read_json(path).get("device", "auto") if path.exists() else self.config.device
+        stored = {"device": "auto", **RunConfig.former_defaults, **read_json(path)} if path.exists() else {}
+        own = {name: stored[name] for name in ("device", "threads") if name in stored}
         if self.iteration < self._iterations:
             (self.path / "summary.json").unlink(missing_ok=True)
-        write_json(path, {**self._options, "out": str(self.path.resolve()), "device": device})
+        write_json(path, {**self._options, "out": str(self.path.resolve()), **own})
 
     def _state(self) -> dict[str, Any]:
         return {
