@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # On the host, halving pays only for many numbers in long sequences, since strided kernels are slow.
-_SHORT, _FEW = 32, 2**14
+_SHORT, _CACHED = 64, 2**15
 
 
 def discounted_sum(x: Tensor, decay: Tensor) -> Tensor:
@@ -22,50 +24,59 @@ def discounted_sum_(x: Tensor, decay: Tensor) -> Tensor:
     """`discounted_sum`, which may write over both of its arguments."""
     decay = decay if decay.shape == x.shape else decay.expand_as(x)
     # Guarding the walls costs more than the sum itself, and on the host it is free to see if there is need.
-    if not x.is_cpu or torch.compiler.is_compiling() or not x.numel() or not math.isfinite(x.sum().item()):
-        return _scan(x, decay[..., :-1], _add_guarded)
-    decay = decay.contiguous()
-    decay.select(-1, -1).zero_()  # with a wall behind each, the rows are one sequence
-    y = _scan(x.reshape(-1), decay.view(-1)[:-1], Tensor.addcmul_, x.shape[-1]).view(x.shape)
-    return y if x.is_contiguous() else x.copy_(y)
+    if not (_is_an_array(x) and _is_an_array(decay) and x.numel() and math.isfinite(x.sum().item())):
+        _halve(x, decay[..., :-1], _add_guarded)
+        return x
+    dense = x.contiguous()
+    _on_arrays(dense.numpy().reshape(-1), decay.contiguous().numpy().reshape(-1), x.shape[-1])
+    return x if dense is x else x.copy_(dense)
 
 
-def _scan(
-    y: Tensor, links: Tensor, add: Callable[[Tensor, Tensor, Tensor], object], reach: int | None = None
-) -> Tensor:
-    """In log T rounds and linear work: fold each odd step into the even one before it, solve that
-    sequence of half the length, and fill in the odd steps from it (Brent and Kung, 1982).
+def _is_an_array(x: Tensor) -> bool:
+    """Whether nothing is lost by working on its memory."""
+    is_plain = not torch.compiler.is_compiling() and type(x) is Tensor and not x.requires_grad
+    return is_plain and x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
-    `links` are the decays between the steps. Of a flat, finite `y`, at most `reach` steps lie between walls.
+
+@np.errstate(all="ignore")  # long products of decays underflow
+def _on_arrays(y: np.ndarray, links: np.ndarray, length: int) -> None:
+    """Rows of `length`, end to end. Most of the calls are slices, which cost far less than on tensors."""
+    links[length - 1 :: length] = 0  # with a wall behind each, the rows are one sequence
+    if length > _SHORT and len(y) > _CACHED:
+        return _halve(y, links[:-1], _add)
+    size = _CACHED // length * length
+    for start in range(0, len(y), size):
+        _double(y[start : start + size], links[start : start + size][:-1], length)
+
+
+def _halve(y: Any, links: Any, add: Callable[[Any, Any, Any], None]) -> None:
+    """In place, in log T rounds and linear work: fold each odd step into the even one before it, solve
+    that sequence of half the length, and fill in the odd steps from it (Brent and Kung, 1982).
+
+    `links` are the decays between the steps.
     """
-    length = y.shape[-1]
-    if reach is not None and (reach <= _SHORT or length <= _FEW):
-        return _double(y, links, reach)
-    if length < 2:
-        return y
+    if y.shape[-1] < 2:
+        return
     even, odd, even_links, odd_links = y[..., ::2], y[..., 1::2], links[..., ::2], links[..., 1::2]
-    if length % 2:  # the last step has no partner
+    if y.shape[-1] % 2:  # the last step has no partner
         add(even[..., :-1], even_links, odd)
     else:  # the last odd step is complete
         add(even, even_links, odd)
         odd, even_links = odd[..., :-1], even_links[..., :-1]
-    solved = _scan(even, even_links * odd_links, add, reach and (reach + 1) // 2)
-    if solved is not even:
-        even.copy_(solved)
-    add(odd, odd_links, solved[..., 1:])
-    return y
+    _halve(even, even_links * odd_links, add)
+    add(odd, odd_links, even[..., 1:])
 
 
-def _double(y: Tensor, links: Tensor, reach: int) -> Tensor:
+def _double(y: Any, links: Any, reach: int) -> None:
     """More work in dense kernels: each round doubles how far a step has summed (Hillis and Steele, 1986)."""
-    spans = [2**power for power in range((reach - 1).bit_length())]
-    tail = y.new_zeros(sum(spans))  # each round uses up its span
-    y, links = torch.cat([y, tail]), torch.cat([links, tail])
-    for span in spans:
-        y = torch.addcmul(y[:-span], links, y[span:])
+    for span in (2**power for power in range((reach - 1).bit_length())):
+        _add(y[:-span], links, y[span:])
         if 2 * span < reach:
-            links = links[: -2 * span] * links[span:-span]
-    return y
+            links = links[:-span] * links[span:]
+
+
+def _add(y: Any, decay: Any, later: Any) -> None:
+    y += decay * later
 
 
 def _add_guarded(y: Tensor, decay: Tensor, later: Tensor) -> None:

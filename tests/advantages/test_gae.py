@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -153,7 +154,7 @@ def test_a_recurrent_critic_values_each_state_as_stepping_through_would(flat, st
 SHORT_ROWS = [(3, length) for length in (1, 2, 3, 4, 5, 16, 17, 31, 32, 33)]
 
 
-@pytest.mark.parametrize("shape", [*SHORT_ROWS, (1, 1031), (700, 32), (701, 33), (513, 65), (71, 1001)])
+@pytest.mark.parametrize("shape", [*SHORT_ROWS, (1, 1031), (2100, 32), (2001, 33), (1013, 65), (71, 1001)])
 @pytest.mark.parametrize("walls", [0, 0.02])
 @pytest.mark.parametrize("way", ["dense", "transposed", "beside a NaN"])
 def test_the_scan_equals_the_recursion(shape, walls, way):
@@ -170,6 +171,17 @@ def test_the_scan_equals_the_recursion(shape, walls, way):
     same(found[: shape[0]], expected)
     assert found.stride() == x.stride() or 1 in shape
     torch.testing.assert_close((x, decay), before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_scan_ignores_numpys_error_settings():
+    with np.errstate(all="raise"):
+        close(discounted_sum(torch.ones(2000), torch.tensor(0.5))[:1].double(), [2])
+
+
+def test_the_scan_takes_bfloat16_and_a_subclass():
+    for x in (torch.ones(3).bfloat16(), torch.ones(3).as_subclass(type("Own", (torch.Tensor,), {}))):
+        found = discounted_sum(x, torch.full_like(x, 0.5))
+        assert found.tolist() == [1.75, 1.5, 1] and (type(found), found.dtype) == (type(x), x.dtype)
 
 
 def test_rows_may_share_their_decays():
