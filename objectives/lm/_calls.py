@@ -96,6 +96,7 @@ class Planner:
                 "sequences, so it is not known whose it is. Leave such a batch padded."
             )
         sizes = text.ends - text.starts
+        self.lengths.check(int(sizes.max()))
         kinds = self.lengths.kinds(sizes)
         calls = [call for kind in kinds.unique() for call in self._calls(kinds == kind, short=not kind)]
         if len(calls) > 1 and calls_other_ranks(self.model):

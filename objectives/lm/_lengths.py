@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -44,6 +45,15 @@ class Lengths:
     def is_short(self, width: int) -> bool:
         return width < self.limit and not self.kinds(torch.tensor(width))
 
+    def check(self, longest: int) -> None:
+        """Refuse a length after which `forget` would not work."""
+        if self.stretch is not None and longest > self.stretch and _minor_version() < (5, 13):
+            raise ValueError(
+                f"A sequence may have {longest} tokens, and this model's dynamic RoPE scaling starts "
+                f"after {self.stretch}. Before Transformers 5.13 it then scores all shorter ones wrongly. "
+                "Upgrade Transformers, or shorten the sequences."
+            )
+
     @torch.no_grad()
     def forget(self, model: nn.Module) -> None:
         """Dynamic scaling keeps the frequencies of its longest call until it sees a short one."""
@@ -70,6 +80,10 @@ def lengths_of(model: nn.Module) -> Lengths:
         switches=tuple(switches),
         stretch=config.max_position_embeddings - virtual if dynamic else None,
     )
+
+
+def _minor_version() -> tuple[int, ...]:
+    return tuple(map(int, version("transformers").split(".")[:2]))
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

@@ -136,7 +136,9 @@ class TokenSampler(TensorDictModuleBase):
     def _groups(self, prompts: Tensor, lengths: Lengths) -> list[Tensor]:
         """The rows that run together: all, or those that need no padding if a row may grow long."""
         sizes = (prompts != PAD).sum(1)
-        if len(sizes) and lengths.is_short(int(sizes.max()) + self.max_new_tokens - 1):
+        longest = int(sizes.max()) + self.max_new_tokens - 1 if len(sizes) else 0
+        lengths.check(longest)
+        if longest and lengths.is_short(longest):
             return [torch.arange(len(prompts), device=prompts.device)]
         return [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
 

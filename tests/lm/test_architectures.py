@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from objectives.lm import TokenSampler, TokenScorer, _calls
+from objectives.lm import TokenSampler, TokenScorer, _calls, _lengths
 from tests.lm.zoo import alone, laid_out, needs_transformers, sequences, zoo_model
 
 CLOSE = {"atol": 5e-4, "rtol": 0}
@@ -91,3 +91,16 @@ def test_padded_packed_and_sampled_sequences_score_as_they_do_alone(name, monkey
         for drawn in range(len(tokens) - 7, len(tokens), 2):
             logits = model(input_ids=tokens[None, :drawn], use_cache=False).logits[0, -1]
             assert_close(log_prob[drawn], logits.log_softmax(0)[tokens[drawn]], **CLOSE)
+
+
+def test_dynamic_scaling_is_refused_where_transformers_would_keep_its_frequencies(monkeypatch):
+    monkeypatch.setattr(_lengths, "version", lambda _: "5.12.1")
+    kind, settings = MODELS["dynamic rope"]
+    scorer = TokenScorer(zoo_model(kind, **settings))
+    short = laid_out(texts := sequences((3, 9)))
+    assert_close(scorer(short)["log_prob"][short["token_mask"]], alone(scorer.model, texts), **CLOSE)
+    with pytest.raises(ValueError, match=r"10 tokens.*Transformers 5\.13"):
+        scorer(laid_out(sequences((3, 10))))
+    prompts = TensorDict(prompt=short["tokens"], prompt_mask=short["attention_mask"], batch_size=[1])
+    with pytest.raises(ValueError, match=r"10 tokens.*Transformers 5\.13"):
+        TokenSampler(scorer, max_new_tokens=2)(prompts)

@@ -195,7 +195,7 @@ class Run:
         """Record the options that the run goes on with. Another device or thread count holds only now."""
         path = self.path / "config.json"
         stored = {"device": "auto", **RunConfig.former_defaults, **read_json(path)} if path.exists() else {}
-        own = {name: stored[name] for name in ("device", "threads") if name in stored}
+        own: dict[str, Any] = {name: stored[name] for name in ("device", "threads") if name in stored}
         if self.iteration < self._iterations:
             (self.path / "summary.json").unlink(missing_ok=True)
         write_json(path, {**self._options, "out": str(self.path.resolve()), **own})
