@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
@@ -31,6 +32,18 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
         for layer in checkpointed_layers(model):
             stack.enter_context(replaced_forward(layer, partial(_checkpointed, layer, layer.forward)))
         yield
+
+
+@contextmanager
+def running(model: nn.Module) -> Iterator[None]:
+    """Around the calls of a whole model: no dropout, and afterwards it shows the parameters that it had."""
+    with without_dropout(model):
+        yield
+    if not torch.is_grad_enabled():
+        # FSDP2 frees the root's weights in backward. Until then, an optimiser would be built on their copies.
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
 
 def checkpointed_layers(model: nn.Module) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from objectives._utils.internals import output_is_hooked
-from objectives.lm._patches import checkpointed_layers, without_dropout
+from objectives.lm._patches import checkpointed_layers, running
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, run_whole, transformer_of
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
@@ -76,7 +76,7 @@ def _attention_kernel(model: nn.Module) -> str:
 @torch.no_grad()
 def find_shortcuts(model: Any) -> Shortcuts:
     prompts = torch.tensor([[PAD, PAD, PAD, 5, 3], [4, 7, 3, 6, 5]], device=transformer_of(model).device)
-    with without_dropout(model), torch.autocast(prompts.device.type, enabled=False):
+    with running(model), torch.autocast(prompts.device.type, enabled=False):
         _check_causal(model, prompts)
         expected = _continue(PlainReader(model), prompts)
         cache = _working_cache(model, prompts, expected)

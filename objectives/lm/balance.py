@@ -10,7 +10,7 @@ from objectives._utils.keys import Key
 from objectives._utils.numerics import widen
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Mean
-from objectives.lm._patches import without_dropout
+from objectives.lm._patches import running
 from objectives.lm._readers import run_whole, transformer_of
 from objectives.scoring.decisions import Decisions
 from objectives.terms.named import NamedTerm
@@ -82,7 +82,7 @@ def check_balance(model: nn.Module) -> None:
     name = type(model).__name__
     advice = f"balance_loss=True needs a mixture of experts with an aux_loss like Mixtral's, but {name}"
     try:
-        with without_dropout(model):
+        with running(model):
             _, output = run_whole(model, tokens, tokens == 5, output_router_logits=True)
         own, ours = float(output.aux_loss), float(imbalance(model, output, tokens * 0)[0, 0])
     except (AttributeError, TypeError, RuntimeError) as error:

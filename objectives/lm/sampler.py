@@ -12,7 +12,7 @@ from torch import Tensor
 from objectives.lm._inputs import input_names
 from objectives.lm._lengths import Lengths, lengths_of
 from objectives.lm._lockstep import in_lockstep
-from objectives.lm._patches import without_dropout
+from objectives.lm._patches import running
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, packed_columns, transformer_of
 from objectives.lm._text import read_text
 from objectives.lm.scorer import TokenScorer
@@ -91,7 +91,7 @@ class TokenSampler(TensorDictModuleBase):
         dtype = torch.promote_types(transformer_of(self.scorer.model).dtype, torch.float32)
         log_prob = torch.zeros_like(text, dtype=dtype)
         lengths = lengths_of(self.scorer.model)
-        with without_dropout(self.scorer.model), in_lockstep(self.scorer.model):
+        with running(self.scorer.model), in_lockstep(self.scorer.model):
             for rows in self._groups(prompts, lengths):
                 draws = self._draws(prompts[rows], rows, lengths)
                 for column, draw in zip(range(start, text.shape[1]), draws, strict=False):

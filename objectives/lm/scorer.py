@@ -14,7 +14,7 @@ from objectives.lm._calls import Call, Planner
 from objectives.lm._head import Head, new_value_head
 from objectives.lm._inputs import input_names, read_inputs
 from objectives.lm._lengths import lengths_of
-from objectives.lm._patches import without_dropout
+from objectives.lm._patches import running
 from objectives.lm._policy import Policy
 from objectives.lm._shortcuts import find_shortcuts
 from objectives.lm._text import read_ids, read_sequences
@@ -107,7 +107,7 @@ class TokenScorer(TensorDictModuleBase):
             whole=self._balance,
         )
         trains = torch.is_grad_enabled() and not self._likeliest
-        with without_dropout(self.model), torch.set_grad_enabled(trains):
+        with torch.set_grad_enabled(trains), running(self.model):
             planner.lengths.forget(self.model)
             calls = planner.calls()
             parts = [self._score(call, asked) for call in calls]

@@ -95,6 +95,35 @@ def samples_of_unequal_length(rank):
         assert found["token_mask"].any(1).all()
 
 
+def keeps_the_root_sharded(rank):
+    """By default FSDP2 frees the root's weights only in backward, and shows copies until then."""
+    torch.manual_seed(0)
+    model = tiny_model()
+    whole, batch = TokenScorer(copy.deepcopy(model)), Rescore(TokenScorer(model))(uneven_rows())
+    batch["advantage"] = torch.randn(len(batch))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    shards = list(map(id, model.parameters()))
+    scorer = TokenScorer(model)
+    assert list(map(id, model.parameters())) == shards
+    for use, given in (
+        (TokenSampler(scorer, max_new_tokens=2 + rank), prompts("34")),
+        (Rescore(scorer), batch),
+    ):
+        use(given.clone())
+        assert list(map(id, model.parameters())) == shards
+    total = grpo(scorer)(batch)["total"]
+    Rescore(scorer)(batch.clone())  # as a reference may run, before backward
+    total.backward()
+    expected = torch.autograd.grad(grpo(whole)(batch)["total"], list(whole.parameters()))
+    found = [weight.grad.full_tensor() for weight in model.parameters()]
+    assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
+
+
+def test_an_optimiser_built_at_any_time_gets_the_shards(tmp_path):
+    on_ranks(keeps_the_root_sharded, tmp_path)
+
+
 def test_ddp_and_fsdp_give_the_gradient_of_one_batch(tmp_path):
     on_ranks(gradients_of_one_batch, tmp_path)
 
