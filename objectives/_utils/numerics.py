@@ -19,6 +19,11 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype in _WIDE else x.float()
 
 
+def wide(value: Scalar) -> Scalar:
+    """A setting, before arithmetic with other settings, which would round in its own dtype."""
+    return widen(value) if isinstance(value, Tensor) else value
+
+
 def constant(x: Tensor) -> Tensor:
     return x if x.dtype in _WIDE and not x.requires_grad else widen(x.detach())
 

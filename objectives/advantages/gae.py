@@ -10,7 +10,7 @@ from torchrl.modules import set_recurrent_mode
 
 from objectives._utils.checks import Scalar, check_number, check_type
 from objectives._utils.keys import Key, join, missing, path, under_next
-from objectives._utils.numerics import align, constant
+from objectives._utils.numerics import align, constant, wide
 from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Keys, Steps
 from objectives.batch.selection import Selection
@@ -83,7 +83,7 @@ class GAE(BatchModule):
 
     def _write(self, view: BatchView) -> None:
         errors = step_errors(view, self.critic, self.gamma, self.value_norm)
-        advantage = errors.to_go(errors.delta, self.gamma * self.lmbda)
+        advantage = errors.to_go(errors.delta, wide(self.gamma) * wide(self.lmbda))
         view.write(self.layout.advantage, advantage.unsqueeze(-1))
         view.write(self.layout.value_target, errors.real.blank(advantage + errors.value).unsqueeze(-1))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from objectives._utils.checks import Scalar, check_choice, check_number, check_type
 from objectives._utils.distributed import Group
 from objectives._utils.keys import Key
+from objectives._utils.numerics import wide
 from objectives.advantages.group import GroupAdvantage
 from objectives.advantages.grouping import BASELINES, check_rewards, sample_rewards
 from objectives.advantages.module import BatchModule
@@ -154,7 +155,7 @@ class TokenGAE(_TokenReturns):
         def estimate(lmbda: Scalar | LengthAdaptive) -> Tensor:
             if callable(lmbda):
                 lmbda = lmbda(valid.sequence_sum(torch.ones_like(delta)))
-            return valid.blank(_to_go(delta, self.gamma * lmbda, valid))
+            return valid.blank(_to_go(delta, wide(self.gamma) * wide(lmbda), valid))
 
         advantage = estimate(self.lmbda)
         view.write(layout.advantage, advantage)

@@ -173,6 +173,18 @@ def test_the_scan_equals_the_recursion(shape, walls, way):
     torch.testing.assert_close((x, decay), before, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("kind", [o.GAE, o.TokenGAE])
+def test_gamma_and_lambda_in_half_precision_are_multiplied_in_full(kind):
+    batch = steps([0, 1], [0, 0], [0, 0])
+    if kind is o.TokenGAE:
+        batch = TensorDict(
+            token_mask=[[1, 1]], state_value=[[0.0, 0]], next={"reward": [1.0]}, batch_size=[1]
+        )
+    one = torch.ones((), dtype=torch.bfloat16)
+    for gamma, lmbda in ((0.998, one), (one, 0.998)):
+        close(kind(None, gamma=gamma, lmbda=lmbda)(batch)["advantage"].flatten()[0], 0.998)
+
+
 def test_the_scan_ignores_numpys_error_settings():
     with np.errstate(all="raise"):
         close(discounted_sum(torch.ones(2000), torch.tensor(0.5))[:1].double(), [2])

@@ -265,6 +265,12 @@ def test_scheduled_bounds_act_as_numbers_do(scheduled):
         close(policy_loss(o.Clip(eps))(batch)["total"], -gain / 2)
 
 
+def test_a_bound_in_half_precision_is_not_rounded_into_one():
+    batch = batch_of(log_prob=f64([0.5, 2.0]).log(), advantage=[-1.0, 2])
+    eps = torch.tensor(2**-12).bfloat16()
+    close(policy_loss(o.Clip(eps))(batch)["total"], ((1 - 2**-12) - 2 * (1 + 2**-12)) / 2)
+
+
 def test_ess_of_small_ratios():
     close(policy_loss()(batch_of(log_prob=f64([0.01, 0.03]).log(), advantage=[1.0, 1]))["ESS"], 0.8)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from objectives._utils.checks import Range, Scalar, check_bound, check_range
-from objectives._utils.numerics import bound, sides
+from objectives._utils.numerics import bound, sides, wide
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
@@ -63,4 +63,6 @@ def check_eps(eps: Range) -> None:
 
 def clip_ratio(ratio: Tensor, eps: Range) -> Tensor:
     below, above = sides(eps)
-    return bound(ratio, None if below is None else 1 - below, None if above is None else 1 + above)
+    return bound(
+        ratio, None if below is None else 1 - wide(below), None if above is None else 1 + wide(above)
+    )

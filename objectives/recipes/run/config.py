@@ -35,7 +35,7 @@ class RunConfig:
     device: str = "auto"
     """Where to train: cpu, cuda, cuda:1, ... 'auto' is CUDA when there is one."""
     threads: int | None = None
-    """Torch's threads. By default OMP_NUM_THREADS, or else by the size of the networks. 0: all cores."""
+    """Torch's threads. By default OMP_NUM_THREADS, or else by the size of the networks. 0: torch's choice."""
     logger: Literal["tensorboard", "wandb"] | None = None
     """Where to log, besides metrics.csv."""
     checkpoint_seconds: float = 60.0
