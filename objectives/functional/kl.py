@@ -86,6 +86,7 @@ class KL(Choices, nn.Module):
         adapt: `Band`, `Proportional`, or any function from `(measured, steps)` to a factor.
 
     Examples:
+        >>> import torch
         >>> kl = KL(0.1, estimator="k1", adapt=Band(0.01))
         >>> kl(torch.tensor([-1.0]), torch.tensor([-1.5]))
         tensor([0.5000])

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 # On the host, halving pays only for many numbers in long sequences, since strided kernels are slow.
 _SHORT, _CACHED = 64, 2**15
+_TINY = torch.tensor(1e-30, dtype=torch.float32, device="cpu").numpy()
 
 
 def discounted_sum(x: Tensor, decay: Tensor) -> Tensor:
@@ -24,7 +24,8 @@ def discounted_sum_(x: Tensor, decay: Tensor) -> Tensor:
     """`discounted_sum`, which may write over both of its arguments."""
     decay = decay if decay.shape == x.shape else decay.expand_as(x)
     # Guarding the walls costs more than the sum itself, and on the host it is free to see if there is need.
-    if not (_is_an_array(x) and _is_an_array(decay) and x.numel() and math.isfinite(x.sum().item())):
+    are_arrays = _is_an_array(x) and _is_an_array(decay) and _arrays_may_underflow()
+    if not (are_arrays and x.numel() and math.isfinite(x.sum().item())):
         _halve(x, decay[..., :-1], _add_guarded)
         return x
     dense = x.contiguous()
@@ -38,8 +39,15 @@ def _is_an_array(x: Tensor) -> bool:
     return is_plain and x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
 
-@np.errstate(all="ignore")  # long products of decays underflow
-def _on_arrays(y: np.ndarray, links: np.ndarray, length: int) -> None:
+def _arrays_may_underflow() -> bool:
+    """Long products of decays do, and a program can make that an error."""
+    try:
+        return not _TINY * _TINY
+    except FloatingPointError:
+        return False
+
+
+def _on_arrays(y: Any, links: Any, length: int) -> None:
     """Rows of `length`, end to end. Most of the calls are slices, which cost far less than on tensors."""
     links[length - 1 :: length] = 0  # with a wall behind each, the rows are one sequence
     if length > _SHORT and len(y) > _CACHED:

@@ -18,14 +18,13 @@ def choose_device(name: str) -> torch.device:
     """The device that ``--device`` names. Under ``torchrun``, a plain "cuda" is this process's own GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name != "cpu" and name.isidentifier():
-        name = f"{name}:{os.environ.get('LOCAL_RANK', 0)}"
+    own = f"{name}:{os.environ.get('LOCAL_RANK', 0)}" if name != "cpu" and name.isidentifier() else name
     try:
-        torch.zeros((), device=name).item()
+        torch.zeros((), device=own).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = first_line(error).partition(". ")[0]
         raise RunError(f"--device {name} cannot be used: {reason}. Try --device cpu.") from error
-    device = torch.device(name)
+    device = torch.device(own)
     return torch.device("cpu") if device.type == "cpu" else device  # a collector would copy for "cpu:0"
 
 
