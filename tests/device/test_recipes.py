@@ -14,7 +14,7 @@ from objectives.recipes.run import load_checkpoint
 from objectives.recipes.run.restoring import RandomState, restore
 from objectives_envs import make_env
 from tests.device.tools import devices, never_waiting
-from tests.envs.tasks import VAULT
+from tests.envs.tasks import TAXI, VAULT
 from tests.envs.test_golf import golf, mean_return
 from tests.envs.test_vmas import check_own_stream
 from tests.recipes.grpo.conftest import Folder
@@ -27,7 +27,7 @@ RUNS = {
     "golf": CHANGING | {"trace": True},
     "tanh, bf16": {"tanh": True, "bf16": True, "entropy_coef": 0.01, "trace": True},
     "gymnasium": {"env": "Pendulum-v1", "normalize_values": True, "kl_coef": 0.1},
-    "masks, lstm": {"env": "Taxi-v4", "memory": "lstm"},
+    "masks, lstm": {"env": TAXI, "memory": "lstm"},
     "pettingzoo, gru": {"config_class": MAPPOConfig, "env": "examples/rockfall.py:Rockfall", "memory": "gru"},
     "images": {"env": VAULT},
     "vmas": {"config_class": MAPPOConfig, "env": "vmas:balance"},

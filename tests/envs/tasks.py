@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from objectives.recipes.run import import_function
 
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
 EXAMPLES = Path(__file__).parents[2] / "examples"
 VAULT, ROCKFALL = f"{EXAMPLES / 'vault.py'}:Vault", f"{EXAMPLES / 'rockfall.py'}:Rockfall"
 Vault, Rockfall = import_function(VAULT, "--env"), import_function(ROCKFALL, "--env")

@@ -6,6 +6,7 @@ import torch
 from objectives.recipes.ppo import collection, make_actor, train
 from objectives.recipes.ppo.policy import Policy
 from objectives_envs import make_env
+from tests.envs.tasks import TAXI
 from tests.envs.test_gym_batch import ACTION_SPACES, Counter
 from tests.recipes.ppo.helpers import tiny
 
@@ -61,7 +62,7 @@ def test_whatever_may_need_a_tensordict_goes_to_the_collector():
         *(Policy(make_actor(env, **more), None) for more in ({"memory": "gru"}, {"bf16": True})),
     ):
         assert not collection._is_plain(env, other)
-    for other in (make_env("golf"), make_env("Taxi-v4"), make_env("Blackjack-v1", flatten=False)):
+    for other in (make_env("golf"), make_env(TAXI), make_env("Blackjack-v1", flatten=False)):
         assert not collection._is_plain(other, policy)
 
 
