@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import vmas  # noqa: F401  (it prints a notice, which must not count as a run's)
 from torchrl.envs import check_env_specs
 
 from objectives.cli import main
