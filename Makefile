@@ -7,6 +7,9 @@ BENCHMARKS := ppo_loss gae token_log_probs grpo_step ppo_training growth
 VERSIONS ?= lowest newest
 VERSIONS_DIR ?= .venv-versions
 
+# Compiling every installed module takes minutes, so Python compiles and keeps those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-device versions gpu lint docs bench reproduce tutorials mutate
 
 run: .venv-run/installed
@@ -60,7 +63,7 @@ mutate: .venv/installed
 .venv-gpu/installed: EXTRA := dev,bench
 %/installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet -c constraints.txt -e ".[$(EXTRA)]"
+	$*/bin/pip install --quiet --no-compile -c constraints.txt -e ".[$(EXTRA)]"
 	touch $@
 
 # These two are made anew each time, since the index changes when no file does. Only uv resolves downwards.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # One thread a process: the suite runs on several workers, and its tensors are small.
@@ -7,6 +8,8 @@ import pytest
 import torch
 from torchrl.envs import set_exploration_type
 from torchrl.modules import set_recurrent_mode
+
+gc.set_threshold(100_000)  # importing and tracing make millions of objects that stay
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,7 @@
 """Real processes in one group."""
 
 import datetime
+import multiprocessing
 import os
 
 import torch
@@ -9,7 +10,10 @@ import torch.distributed as dist
 
 def on_ranks(work, folder, size=2, backend="gloo", before=None):
     """Calls `work(rank)` in each, and `before(rank)` ahead of joining."""
-    torch.multiprocessing.spawn(_join, (work, folder / "store", size, backend, before), nprocs=size)
+    # Importing takes far longer than the work, so one server does it for all.
+    multiprocessing.set_forkserver_preload(["objectives.recipes.ppo", "objectives.lm"])
+    arguments = (work, folder / "store", size, backend, before)
+    torch.multiprocessing.start_processes(_join, arguments, nprocs=size, start_method="forkserver")
 
 
 def _join(rank, work, store, size, backend, before):

@@ -24,14 +24,15 @@ from tests.recipes.ppo.test_collection import isolated as isolated
 from tests.recipes.ppo.test_collection import run
 from tests.recipes.ppo.test_update import CHANGING, assert_same_run, forbid_waits_inside_epochs
 
+WIDE = {"num_envs": 16}  # few steps, since each launches hundreds of kernels
 RUNS = {
-    "golf": CHANGING | {"trace": True},
-    "tanh, bf16": {"tanh": True, "bf16": True, "entropy_coef": 0.01, "trace": True},
+    "golf": CHANGING | WIDE | {"trace": True},
+    "tanh, bf16": {"tanh": True, "bf16": True, "entropy_coef": 0.01, "trace": True} | WIDE,
     "gymnasium": {"env": "Pendulum-v1", "normalize_values": True, "kl_coef": 0.1},
-    "masks, lstm": {"env": TAXI, "memory": "lstm"},
+    "masks, lstm": {"env": TAXI, "env_kwargs": {"max_episode_steps": 20}, "memory": "lstm"},
     "pettingzoo, gru": {"config_class": MAPPOConfig, "env": "examples/rockfall.py:Rockfall", "memory": "gru"},
     "images": {"env": VAULT},
-    "vmas": {"config_class": MAPPOConfig, "env": "vmas:balance"},
+    "vmas": {"config_class": MAPPOConfig, "env": "vmas:balance", "env_kwargs": {"max_steps": 5}} | WIDE,
 }
 
 
