@@ -24,7 +24,10 @@ def register():
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR
     source = str(Path(__file__).with_name("backend.cpp"))
     cpp_extension.load(
-        f"{NAME}_{torch.__version__.replace('.', '_').partition('+')[0]}", [source], is_python_module=False
+        f"{NAME}_{torch.__version__.replace('.', '_').partition('+')[0]}",
+        [source],
+        extra_cflags=["-O1"],
+        is_python_module=False,
     )
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, runtime)
