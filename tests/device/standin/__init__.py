@@ -33,6 +33,7 @@ def register():
     torch._register_device_module(NAME, runtime)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     kernels.register()
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # the flight recorder fails on a process group written in Python
     torch.distributed.Backend.register_backend("standin_ccl", collectives.DeviceOnly, devices=[NAME])
     Collector._get_sync_fn = lambda *_: lambda: None  # as on CUDA. It refuses devices that it does not know.
 

@@ -31,5 +31,8 @@ class DeviceOnly(dist.ProcessGroup):
         super().__init__(rank, size)
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
+    def all_gather_single(self, result, mine, opts=None):
+        return self.allgather([list(result.view(self.size(), *mine.shape))], [mine])
+
     def getBackendName(self):
         return "standin_ccl"
