@@ -13,6 +13,11 @@ nav:
   - Other libraries: [torchrl.md, trl.md, migrating.md, versions.md]
   - Measurements: [performance.md, results.md]
   - api.md
+markdown_extensions:
+  - pymdownx.arithmatex:
+      generic: true
+extra_javascript:
+  - https://cdn.jsdelivr.net/npm/mathjax@3/es5/tex-mml-chtml.js
 plugins:
   - search
   - mkdocstrings:
