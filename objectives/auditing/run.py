@@ -40,7 +40,6 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
         >>> [finding.check for finding in o.audit(o.ppo(None, None), batch).findings]
         ['non_finite']
     """
-    reword = getattr(loss, "reword", str)  # a drop-in loss has other options to advise
     loss = loss.as_objective(batch) if hasattr(loss, "as_objective") else unwrap(loss)
     found: list[Finding] = []
     with preserved(loss), torch.no_grad():
@@ -49,7 +48,6 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
                 found.append(finding)  # what came before an error is kept
         except (KeyError, ValueError) as error:
             found.append(Finding("call", f"The loss cannot run on this batch. {error.args[0]}"))
-    found = [type(finding)(finding.check, reword(finding.message)) for finding in found]
     notes: list[Finding] = [finding for finding in found if isinstance(finding, Note)]
     return AuditReport([finding for finding in found if not isinstance(finding, Note)], notes)
 

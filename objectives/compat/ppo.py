@@ -13,7 +13,7 @@ from objectives._utils.checks import check_choice
 from objectives.batch.layout import Agents, Steps
 from objectives.batch.layout.base import DEFAULT
 from objectives.batch.metrics import EffectiveSampleSize, Max
-from objectives.compat import actors, advice, batches, weights
+from objectives.compat import actors, batches, weights
 from objectives.compat.base import Base
 from objectives.functional.kl import KL
 from objectives.functional.surrogates import Clip
@@ -93,10 +93,6 @@ class PPOLoss(Base):
             options = {"loss": self.loss_critic_type, "clip": self.clip_value or None}
             terms.append(ValueTerm(self.critic_network, coef=self.critic_coeff, **options))
         return Objective(self.actor_network, terms=terms, layout=layout.with_keys(action=keys.action, **ends))
-
-    def reword(self, message: str) -> str:
-        """A message about `as_objective`, with advice that this loss can take."""
-        return advice.reworded(message)
 
     def _policy_terms(self) -> list[Term]:
         return [PolicyTerm(Clip(None))]
