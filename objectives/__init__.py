@@ -1,8 +1,6 @@
 """TensorDict-native policy-gradient objectives for TorchRL."""
 
-import functools
-
-from objectives._utils.aliases import moved
+from objectives import migrations  # noqa: F401  (opens the pickles of earlier releases)
 from objectives.advantages import (
     GAE,
     GDPO,
@@ -125,5 +123,3 @@ __all__ = [
     "pad",
     "ppo",
 ]
-
-__getattr__ = functools.partial(moved, __name__)

@@ -1,6 +1,5 @@
 """What the release could import, and what it pickled."""
 
-import importlib
 import lzma
 import pickle
 import pickletools
@@ -11,29 +10,10 @@ import torch
 from tensordict import TensorDict
 
 import objectives
-from objectives._utils.aliases import MOVED
 from tests.tools import same
 
 FORMAT_1 = Path(__file__).parent / "data" / "format_1"
 STORED = pickle.loads(lzma.decompress((FORMAT_1 / "modules.pkl.xz").read_bytes()))
-IMPORTS = [line.split() for line in (FORMAT_1 / "imports.txt").read_text().splitlines()]
-
-
-def test_every_import_path_of_the_release_has_its_names():
-    lost = [
-        (path, name)
-        for path, *names in IMPORTS
-        for name in names
-        if not hasattr(importlib.import_module(path), name)
-    ]
-    assert lost == []
-
-
-def test_an_old_path_is_the_same_module_as_the_new_one():
-    assert all(importlib.import_module(old) is importlib.import_module(new) for old, new in MOVED.items())
-    assert objectives.__getattr__("layout").Steps is objectives.Steps
-    with pytest.raises(ImportError):
-        importlib.import_module("objectives.layouts")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -46,9 +26,7 @@ def test_a_module_pickled_in_format_1_gives_the_same_and_loses_its_caches(name):
     same({key: out[key].detach() for key in stored["out"]}, stored["out"], 1e-7)
     assert list(module.state_dict()) == stored["state_dict"]
     words = [word for _, word, _ in pickletools.genops(pickle.dumps(module)) if isinstance(word, str)]
-    assert [
-        word for word in words if word.startswith(("objectives.scoring", "objectives._utils.aliases"))
-    ] == []
+    assert [word for word in words if word.startswith(("objectives.scoring", "objectives.migrations"))] == []
 
 
 def test_a_loss_of_format_1_follows_changes_like_a_new_one():

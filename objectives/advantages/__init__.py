@@ -1,8 +1,5 @@
 """Advantage modules. They run before the loss, write into the batch, and carry no gradient."""
 
-import functools
-
-from objectives._utils.aliases import moved
 from objectives.advantages.gae import GAE
 from objectives.advantages.group import GDPO, FlagUniformGroups, GroupAdvantage
 from objectives.advantages.overlong import OverlongPenalty
@@ -28,5 +25,3 @@ __all__ = [
     "VTrace",
     "Whiten",
 ]
-
-__getattr__ = functools.partial(moved, __name__)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -69,10 +69,6 @@ class GAE(BatchModule):
         self.lmbda = lmbda
         self.value_norm = value_norm
         self._declare()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.value_norm = getattr(self, "value_norm", None)  # format 1 has none
 
     def set_keys(self, **keys: Keys | None) -> None:
         """Replace keys of the layout, as `Objective.set_keys` does."""

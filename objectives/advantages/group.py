@@ -141,12 +141,6 @@ class GDPO(BatchModule):
             self.keys, value = [as_key("A reward", key) for key in value], list(value.values())
         super().__setattr__(name, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if hasattr(self, "_each"):  # format 1 keeps these in a module of their own
-            self.baseline, self.scale, self.eps = self._each.baseline, self._each.scale, self._each.eps
-            del self._each
-
     def _keys(self) -> tuple[list[Key], list[Key]]:
         return [*(self.keys or [self.layout.reward]), self.layout.group_id], [self.layout.advantage]
 

@@ -40,7 +40,6 @@ class Rescore(BatchModule):
     """
 
     _takes_packed_rows = True
-    max_tokens: int | None = None
 
     def __init__(
         self,
@@ -61,10 +60,6 @@ class Rescore(BatchModule):
         self.actor: Any = actor
         self.into = None if into is None else as_key("into", into)
         self._declare()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state.pop("_scorer", None)  # format 1 holds what it had worked out about its actor
-        super().__setstate__(state)
 
     def _keys(self) -> tuple[list[Key], list[Key]]:
         scorer = scorer_for(self.actor, self.layout)

@@ -1,7 +1,5 @@
 """Priorities for a prioritized replay buffer."""
 
-from typing import Any
-
 from torch import nn
 from torchrl.modules import set_recurrent_mode
 
@@ -49,11 +47,6 @@ class TDError(BatchModule):
         self.critic, self.value_norm = critic, value_norm
         self.key = as_key("key", key)
         self._declare()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # Format 1 has the key only there, and no norm.
-        self.key, self.value_norm = self.out_keys[0], getattr(self, "value_norm", None)
 
     def _keys(self) -> tuple[list[Key], list[Key]]:
         inputs = [self.layout.state_value] if self.critic is None else keys_in(self.critic)

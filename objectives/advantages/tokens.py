@@ -1,7 +1,7 @@
 """Advantages per token. Tokens that the policy did not choose are skipped, and cost no discount."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -134,10 +134,6 @@ class TokenGAE(_TokenReturns):
         self.value_norm = value_norm
         self._declare()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.value_norm = getattr(self, "value_norm", None)  # format 1 has none
-
     def _reads(self) -> list[Key]:
         return [self.layout.state_value] if self.critic is None else keys_in(self.critic)
 
@@ -202,12 +198,6 @@ class ReinforcePlusPlus(_TokenReturns):
         super().__init__(gamma, kl, layout)
         self.baseline, self.kl_to_go, self.process_group = baseline, kl_to_go, process_group
         self._declare()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if hasattr(self, "_centre"):  # format 1 keeps the baseline in a module of its own
-            self.baseline = getattr(self._centre, "baseline", None)
-            del self._centre
 
     def _reads(self) -> list[Key]:
         return [] if self.baseline is None else self._centring(self.baseline).in_keys

@@ -91,10 +91,11 @@ class Base(PPOLoss):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_networks()
-        return _without_caches(super().__getstate__())
+        state = super().__getstate__()
+        return {key: value for key, value in state.items() if not key.startswith("_cache") and key != "_seen"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_without_caches(state))
+        super().__setstate__(state)
         self._follow_networks()
 
     def _follow_networks(self) -> None:
@@ -259,8 +260,3 @@ class Base(PPOLoss):
 def _head(key: Key) -> Key:
     *parents, last = path(as_key("A head of entropy_coeff", key))
     return join(tuple(parents), last.removesuffix("_entropy").removesuffix("_log_prob"))
-
-
-def _without_caches(state: dict[str, Any]) -> dict[str, Any]:
-    """A pickle of format 1 holds an `Objective` as one."""
-    return {key: value for key, value in state.items() if not key.startswith("_cache") and key != "_seen"}

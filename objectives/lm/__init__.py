@@ -1,8 +1,5 @@
 """Language models: token log-probs from hidden states, and Hugging Face models as TensorDict modules."""
 
-import functools
-
-from objectives._utils.aliases import moved
 from objectives._utils.extras import require
 
 require("transformers", "lm")
@@ -23,5 +20,3 @@ __all__ = [
     "from_torchrl",
     "score_tokens",
 ]
-
-__getattr__ = functools.partial(moved, __name__)

@@ -43,8 +43,8 @@ class Shortcuts:
     returns_head_output: bool
     caches: bool
     caches_keys_and_values: bool
-    squash: Squash | None = None
-    packs_under: str | None = None
+    squash: Squash | None
+    packs_under: str | None
 
     def after_head(self, model: nn.Module) -> Squash | None:
         """What turns the head's output into the logits, if that is known."""

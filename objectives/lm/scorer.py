@@ -1,7 +1,6 @@
 """A Hugging Face causal model as the actor of a loss, its critic, or its teacher."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -85,12 +84,6 @@ class TokenScorer(TensorDictModuleBase):
         self.value_head = new_value_head(model) if value_head else None
         self._entropy, self._balance, self._likeliest = entropy, balance_loss, teacher_top_k or 0
         self._declare()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_likeliest" not in state:  # pickled before there were these options
-            self.value_head, self._balance, self._likeliest = None, False, 0
-            self._declare()
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         text, chosen = read_sequences(batch, self.layout, self.model)

@@ -20,7 +20,7 @@ from objectives.loss.merging import merge
 from objectives.loss.parts import check_together
 from objectives.loss.reduction import Reducer, Totals
 from objectives.loss.report import Report
-from objectives.loss.settings import assign, upgraded
+from objectives.loss.settings import assign
 from objectives.scoring.decisions import Decisions
 from objectives.scoring.scorers import scorer_for
 from objectives.terms import Term
@@ -144,9 +144,6 @@ class Objective(LossModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         assign(self, name, value, super().__setattr__)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(upgraded(state))
 
     def _select(self, batch: TensorDictBase, report: Report | None = None) -> tuple[BatchView, Selection]:
         """The decisions to train on: chosen, not masked, and kept by every filter."""

@@ -49,19 +49,6 @@ def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) 
     return store(name, value)
 
 
-def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A pickled loss of format 1 holds what it had worked out about its actor, and its terms twice."""
-    if "_terms" not in state:
-        return state
-    modules = state["_modules"]
-    modules["terms"] = Terms({term.name: term for term in state["_terms"]} | dict(modules["terms"].items()))
-    return {
-        key: value
-        for key, value in state.items()
-        if key not in ("_terms", "_scorer", "_fastest_scorer", "_trunk")
-    }
-
-
 def _set_critic(loss: Any, critic: Any) -> None:
     owners = [term for term in loss.terms.values() if hasattr(term, "critic")]
     if not owners:

@@ -43,8 +43,6 @@ class PolicyTerm(NamedTerm):
     name = "objective"
     _metrics = ("clip_fraction", "kl_approx", "ESS")
     _choices: ClassVar = {"ratio": ("action", "sequence", "on_policy")}
-    advantage: Key | None = None
-    coef: Scalar = 1.0
 
     def __init__(
         self,

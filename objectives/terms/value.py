@@ -1,7 +1,7 @@
 """The critic's term."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -52,8 +52,6 @@ class ValueTerm(NamedTerm):
     name = "critic"
     _metrics = ("explained_variance",)
     _choices: ClassVar = {"loss": _DISTANCES}
-    value: Key | None = None
-    target: Key | None = None
 
     def __init__(
         self,
@@ -79,10 +77,6 @@ class ValueTerm(NamedTerm):
         self.clip = clip
         self.value = None if value is None else as_key("value", value)
         self.target = None if target is None else as_key("target", target)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.value_norm = getattr(self, "value_norm", None)  # format 1 has none
 
     def reads(self, layout: Layout) -> list[Key]:
         stored = [] if self.clip is None else [self.value or layout.state_value]

@@ -131,11 +131,6 @@ class TanhHead(NormalHead):
         super().__init__(features, low, high, device=device)
         self.options = {"low": self.low, "high": self.high}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in self.options.keys() - dict(self.named_buffers()):  # as pickled by version 0.1
-            self.register_buffer(name, self.options[name], persistent=False)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self.options.update(low=self.low, high=self.high)  # in place, since the actor holds this dictionary

@@ -223,7 +223,6 @@ class ActorNetwork(TensorDictModuleBase):
     """Writes the arguments of each head's distribution."""
 
     heads: Any  # a ModuleList of heads
-    mask_keys: Mapping[NestedKey, NestedKey] = MappingProxyType({})  # by action
 
     def __init__(
         self,
@@ -233,7 +232,7 @@ class ActorNetwork(TensorDictModuleBase):
         masks: Mapping[NestedKey, NestedKey] = MappingProxyType({}),
     ) -> None:
         super().__init__()
-        self.mask_keys = dict(masks)
+        self.mask_keys = dict(masks)  # by action
         self.trunk, self.heads, self.action_keys = trunk, nn.ModuleList(heads.values()), list(heads)
         # Each head of a composite has its arguments under its key. A lone head's go beside the observation.
         group = () if isinstance(observation_key, str) else observation_key[:-1]

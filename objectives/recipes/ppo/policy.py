@@ -103,10 +103,6 @@ class Policy(Acting):
         remembered = [] if body is None else body.out_keys[1:]
         self.out_keys = [*self.network.out_keys, *self.network.action_keys, *remembered, "policy_version"]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.body = getattr(self, "body", None)  # version 0.1 pickled none
-
     def choose(self, tensordict: TensorDictBase, *, explore: bool) -> None:
         network, body, normalizer = self.network, self.body, self.normalizer
         if body is None:

@@ -4,14 +4,12 @@
 which take fewer kernels and never read a tensor on the host; the tests hold them to the objects' results.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributions as D
 from torchrl import modules as rl
 
-from objectives._utils.aliases import moved
 from objectives.scoring.heads.base import Head
 from objectives.scoring.heads.categorical import CategoricalHead, OneHotHead
 from objectives.scoring.heads.normal import IndependentNormalHead, NormalHead
@@ -34,6 +32,3 @@ def closed_form(distribution_class: Any, tensors: Iterable[str], options: Iterab
     """The `Head` for exactly this class and these arguments, or `None`: a subclass may mean another thing."""
     known = isinstance(distribution_class, type) and _CLOSED_FORMS.get(distribution_class)
     return known[0] if known and known[1] == {*tensors} and known[2].issuperset(options) else None
-
-
-__getattr__ = functools.partial(moved, __name__)

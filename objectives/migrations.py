@@ -1,0 +1,189 @@
+"""Opens the pickles of earlier releases. No other module of the library knows how those looked.
+
+A pickle names the module of each class, and holds each object's attributes. So there are three tables:
+`MOVED` for a class that is now elsewhere, `ADDED` for an attribute that old objects lack, and `UPGRADES` for
+any other change. `objectives` imports this module, and so a plain `torch.load` uses them.
+
+Classes are named by a path from which they can be imported today. This module imports none of them, since
+some need an extra. It attaches a class's upgrade when the module in that path has been imported.
+"""
+
+import copy
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+
+class Dropped:
+    """Stands in for a cache that an old pickle holds, until the upgrade of its owner removes it."""
+
+
+_DROPPED = f"{__name__}.Dropped"
+
+MOVED = {
+    # Format 1 of the first release.
+    "objectives.compat.terms.Entropy": "objectives.EntropyTerm",
+    "objectives.compat.terms.Penalty": "objectives.KLTerm",
+    "objectives.compat.terms.Policy": "objectives.PolicyTerm",
+    "objectives.compat.terms.Value": "objectives.ValueTerm",
+    "objectives.correction.*": "objectives.terms.correction.*",
+    "objectives.kl.*": "objectives.functional.kl.*",
+    "objectives.layout.*": "objectives.batch.layout.*",
+    "objectives.objective.Objective": "objectives.Objective",
+    "objectives.rescore.Rescore": "objectives.Rescore",
+    "objectives.scoring.drawn.*": _DROPPED,
+    "objectives.scoring.heads._Categorical": _DROPPED,
+    "objectives.scoring.heads._IndependentNormal": _DROPPED,
+    "objectives.scoring.heads._Normal": _DROPPED,
+    "objectives.scoring.heads._OneHot": _DROPPED,
+    "objectives.scoring.heads._TanhNormal": _DROPPED,
+    "objectives.scoring.joint.*": _DROPPED,
+    "objectives.scoring.plan.*": _DROPPED,
+    "objectives.scoring.written.*": _DROPPED,
+    "objectives.surrogates.*": "objectives.functional.surrogates.*",
+}
+"""The path that a pickle names, and today's. A `*` stands for any name in that module."""
+
+ADDED: dict[str, dict[str, Any]] = {
+    "objectives.advantages.GAE": {"value_norm": None},
+    "objectives.advantages.Rescore": {"max_tokens": None},
+    "objectives.advantages.TDError": {"value_norm": None},
+    "objectives.advantages.TokenGAE": {"value_norm": None},
+    "objectives.batch.layout.Tokens": {"position_ids": "position_ids"},
+    "objectives.lm._shortcuts.Shortcuts": {"squash": None, "packs_under": None},
+    "objectives.recipes.ppo.networks.ActorNetwork": {"mask_keys": {}},
+    "objectives.recipes.ppo.policy.Policy": {"body": None},
+    "objectives.terms.PolicyTerm": {"coef": 1.0, "advantage": None},
+    "objectives.terms.ValueTerm": {"value": None, "target": None, "value_norm": None},
+}
+"""For each class, the attributes that old objects may lack, with the values that keep their behaviour."""
+
+UPGRADES: dict[str, Callable[[Any], None]] = {}
+"""For each class, a function that changes an object in place. It is also given today's objects and copies."""
+
+
+def _upgrades(path: str) -> Callable[[Callable[[Any], None]], Callable[[Any], None]]:
+    return functools.partial(UPGRADES.setdefault, path)
+
+
+@_upgrades("objectives.loss.objective.Objective")
+def _objective(loss: Any) -> None:
+    """The first release held the terms twice, and what it had worked out about the actor."""
+    if "_terms" in vars(loss):
+        loss.terms = {term.name: term for term in loss._terms} | dict(loss.terms.items())
+        _drop(loss, "_terms", "_scorer", "_fastest_scorer", "_trunk")
+
+
+@_upgrades("objectives.compat.ClipPPOLoss")
+@_upgrades("objectives.compat.KLPENPPOLoss")
+def _torchrl_loss(loss: Any) -> None:
+    """The first release held an `Objective` among its caches."""
+    _drop(loss, *[name for name in vars(loss) if name.startswith("_cache")])
+
+
+@_upgrades("objectives.advantages.Rescore")
+def _rescore(module: Any) -> None:
+    _drop(module, "_scorer")
+
+
+@_upgrades("objectives.advantages.TDError")
+def _td_error(module: Any) -> None:
+    vars(module).setdefault("key", module.out_keys[0])
+
+
+@_upgrades("objectives.advantages.GDPO")
+def _gdpo(module: Any) -> None:
+    if hasattr(module, "_each"):
+        vars(module).update(baseline=module._each.baseline, scale=module._each.scale, eps=module._each.eps)
+        del module._each
+
+
+@_upgrades("objectives.advantages.ReinforcePlusPlus")
+def _reinforce_plus_plus(module: Any) -> None:
+    if hasattr(module, "_centre"):
+        vars(module)["baseline"] = getattr(module._centre, "baseline", None)
+        del module._centre
+
+
+@_upgrades("objectives.lm.TokenScorer")
+def _token_scorer(scorer: Any) -> None:
+    if not hasattr(scorer, "_likeliest"):
+        vars(scorer).update(value_head=None, _balance=False, _likeliest=0)
+        scorer._declare()
+
+
+@_upgrades("objectives.recipes.ppo.heads.TanhHead")
+def _tanh_head(head: Any) -> None:
+    """The first release held the bounds as plain tensors, which did not move with the module."""
+    for name in head.options.keys() - dict(head.named_buffers()):
+        head.register_buffer(name, head.options[name], persistent=False)
+
+
+def _drop(instance: Any, *names: str) -> None:
+    for name in names:
+        vars(instance).pop(name, None)
+
+
+def _module_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _find_moved(module: str, name: str) -> Any:
+    path = MOVED.get(f"{module}.{name}") or MOVED.get(f"{module}.*")
+    if path is None or name.startswith("__"):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(":".join(path.replace("*", name).rsplit(".", 1)))
+
+
+def _upgrade_when_unpickled(kind: Any, path: str) -> None:
+    own = vars(kind).get("__setstate__")
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        inherited = getattr(super(kind, self), "__setstate__", vars(self).update)
+        own(self, state) if own else inherited(state)
+        held = {*state, *state.get("_modules", ()), *state.get("_parameters", ()), *state.get("_buffers", ())}
+        vars(self).update(
+            {name: copy.copy(old) for name, old in ADDED.get(path, {}).items() if name not in held}
+        )
+        if path in UPGRADES:
+            UPGRADES[path](self)
+
+    kind.__setstate__ = __setstate__
+
+
+def _attach(module: ModuleType) -> None:
+    if module.__name__ in map(_module_of, MOVED):
+        vars(module)["__getattr__"] = functools.partial(_find_moved, module.__name__)
+    for path in {*ADDED, *UPGRADES}:
+        if _module_of(path) == module.__name__:
+            _upgrade_when_unpickled(getattr(module, path.rpartition(".")[2]), path)
+
+
+class _Importer(MetaPathFinder, Loader):
+    """Imports a module that the tables name as usual, or as an empty one if it is gone, and attaches them."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _MODULES:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.loader is None:
+            return ModuleSpec(name, self, is_package=True)
+        spec.loader, spec.loader_state = self, spec.loader
+        return spec
+
+    def exec_module(self, module: Any) -> None:
+        if (loader := module.__spec__.loader_state) is not None:
+            module.__loader__ = module.__spec__.loader = loader
+            loader.exec_module(module)
+        _attach(module)
+
+
+_MODULES = {_module_of(path) for path in (*MOVED, *ADDED, *UPGRADES)}
+for _imported in _MODULES & sys.modules.keys():
+    _attach(sys.modules[_imported])
+sys.meta_path.insert(0, _Importer())
