@@ -59,6 +59,7 @@ class BatchEnv(EnvBase):
     """
 
     episode_return: Tensor
+    carries_recurrent_state = True  # so an actor with memory needs no transforms here
 
     def __init__(self, num_envs: int, *, device: torch.device | str, observation: dict[str, Any]) -> None:
         """`observation` has the spec of each entry that `_observe` returns."""
@@ -96,15 +97,15 @@ class BatchEnv(EnvBase):
         """What lets a policy act on this environment's own observations. It is for a batch of one."""
         return Translator(self._groups_of_agents, self.observation_spec)
 
-    def meanings(self) -> dict[str, str]:
+    def describe_spaces(self) -> dict[str, str]:
         """By entry, in words, what a policy's weights rely on but do not hold, such as an action's bounds."""
         return {}
 
-    def in_flight(self) -> dict[str, Any]:
-        """What `take_up` needs, beside the `state_dict`, to go on with the present episodes."""
+    def save_episodes(self) -> dict[str, Any]:
+        """What `restore_episodes` needs, beside the `state_dict`, to go on with the present episodes."""
         return {"steps": self._steps_taken, "carried": dict(self._carried)}
 
-    def take_up(self, saved: dict[str, Any]) -> int:
+    def restore_episodes(self, saved: dict[str, Any]) -> int:
         """Call before `load_state_dict`. Returns how many episodes the next `reset` will fail to continue."""
         self._steps_taken = saved["steps"]
         self._carried = {key: entry.to(self.device) for key, entry in saved["carried"].items()}

@@ -12,9 +12,9 @@ import torch
 
 from objectives_envs.base import BatchEnv
 from objectives_envs.golf import Golf
-from objectives_envs.gym_batch import GymBatch
-from objectives_envs.vmas_batch import VmasBatch
-from objectives_envs.zoo_batch import ZooBatch
+from objectives_envs.gym.batch import GymBatch
+from objectives_envs.multi_agent.vmas import VmasBatch
+from objectives_envs.multi_agent.zoo import ZooBatch
 
 
 def make_env(

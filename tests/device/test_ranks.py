@@ -14,7 +14,7 @@ from objectives.cli import main
 from objectives.recipes import ppo
 from objectives.recipes.ppo import MAPPOConfig
 from objectives.recipes.run import load_checkpoint
-from objectives_envs.vmas_batch import VmasBatch
+from objectives_envs.multi_agent.vmas import VmasBatch
 from tests.device.tools import devices
 from tests.ranks import on_ranks
 from tests.recipes.grpo.conftest import Folder

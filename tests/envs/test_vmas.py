@@ -39,5 +39,5 @@ def test_unseeded_environments_differ():
 def test_a_resumed_environment_does_not_repeat_its_first_episodes():
     env, resumed = balance(1), balance(1)
     first = env.rollout(2)["agents", "observation"][:, 0]
-    resumed.take_up(env.in_flight())
+    resumed.restore_episodes(env.save_episodes())
     assert not torch.equal(start(resumed), first)

@@ -21,13 +21,12 @@ from objectives.recipes.ppo.failures import reporting_failures, require_finite
 from objectives.recipes.ppo.parts import build_env
 from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.ppo.replay import Replay, can_replay
-from objectives.recipes.ppo.specs import meanings
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.collectors import LEAN
 from objectives.recipes.run.errors import first_line, note
 from objectives_envs.base import BatchEnv
-from objectives_envs.gym_batch import GymBatch
+from objectives_envs.gym.batch import GymBatch
 
 
 class LocalCollection:
@@ -58,12 +57,12 @@ class LocalCollection:
         return require_finite(rollout, self._env, steps_before=self._run.iteration * rollout.shape[-1])
 
     def state_dict(self) -> dict[str, Any]:
-        episodes = {"in_flight": self._env.in_flight()} if isinstance(self._env, BatchEnv) else {}
-        return {**self._env.state_dict(), **episodes, "meanings": meanings(self._env)}
+        episodes = {"in_flight": self._env.save_episodes()} if isinstance(self._env, BatchEnv) else {}
+        return {**self._env.state_dict(), **episodes, "meanings": self._env.describe_spaces()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = {name: value for name, value in state.items() if name != "meanings"}
-        if "in_flight" in state and (lost := self._env.take_up(state.pop("in_flight"))):
+        if "in_flight" in state and (lost := self._env.restore_episodes(state.pop("in_flight"))):
             note(f"{lost} episodes in flight restart, since playing them again led elsewhere.")
         self._env.load_state_dict(state)
         self._begin()  # a collector holds the last observation that it saw
@@ -124,7 +123,7 @@ class WorkerCollection:
         """They are in shared memory. ``update_policy_weights_`` would wait for ever on a dead worker."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"meanings": meanings(self._env)}  # workers start afresh, with new seeds
+        return {"meanings": self._env.describe_spaces()}  # workers start afresh, with new seeds
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass

@@ -8,8 +8,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from objectives._utils.keys import path
-from objectives.recipes.ppo.heads import NormalHead
-from objectives.recipes.ppo.networks import ActorNetwork
+from objectives.networks.actor import ActorNetwork
+from objectives.networks.heads import NormalHead
 
 
 def export(policy: Any, example: TensorDictBase) -> torch.export.ExportedProgram:

@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 
 from objectives._utils.keys import show
 from objectives._utils.numerics import align
-from objectives.recipes.ppo.specs import group_of, key_in
+from objectives.networks.specs import group_of, key_in
 from objectives.recipes.run import RunError
 from objectives_envs.base import failure_of
 

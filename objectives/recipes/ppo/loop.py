@@ -7,14 +7,14 @@ from tensordict import TensorDictBase
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from objectives import Agents, Rescore, Steps, Whiten
+from objectives.networks import make_actor, make_critic
+from objectives.networks.specs import has_living
 from objectives.recipes.ppo import parts
 from objectives.recipes.ppo.collection import open_collection
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.evaluation import measure
 from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.metrics import rollout_metrics, team_metrics
-from objectives.recipes.ppo.networks import make_actor, make_critic
-from objectives.recipes.ppo.specs import has_living
 from objectives.recipes.ppo.staleness import Staleness
 from objectives.recipes.ppo.starting import init_from
 from objectives.recipes.ppo.update import Update

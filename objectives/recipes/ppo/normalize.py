@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 
 from objectives._utils.distributed import Group, sum_over
 from objectives._utils.numerics import align
-from objectives.recipes.ppo.encoders import has_own_scale
-from objectives.recipes.ppo.specs import chosen_group, key_in, leaves_of, observed, reward_key
+from objectives.networks.encoders import has_own_scale
+from objectives.networks.specs import chosen_group, key_in, leaves_of, observed, reward_key
 
 _CLIP = 10.0
 

@@ -24,11 +24,12 @@ from objectives import (
     ppo,
 )
 from objectives._utils.extras import require
+from objectives.networks import make_actor
+from objectives.networks.actor import body_of
+from objectives.networks.specs import Group, groups_of, has_agents, has_state, key_in, reward_key
 from objectives.recipes.ppo.config import NETWORKS, PPOConfig
-from objectives.recipes.ppo.networks import body_of, has_agents, has_state, make_actor
 from objectives.recipes.ppo.normalize import NormalizeRollout, RewardScaler, normalizer_for
 from objectives.recipes.ppo.policy import Acting, Policy, Team
-from objectives.recipes.ppo.specs import Group, groups_of, key_in, reward_key
 from objectives.recipes.ppo.values import LearnValueNorm, RecurrentValues
 from objectives.recipes.run import Run, RunError, import_function
 from objectives.recipes.run.errors import first_line

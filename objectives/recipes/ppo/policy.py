@@ -12,9 +12,9 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import ProbabilisticActor
 
 from objectives._utils.keys import show
-from objectives.recipes.ppo.body import Body
+from objectives.networks.actor import ActorNetwork, body_of
+from objectives.networks.body import Body
 from objectives.recipes.ppo.exporting import export
-from objectives.recipes.ppo.networks import ActorNetwork, body_of
 from objectives.recipes.ppo.normalize import per_part
 from objectives_envs.base import Translator
 

@@ -9,8 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from objectives._utils.internals import is_hooked
-from objectives.recipes.ppo.heads import ChoiceHead, NormalHead, TanhHead
-from objectives.recipes.ppo.networks import ActorNetwork, _Trunk
+from objectives.networks.actor import ActorNetwork
+from objectives.networks.heads import ChoiceHead, NormalHead, TanhHead
+from objectives.networks.layers import Trunk
 from objectives.recipes.ppo.normalize import Normalizer
 from objectives.recipes.ppo.policy import Policy
 
@@ -19,7 +20,7 @@ _PLAIN = {
     Policy,
     Normalizer,
     ActorNetwork,
-    _Trunk,
+    Trunk,
     ChoiceHead,
     NormalHead,
     TanhHead,

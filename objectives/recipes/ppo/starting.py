@@ -8,7 +8,6 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.specs import meanings
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import note
@@ -32,7 +31,7 @@ def init_from(
             f"the policy in {folder} does not fit this run. It needs the same observations and actions, and "
             "the same --network, --memory, --hidden and --normalize-observations."
         ) from error
-    _require_same_spaces(folder, saved["per_rank"][0].get("env", {}).get("meanings"), meanings(env))
+    _require_same_spaces(folder, saved["per_rank"][0].get("env", {}).get("meanings"), env.describe_spaces())
     policy.version.zero_()
     losses = [name for name in shared if name.endswith("loss")]
     wanted = [(shared[name], saved["shared"].get(name, {}), _CRITIC) for name in losses]

@@ -8,7 +8,7 @@ from torchrl.modules import set_recurrent_mode
 
 from objectives import BatchView, Steps, ValueNorm
 from objectives._utils.distributed import Group
-from objectives.recipes.ppo.memory import Memory
+from objectives.networks.memory import Memory
 
 
 class RecurrentValues(nn.Module):

@@ -6,13 +6,14 @@ import torch
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from objectives import GAE, Agents, Rescore, Steps, Whiten
+from objectives.networks import make_actor, make_critic
+from objectives.networks.specs import has_agents
 from objectives.recipes.ppo import parts
 from objectives.recipes.ppo.collection import open_collection
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.evaluation import measure
 from objectives.recipes.ppo.flat import FlatParameters
 from objectives.recipes.ppo.metrics import rollout_metrics
-from objectives.recipes.ppo.networks import has_agents, make_actor, make_critic
 from objectives.recipes.ppo.staleness import Staleness
 from objectives.recipes.ppo.update import Update
 from objectives.recipes.run import Run

@@ -12,8 +12,8 @@ from objectives.recipes.ppo import MAPPOConfig, episode_returns, load_policy, tr
 from objectives_envs import GymBatch, make_env
 from tests.envs.tasks import ROCKFALL, VAULT, Echo, Masked, Rockfall, Vault
 from tests.envs.test_gym_batch import ACTION_SPACES
+from tests.networks.test_networks import shaken
 from tests.recipes.ppo.helpers import tiny
-from tests.recipes.ppo.test_networks import shaken
 
 OBSERVED = spaces.Dict(image=spaces.Box(0, 255, (4, 4, 1), np.uint8), gear=spaces.Discrete(3, start=1))
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.data import Bounded, Composite, TensorSpec
 from torchrl.modules import ConvNet
 
-from objectives.recipes.ppo.heads import linear
+from objectives.networks.layers import linear
 
 Network = str | Callable[[TensorSpec], nn.Module]
 

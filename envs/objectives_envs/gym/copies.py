@@ -22,9 +22,9 @@ _Step = tuple[list[Tensor], list[Tensor]]  # the actions, and the rewards, which
 class Copies(BatchEnv):
     """Steps its copies one after the other, in this process.
 
-    Such an environment cannot save an episode. So `in_flight` holds the random state with which each began
-    and the actions since, and `take_up` plays them again. An episode that then pays other rewards, or
-    arrives at another observation, restarts.
+    Such an environment cannot save an episode. So `save_episodes` returns the random state with which each
+    episode began and the actions since, and `restore_episodes` replays them. If the replay gives other
+    rewards or ends at another observation, that episode restarts.
     """
 
     def __init__(
@@ -80,9 +80,9 @@ class Copies(BatchEnv):
         while len(self._taken) > longest:
             self._taken.popleft()
 
-    def in_flight(self) -> dict[str, Any]:
+    def save_episodes(self) -> dict[str, Any]:
         self._trim()
-        return super().in_flight() | {
+        return super().save_episodes() | {
             "ages": self._ages(),
             "starts": [start for _, start in self._began],
             "actions": _stacked(actions for actions, _ in self._taken),
@@ -90,8 +90,8 @@ class Copies(BatchEnv):
             "observed": self._show({}).exclude("episode_return").to_dict(),
         }
 
-    def take_up(self, saved: dict[str, Any]) -> int:
-        super().take_up(saved)
+    def restore_episodes(self, saved: dict[str, Any]) -> int:
+        super().restore_episodes(saved)
         ages, steps = np.array(saved["ages"]), len(saved["actions"][0]) if saved["actions"] else 0
         self._taken.clear()
         for step in range(steps):

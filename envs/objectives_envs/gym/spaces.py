@@ -80,10 +80,10 @@ def split_actions(space: Any, batch: Any) -> list[Any]:
     return [np.asarray(action) for action in values.astype(space.dtype)]
 
 
-def meanings_of(space: spaces.Space, name: str, *, bounds: bool) -> dict[str, str]:
+def describe_space(space: spaces.Space, name: str, *, bounds: bool) -> dict[str, str]:
     """For each part by its dotted name, in words, what decides the meaning of a network's numbers for it."""
     if (parts := parts_of(space)) is not None:
-        found = [meanings_of(part, f"{name}.{inner}", bounds=bounds) for inner, (_, part) in parts.items()]
+        found = [describe_space(part, f"{name}.{inner}", bounds=bounds) for inner, (_, part) in parts.items()]
         return {inner: text for each in found for inner, text in each.items()}
     match space:
         case spaces.Discrete():

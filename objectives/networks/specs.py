@@ -5,8 +5,6 @@ from tensordict.utils import NestedKey
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
-from objectives_envs.base import BatchEnv
-
 Group = str | None  # None stands for a lone agent, whose entries are at the root
 
 
@@ -14,6 +12,16 @@ def groups_of(env: EnvBase) -> list[Group]:
     """The names of the groups of agents, each of which has a policy. ``[None]`` for a lone agent."""
     acting = [name for name, spec in env.full_action_spec.items() if isinstance(spec, Composite)]
     return [name for name in acting if (name, "observation") in env.observation_spec.keys(True)] or [None]
+
+
+def has_agents(env: EnvBase) -> bool:
+    """Whether the environment's entries are under groups of agents."""
+    return groups_of(env) != [None]
+
+
+def has_state(env: EnvBase) -> bool:
+    """Whether the environment shows a ``state`` of the whole team."""
+    return has_agents(env) and "state" in env.observation_spec
 
 
 def chosen_group(env: EnvBase, group: Group) -> Group:
@@ -64,8 +72,3 @@ def reward_key(env: EnvBase, group: Group) -> NestedKey:
     """The group's own reward, or else the environment's only one."""
     own = key_in(group, "reward")
     return own if own in env.reward_keys else env.reward_key
-
-
-def meanings(env: EnvBase) -> dict[str, str]:
-    """What a checkpoint records of the spaces, for ``--init-from``."""
-    return env.meanings() if isinstance(env, BatchEnv) else {}

@@ -1,12 +1,9 @@
-"""An actor and a critic that fit an environment's specs."""
+"""An actor that fits an environment's specs."""
 
-import itertools
-import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import CompositeDistribution, TensorDictModuleBase, TensorDictSequential
 from tensordict.utils import NestedKey
@@ -15,24 +12,19 @@ from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
 from objectives._utils.keys import path
-from objectives.recipes.ppo.body import Body, needs_body
-from objectives.recipes.ppo.encoders import Network
-from objectives.recipes.ppo.heads import NEVER, ChoiceHead, Head, linear, make_head
-from objectives.recipes.ppo.specs import (
+from objectives.networks.body import Body, needs_body, output_of
+from objectives.networks.encoders import Network
+from objectives.networks.heads import NEVER, ChoiceHead, Head, make_head
+from objectives.networks.layers import make_trunk
+from objectives.networks.specs import (
     Group,
     chosen_group,
     group_of,
-    groups_of,
     key_in,
     leaves_of,
     observed,
     one_decision,
 )
-
-
-def has_agents(env: EnvBase) -> bool:
-    """Whether the environment's entries are under groups of agents."""
-    return groups_of(env) != [None]
 
 
 def make_actor(
@@ -79,8 +71,8 @@ def make_actor(
         for key, spec in env.full_action_spec.items(include_nested=True, leaves_only=True)
         if group_of(key, env) == group
     }
-    source, features = _output_of(env, observation, body)
-    top = ActorNetwork(source, _trunk(features, hidden, bf16), heads, _mask_keys(env, group, heads))
+    source, features = output_of(env, observation, body)
+    top = ActorNetwork(source, make_trunk(features, hidden, bf16), heads, _mask_keys(env, group, heads))
     return _probabilistic(top if body is None else TensorDictSequential(body, top), top).to(env.device)
 
 
@@ -124,99 +116,9 @@ def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict
     return found if choices else {}
 
 
-def make_critic(
-    env: EnvBase,
-    *,
-    hidden: Sequence[int] = (64, 64),
-    central: bool = False,
-    bf16: bool = False,
-    actor: ProbabilisticActor | None = None,
-    group: Group = None,
-) -> TensorDictModuleBase:
-    """A tanh MLP from the encoded ``observation`` to ``state_value``, which is per agent if there are agents.
-
-    Args:
-        central: Show the critic the environment's ``state``, or else all agents' observations, as MAPPO does.
-        bf16: As for `make_actor`.
-        actor: One from `make_actor`, whose encoder and memory the critic shares. Otherwise it has its own
-            encoder, and no memory.
-        group: As for `make_actor`.
-
-    Returns:
-        A TensorDict module on the environment's device, which writes ``state_value``, of shape ``[..., 1]``.
-
-    >>> from objectives_envs import make_env
-    >>> env = make_env("golf")
-    >>> make_critic(env, actor=make_actor(env, memory="gru")).in_keys
-    ['observation', 'recurrent_state', 'is_init']
-    """
-    if central and not has_agents(env):
-        raise ValueError(
-            'A central critic needs an environment with the group "agents", such as vmas:balance.'
-        )
-    group = chosen_group(env, group)
-    own, shared = key_in(group, "observation"), None if actor is None else body_of(actor)
-    keys = [key_in(each, "observation") for each in groups_of(env)] if central else [own]
-    if central and has_state(env):
-        keys = ["state"] if shared is None or shared.memory is None else ["state", own]
-    bodies: list[Body] = []
-    sources, features = [], 0
-    for key in keys:
-        body = shared if key == own else None
-        if body is None and needs_body(env, key, "auto"):
-            body = Body(env, key, "auto", into="critic_features", bf16=bf16)
-        source, width = _output_of(env, key, body)
-        bodies += [] if body is None else [body]
-        sources.append(source)
-        features += width * (_count(env, group_of(key, env)) if central else 1)
-    layers = (
-        _trunk(features, hidden, bf16),
-        linear(hidden[-1], _count(env, group) if central else 1, gain=1.0),
-    )
-    critic = _Critic(sources, key_in(group, "state_value"), *layers, central=central)
-    bodies.sort(key=lambda body: body is not shared)  # the loss runs a common beginning only once
-    return (TensorDictSequential(*bodies, critic) if bodies else critic).to(env.device)
-
-
-def has_state(env: EnvBase) -> bool:
-    """Whether the environment shows a ``state`` of the whole team."""
-    return has_agents(env) and "state" in env.observation_spec
-
-
 def body_of(actor: ProbabilisticActor) -> Body | None:
     """The encoder and memory of an actor from `make_actor`, if it has either."""
     return actor[0][0] if isinstance(actor[0], TensorDictSequential) else None
-
-
-def _output_of(env: EnvBase, key: NestedKey, body: Body | None) -> tuple[NestedKey, int]:
-    return (key, observed(env, key).shape[-1]) if body is None else (body.out_keys[0], body.width)
-
-
-def _count(env: EnvBase, group: Group) -> int:
-    return 1 if group is None else env.observation_spec[key_in(group, "observation")].shape[env.ndim]
-
-
-class _Trunk(nn.ModuleList):
-    def __init__(self, features: int, hidden: Sequence[int]) -> None:
-        sizes = itertools.pairwise((features, *hidden))
-        super().__init__(linear(inputs, outputs, gain=math.sqrt(2)) for inputs, outputs in sizes)
-
-    def forward(self, features: Tensor) -> Tensor:
-        for layer in self:
-            features = layer(features).tanh()
-        return features
-
-
-class _AutocastTrunk(_Trunk):
-    """Autocast lives here so that acting, rescoring and the loss cannot disagree about it."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, torch.bfloat16, cache_enabled=False):
-            return super().forward(features).float()
-
-
-def _trunk(features: int, hidden: Sequence[int], bf16: bool) -> _Trunk:
-    return (_AutocastTrunk if bf16 else _Trunk)(features, hidden)
 
 
 class ActorNetwork(TensorDictModuleBase):
@@ -260,22 +162,3 @@ class ActorNetwork(TensorDictModuleBase):
             for name, value in arguments.items():
                 tensordict.set(keys[name], value)
         return found
-
-
-class _Critic(TensorDictModuleBase):
-    """A central one sees its sources side by side, and gives all the agents' values at once."""
-
-    def __init__(
-        self, sources: list[NestedKey], into: NestedKey, trunk: nn.Module, layer: nn.Module, *, central: bool
-    ) -> None:
-        super().__init__()
-        self.in_keys, self.out_keys = sources, [into]
-        self.trunk, self.layer, self.central = trunk, layer, central
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not self.central:
-            return tensordict.set(self.out_keys[0], self.layer(self.trunk(tensordict.get(self.in_keys[0]))))
-        # The state is at the root, and has no dimension of agents.
-        seen = [tensordict.get(key).flatten(-1 if isinstance(key, str) else -2) for key in self.in_keys]
-        value = self.layer(self.trunk(seen[0] if len(seen) == 1 else torch.cat(seen, -1)))
-        return tensordict.set(self.out_keys[0], value.unsqueeze(-1))

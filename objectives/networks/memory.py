@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.modules import recurrent_mode
 
-from objectives.recipes.ppo.specs import Group, key_in
+from objectives.networks.specs import Group, key_in
 
 _CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell}
 

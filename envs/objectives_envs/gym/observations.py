@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
-from objectives_envs._fitting import Misfit, Numbers, flattener, part_of
-from objectives_envs._spaces import parts_of
+from objectives_envs.gym._validation import Misfit, Numbers, flattener, part_of
+from objectives_envs.gym.spaces import parts_of
 
 
 class _Vectors:

@@ -12,17 +12,11 @@ from torch.nn.functional import one_hot
 from torchrl import data as specs
 from torchrl.modules import TanhNormal
 
+from objectives.networks.layers import linear
+
 NEVER = -1e9  # the logit of a forbidden or absent option; finite, so that it times its probability is 0
 _NO_BOUND = 1e18  # a larger one, such as float32's largest number, stands for none
 _WIDE = 2.0**16  # stretched this far, a tanh is a straight line where the actions are
-
-
-def linear(inputs: int, outputs: int, *, gain: float) -> nn.Linear:
-    """A layer with orthogonal weights and no initial bias."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 class Head(nn.Module, abc.ABC):

@@ -10,15 +10,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Unbounded
 
-from objectives_envs._generators import generator_state, restore_generator
-from objectives_envs._results import RESET, STEP, pay, returned
 from objectives_envs.base import FLAGS, Translator
-from objectives_envs.copies import Copies
+from objectives_envs.gym._generators import generator_state, restore_generator
+from objectives_envs.gym.copies import Copies
+from objectives_envs.gym.results import RESET, STEP, pay, returned
 
 if TYPE_CHECKING:
     import gymnasium
 
-    from objectives_envs._seats import Seats
+    from objectives_envs.gym.slots import AgentSlots
 
 
 class GymBatch(Copies):
@@ -29,7 +29,7 @@ class GymBatch(Copies):
     environment has ``action_masks`` (a method or an array), or an ``"action_mask"`` in its observation or its
     info. To find that out, the first copy is reset once.
 
-    A `state_dict` holds only each copy's random state; the episodes are in `in_flight`.
+    A `state_dict` holds only each copy's random state; the episodes are in `save_episodes`.
 
     Args:
         make: Returns one copy, such as ``lambda: gymnasium.make("CartPole-v1")``.
@@ -49,22 +49,22 @@ class GymBatch(Copies):
         device: torch.device | str = "cpu",
         flatten: bool = True,
     ) -> None:
-        from objectives_envs._masks import mask_in, options_of
-        from objectives_envs._seats import Seats
+        from objectives_envs.gym.masks import mask_in, options_of
+        from objectives_envs.gym.slots import AgentSlots
 
         copies = [make() for _ in range(num_envs)]
         first = copies[0]
         masked = bool(options_of(first.action_space)) and (
             mask_in(*returned(first.reset(), RESET)) is not None or _action_masks(first) is not None
         )
-        seats = Seats(
+        slots = AgentSlots(
             first.observation_space, first.action_space, (num_envs,), flatten=flatten, masked=masked
         )
-        super().__init__(copies, device=device, observation=seats.specs)
-        self.full_action_spec = seats.action_spec
+        super().__init__(copies, device=device, observation=slots.specs)
+        self.full_action_spec = slots.action_spec
         self.reward_spec = Unbounded((num_envs, 1))
         asks = masked and _action_masks(first) is not None
-        self._seats, self._asks = seats, [functools.partial(_ask, copy) if asks else None for copy in copies]
+        self._slots, self._asks = slots, [functools.partial(_ask, copy) if asks else None for copy in copies]
         self._seeds: dict[int, int] = {}
 
     @property
@@ -83,10 +83,10 @@ class GymBatch(Copies):
         """
         if not self.is_flat:
             raise ValueError("This environment has nested entries, a mask or a device. Use a Collector.")
-        seats, rows, so_far = self._seats, self._rows, self.episode_return.numpy()
+        slots, rows, so_far = self._slots, self._rows, self.episode_return.numpy()
         reward, before, after = np.zeros((3, steps, len(rows), 1), dtype=np.float32)
         terminated, truncated = np.zeros((2, *reward.shape), dtype=bool)
-        now, later, seen = [], [], seats.read()
+        now, later, seen = [], [], slots.read()
         for step, paid in enumerate(torch.from_numpy(reward)):
             now.append(entries := seen | act(seen["observation"]))
             over = self._counted(
@@ -96,10 +96,10 @@ class GymBatch(Copies):
             before[step] = so_far
             so_far += reward[step]
             after[step] = so_far
-            later.append(seen := seats.read())
+            later.append(seen := slots.read())
             if over:
                 self._renew(torch.from_numpy(terminated[step] | truncated[step]))
-                seen = seats.read()
+                seen = slots.read()
         flags = dict(zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True))
         root = _over_time(now, episode_return=before, **dict.fromkeys(FLAGS, np.zeros_like(terminated)))
         root["next"] = _over_time(later, episode_return=after, reward=reward, **flags)
@@ -121,7 +121,7 @@ class GymBatch(Copies):
         truncated: np.ndarray,
     ) -> bool:
         """Step these copies, fill in their rows, and say whether an episode is over."""
-        copies, seats, asks, actions = self._copies, self._seats, self._asks, self._seats.actions(entries)
+        copies, slots, asks, actions = self._copies, self._slots, self._asks, self._slots.actions(entries)
         over = False
         for row in rows:
             result = copies[row].step(actions[row])
@@ -133,7 +133,7 @@ class GymBatch(Copies):
             if last := ended or cut:
                 terminated[row], truncated[row], over = ended, cut, True
             mask = None if last or not (ask := asks[row]) else ask()
-            seats.write(row, observation, info, mask, last=last, ended=ended)
+            slots.write(row, observation, info, mask, last=last, ended=ended)
         return over
 
     def _next_start(self, row: int) -> Any:
@@ -144,13 +144,13 @@ class GymBatch(Copies):
         if again and seed is None:
             restore_generator(self._copies[row], start)
         observation, info = returned(self._copies[row].reset(seed=seed), RESET)
-        self._seats.write(row, observation, info, ask() if ask else None)
+        self._slots.write(row, observation, info, ask() if ask else None)
 
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
-        return self._seats.allows(tensordict)
+        return self._slots.allows(tensordict)
 
     def _observe(self) -> dict[str, Any]:
-        return self._seats.read()
+        return self._slots.read()
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:  # Gymnasium takes a seed only with a reset
@@ -158,11 +158,11 @@ class GymBatch(Copies):
                 enumerate(np.random.SeedSequence(seed).generate_state(len(self._copies)).tolist())
             )
 
-    def meanings(self) -> dict[str, str]:
-        return self._seats.meanings
+    def describe_spaces(self) -> dict[str, str]:
+        return self._slots.descriptions
 
     def translator(self) -> Translator:
-        return _GymTranslator(self._seats)
+        return _GymTranslator(self._slots)
 
     def get_extra_state(self) -> list[Any]:
         return [generator_state(copy.np_random) for copy in self._copies]
@@ -192,12 +192,12 @@ def _ask(copy: "gymnasium.Env") -> Any:
 
 
 class _GymTranslator(Translator):
-    def __init__(self, seats: "Seats") -> None:
-        self._seats = seats
+    def __init__(self, slots: "AgentSlots") -> None:
+        self._slots = slots
 
     def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
-        self._seats.write_given(0, observation, info, action_mask)
-        return TensorDict(self._seats.read(), [1])
+        self._slots.write_given(0, observation, info, action_mask)
+        return TensorDict(self._slots.read(), [1])
 
     def decode(self, tensordict: TensorDictBase) -> Any:
-        return self._seats.actions(tensordict)[0]
+        return self._slots.actions(tensordict)[0]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from objectives_envs._spaces import parts_of
+from objectives_envs.gym.spaces import parts_of
 
 
 class Misfit(ValueError):

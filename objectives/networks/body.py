@@ -10,10 +10,9 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, TensorDictPrimer
 
-from objectives.recipes.ppo.encoders import Network, make_encoder
-from objectives.recipes.ppo.memory import Memory
-from objectives.recipes.ppo.specs import group_of, key_in, leaves_of, observed
-from objectives_envs.base import BatchEnv
+from objectives.networks.encoders import Network, make_encoder
+from objectives.networks.memory import Memory
+from objectives.networks.specs import group_of, key_in, leaves_of, observed
 
 
 def needs_body(env: EnvBase, key: NestedKey, network: Network) -> bool:
@@ -37,7 +36,8 @@ class Body(TensorDictModuleBase):
 
     def add_memory(self, env: EnvBase, kind: str, width: int) -> None:
         """Put a recurrent layer behind the encoder."""
-        self.memory = Memory(kind, self.width, width, self._group, starts_alone=isinstance(env, BatchEnv))
+        carried = getattr(env, "carries_recurrent_state", False)
+        self.memory = Memory(kind, self.width, width, self._group, starts_alone=carried)
         self.width += width
         self.in_keys = [*self.in_keys, self.memory.state_key, self.memory.init_key]
         self.out_keys = [*self.out_keys, self.memory.next_key]
@@ -64,3 +64,7 @@ class Body(TensorDictModuleBase):
             encoded = self.encoder(rows)
         encoded = encoded.reshape(*decisions, encoded.shape[-1])
         return encoded if self.memory is None else self.memory(encoded, tensordict)
+
+
+def output_of(env: EnvBase, key: NestedKey, body: Body | None) -> tuple[NestedKey, int]:
+    return (key, observed(env, key).shape[-1]) if body is None else (body.out_keys[0], body.width)

@@ -10,10 +10,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 
-from objectives_envs._masks import NothingAllowed
-from objectives_envs._results import pay
-from objectives_envs._seats import Seats
 from objectives_envs.base import Translator
+from objectives_envs.gym.masks import NothingAllowed
+from objectives_envs.gym.results import pay
+from objectives_envs.gym.slots import AgentSlots
 
 _FLAGS = ("done", "terminated", "truncated")
 # The other entries at the root of a rollout.
@@ -43,41 +43,41 @@ class Group:
     def __init__(self, env: Any, agents: list[Any], num_envs: int, *, flatten: bool, masked: bool) -> None:
         self.agents, self.shape = agents, (num_envs, len(agents))
         spaces = env.observation_space(agents[0]), env.action_space(agents[0])
-        self.seats = Seats(*spaces, self.shape, flatten=flatten, masked=masked)
+        self.slots = AgentSlots(*spaces, self.shape, flatten=flatten, masked=masked)
         self.alive = np.zeros(self.shape, dtype=bool)
         self._reward = np.zeros((*self.shape, 1), dtype=np.float32)
         self._terminated, self._truncated = np.zeros((2, *self.shape, 1), dtype=bool)
         flags = {name: Categorical(2, (*self.shape, 1), dtype=torch.bool) for name in _FLAGS}
         mask = Categorical(2, self.shape, dtype=torch.bool)
-        self.spec = Composite(self.seats.specs | flags, mask=mask, shape=self.shape)
+        self.spec = Composite(self.slots.specs | flags, mask=mask, shape=self.shape)
         self.reward_spec = Composite(reward=Unbounded((*self.shape, 1)), shape=self.shape)
 
     def actions(self, entries: TensorDictBase) -> list[dict[Any, Any]]:
         """For each copy, the actions of its living agents."""
-        flat = iter(self.seats.actions(entries))
+        flat = iter(self.slots.actions(entries))
         rows = [zip(self.agents, alive, flat, strict=False) for alive in self.alive]
         return [{agent: action for agent, alive, action in row if alive} for row in rows]
 
     def show(self, row: int, living: set[Any], observations: Mapping, infos: Mapping, masks: Mapping) -> None:
         """Take in a reset or a step. Those that have just left show their last observation, if it came."""
-        for seat, agent in enumerate(self.agents):
+        for slot, agent in enumerate(self.agents):
             if agent in living and agent not in observations:
                 raise ValueError(f"{agent!r} is among the environment's agents, but has no observation.")
-            if agent in living or (self.alive[row, seat] and agent in observations):
+            if agent in living or (self.alive[row, slot] and agent in observations):
                 given = observations[agent], infos.get(agent), masks.get(agent)
                 last = agent not in living
-                self.seats.write(
-                    (row, seat), *given, last=last, ended=last and self._terminated[row, seat, 0]
+                self.slots.write(
+                    (row, slot), *given, last=last, ended=last and self._terminated[row, slot, 0]
                 )
-            self.alive[row, seat] = agent in living
+            self.alive[row, slot] = agent in living
 
     def settle(self, row: int, living: set[Any], rewards: Mapping, ended: Mapping, cut: Mapping) -> None:
         """Take in a step's outcome, before `show`. An agent that vanishes without a flag is terminated."""
-        for seat, agent in enumerate(self.agents):
-            pay(self._reward, (row, seat), rewards.get(agent, 0.0))
-            if self.alive[row, seat] and agent not in living:
-                self._truncated[row, seat] = cut.get(agent, False)
-                self._terminated[row, seat] = ended.get(agent, False) or not cut.get(agent, False)
+        for slot, agent in enumerate(self.agents):
+            pay(self._reward, (row, slot), rewards.get(agent, 0.0))
+            if self.alive[row, slot] and agent not in living:
+                self._truncated[row, slot] = cut.get(agent, False)
+                self._terminated[row, slot] = ended.get(agent, False) or not cut.get(agent, False)
 
     def was_cut(self, row: int) -> bool:
         return bool((self._truncated[row] & ~self._terminated[row]).any())
@@ -87,14 +87,14 @@ class Group:
 
     def turn_over(self) -> None:
         """Forget the last step's outcome, and the agents that left in it."""
-        self.seats.clear(~self.alive)
+        self.slots.clear(~self.alive)
         for array in (self._reward, self._terminated, self._truncated):
             array.fill(0)
 
     def read(self) -> TensorDictBase:
         ended, cut = self._terminated.copy(), self._truncated.copy()
         flags = {"mask": self.alive.copy(), "done": ended | cut, "terminated": ended, "truncated": cut}
-        return TensorDict(self.seats.read() | {k: torch.from_numpy(v) for k, v in flags.items()}, self.shape)
+        return TensorDict(self.slots.read() | {k: torch.from_numpy(v) for k, v in flags.items()}, self.shape)
 
 
 class ZooTranslator(Translator):
@@ -115,12 +115,12 @@ class ZooTranslator(Translator):
         entries = TensorDict({}, [1])
         for name, group in self._groups.items():
             group.alive.fill(False)
-            for seat, agent in enumerate(group.agents):
+            for slot, agent in enumerate(group.agents):
                 with contextlib.suppress(NothingAllowed):  # as in the last observation of one that has left
                     if agent in observation:
                         given = (info or {}).get(agent), (action_mask or {}).get(agent)
-                        group.seats.write_given((0, seat), observation[agent], *given)
-                        group.alive[0, seat] = True
+                        group.slots.write_given((0, slot), observation[agent], *given)
+                        group.alive[0, slot] = True
             group.turn_over()
             entries[name] = group.read().set("is_init", torch.from_numpy(~self._acted[name]).unsqueeze(-1))
         return entries

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical
 
-from objectives_envs._spaces import action_spec, parts_of
+from objectives_envs.gym.spaces import action_spec, parts_of
 
 
 def mask_in(observation: Any, info: Any) -> Any:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.data import Composite, Unbounded
 
-from objectives_envs._vmas_random import Stream
 from objectives_envs.base import BatchEnv
+from objectives_envs.multi_agent._vmas_random import Stream
 
 
 class VmasBatch(BatchEnv):
@@ -38,7 +38,7 @@ class VmasBatch(BatchEnv):
         import vmas
         from gymnasium.spaces import Box
 
-        from objectives_envs._spaces import action_spec, meanings_of
+        from objectives_envs.gym.spaces import action_spec, describe_space
 
         known = sorted([*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios])
         if scenario not in known:
@@ -60,16 +60,16 @@ class VmasBatch(BatchEnv):
         rewards = Composite(reward=Unbounded((*shape, 1)), shape=shape)
         self.full_reward_spec = Composite(agents=rewards, shape=(num_envs,))
         self._world, self._seen = world, seen
-        self._meanings = meanings_of(Box(first.low, first.high), "agents.action", bounds=True)
+        self._descriptions = describe_space(Box(first.low, first.high), "agents.action", bounds=True)
         self._set_seed(int(torch.randint(2**31, ())))
 
-    def meanings(self) -> dict[str, str]:
-        return self._meanings
+    def describe_spaces(self) -> dict[str, str]:
+        return self._descriptions
 
-    def take_up(self, saved: dict[str, Any]) -> int:
+    def restore_episodes(self, saved: dict[str, Any]) -> int:
         # With the same seed, it would play the first episodes of the run again.
         self._set_seed(int(np.random.SeedSequence([self._stream.seed, saved["steps"]]).generate_state(1)[0]))
-        return super().take_up(saved)
+        return super().restore_episodes(saved)
 
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         actions = tensordict.get(("agents", "action")).clone()  # VMAS scales them in place

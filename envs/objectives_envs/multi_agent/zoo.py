@@ -9,9 +9,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
-from objectives_envs._results import RESET, STEP, returned
 from objectives_envs.base import Translator
-from objectives_envs.copies import Copies
+from objectives_envs.gym.copies import Copies
+from objectives_envs.gym.results import RESET, STEP, returned
 
 
 class ZooBatch(Copies):
@@ -46,9 +46,9 @@ class ZooBatch(Copies):
         device: torch.device | str = "cpu",
         flatten: bool = True,
     ) -> None:
-        from objectives_envs._groups import Group, group_agents
-        from objectives_envs._masks import mask_in
-        from objectives_envs._observations import observations_of
+        from objectives_envs.gym.masks import mask_in
+        from objectives_envs.gym.observations import observations_of
+        from objectives_envs.multi_agent._groups import Group, group_agents
 
         copies = [make() for _ in range(num_envs)]
         first = copies[0]
@@ -68,7 +68,7 @@ class ZooBatch(Copies):
         specs = {name: group.spec for name, group in groups.items()}
         super().__init__(copies, device=device, observation=specs | ({"state": state.spec} if state else {}))
         shape = self.batch_size
-        self.full_action_spec = Composite({n: g.seats.action_spec for n, g in groups.items()}, shape=shape)
+        self.full_action_spec = Composite({n: g.slots.action_spec for n, g in groups.items()}, shape=shape)
         self.full_reward_spec = Composite({n: g.reward_spec for n, g in groups.items()}, shape=shape)
         self._groups, self._state, self._agents = groups, state, set(first.possible_agents)
         self._seeds = np.random.default_rng()
@@ -125,7 +125,7 @@ class ZooBatch(Copies):
         return going
 
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
-        each = [g.seats.allows(tensordict.get(name)) | ~g.alive for name, g in self._groups.items()]
+        each = [g.slots.allows(tensordict.get(name)) | ~g.alive for name, g in self._groups.items()]
         return np.concatenate(each, 1).all(1)
 
     def _observe(self) -> dict[str, Any]:
@@ -136,12 +136,14 @@ class ZooBatch(Copies):
         if seed is not None:
             self._seeds = np.random.default_rng(seed)
 
-    def meanings(self) -> dict[str, str]:
+    def describe_spaces(self) -> dict[str, str]:
         groups = self._groups.items()
-        return {f"{name}.{key}": text for name, group in groups for key, text in group.seats.meanings.items()}
+        return {
+            f"{name}.{key}": text for name, group in groups for key, text in group.slots.descriptions.items()
+        }
 
     def translator(self) -> Translator:
-        from objectives_envs._groups import ZooTranslator
+        from objectives_envs.multi_agent._groups import ZooTranslator
 
         return ZooTranslator(self._groups)
 

@@ -7,13 +7,13 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 from torchrl.data import Composite
 
-from objectives_envs._fitting import Misfit
-from objectives_envs._masks import Masks, mask_in, options_of
-from objectives_envs._observations import observations_of
-from objectives_envs._spaces import action_spec, meanings_of, split_actions
+from objectives_envs.gym._validation import Misfit
+from objectives_envs.gym.masks import Masks, mask_in, options_of
+from objectives_envs.gym.observations import observations_of
+from objectives_envs.gym.spaces import action_spec, describe_space, split_actions
 
 
-class Seats:
+class AgentSlots:
     """The observations and masks of `shape` agents, and the way back from a policy's actions."""
 
     def __init__(
@@ -29,8 +29,8 @@ class Seats:
         self._observations = observations_of(observed, shape, flatten=flatten)
         self.masks = Masks(actions, shape) if masked and self._has_choices else None
         self.action_spec = Composite(action=action_spec(actions)).expand(shape)
-        self.meanings = meanings_of(actions, "action", bounds=True)
-        self.meanings |= meanings_of(observed, "observation", bounds=False)
+        self.descriptions = describe_space(actions, "action", bounds=True)
+        self.descriptions |= describe_space(observed, "observation", bounds=False)
         self.specs = {"observation": self._observations.spec}
         if self.masks is not None:
             self.specs["action_mask"] = self.masks.spec

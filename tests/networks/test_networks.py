@@ -8,9 +8,9 @@ from torchrl.envs import ExplorationType, GymEnv, InitTracker, set_exploration_t
 from torchrl.modules import get_primers_from_module
 
 from objectives import GAE, Agents, Rescore, Steps, ppo
+from objectives.networks.heads import make_head
+from objectives.networks.specs import has_agents
 from objectives.recipes.ppo import make_actor, make_critic
-from objectives.recipes.ppo.heads import make_head
-from objectives.recipes.ppo.networks import has_agents
 from objectives.recipes.ppo.policy import Policy
 from objectives_envs import GymBatch, make_env
 from tests.envs.tasks import Echo, Vault

@@ -1,0 +1,1 @@
+"""Environments with many agents: PettingZoo and VMAS."""
