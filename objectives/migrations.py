@@ -46,6 +46,23 @@ MOVED = {
     "objectives.scoring.plan.*": _DROPPED,
     "objectives.scoring.written.*": _DROPPED,
     "objectives.surrogates.*": "objectives.functional.surrogates.*",
+    # The networks of `make_actor` and `make_critic`.
+    "objectives.recipes.ppo.body.*": "objectives.networks.body.*",
+    "objectives.recipes.ppo.encoders.*": "objectives.networks.encoders.*",
+    "objectives.recipes.ppo.heads.*": "objectives.networks.heads.*",
+    "objectives.recipes.ppo.memory.*": "objectives.networks.memory.*",
+    "objectives.recipes.ppo.networks.ActorNetwork": "objectives.networks.actor.ActorNetwork",
+    "objectives.recipes.ppo.networks._AutocastTrunk": "objectives.networks.layers.AutocastTrunk",
+    "objectives.recipes.ppo.networks._Critic": "objectives.networks.critic.CriticNetwork",
+    "objectives.recipes.ppo.networks._Trunk": "objectives.networks.layers.Trunk",
+    # What a policy from `load_policy` knows of its environment's spaces.
+    "objectives_envs._fitting.*": "objectives_envs.gym._validation.*",
+    "objectives_envs._groups.*": "objectives_envs.multi_agent._groups.*",
+    "objectives_envs._masks.*": "objectives_envs.gym.masks.*",
+    "objectives_envs._observations.*": "objectives_envs.gym.observations.*",
+    "objectives_envs._seats.Seats": "objectives_envs.gym.slots.AgentSlots",
+    "objectives_envs._spaces.*": "objectives_envs.gym.spaces.*",
+    "objectives_envs.gym_batch.*": "objectives_envs.gym.batch.*",
 }
 """The path that a pickle names, and today's. A `*` stands for any name in that module."""
 
@@ -56,7 +73,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "objectives.advantages.TokenGAE": {"value_norm": None},
     "objectives.batch.layout.Tokens": {"position_ids": "position_ids"},
     "objectives.lm._shortcuts.Shortcuts": {"squash": None, "packs_under": None},
-    "objectives.recipes.ppo.networks.ActorNetwork": {"mask_keys": {}},
+    "objectives.networks.actor.ActorNetwork": {"mask_keys": {}},
     "objectives.recipes.ppo.policy.Policy": {"body": None},
     "objectives.terms.PolicyTerm": {"coef": 1.0, "advantage": None},
     "objectives.terms.ValueTerm": {"value": None, "target": None, "value_norm": None},
@@ -117,11 +134,19 @@ def _token_scorer(scorer: Any) -> None:
         scorer._declare()
 
 
-@_upgrades("objectives.recipes.ppo.heads.TanhHead")
+@_upgrades("objectives.networks.heads.TanhHead")
 def _tanh_head(head: Any) -> None:
     """The first release held the bounds as plain tensors, which did not move with the module."""
     for name in head.options.keys() - dict(head.named_buffers()):
         head.register_buffer(name, head.options[name], persistent=False)
+
+
+@_upgrades("objectives_envs.gym.batch._GymTranslator")
+@_upgrades("objectives_envs.multi_agent._groups.Group")
+def _agent_slots(holder: Any) -> None:
+    for old, new in {"_seats": "_slots", "seats": "slots"}.items():
+        if old in vars(holder):
+            vars(holder)[new] = vars(holder).pop(old)
 
 
 def _drop(instance: Any, *names: str) -> None:
