@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -30,7 +31,8 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
     partial = path.with_name(path.name + ".partial")
     with reporting_write_errors(path):
         try:
-            with partial.open("wb") as file:
+            partial.unlink(missing_ok=True)  # it may be a link to another file
+            with partial.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -39,6 +41,41 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Give an empty folder, which takes the place of `path` only once it is complete and on the disk."""
+    partial, previous = (path.with_name(f"{path.name}.{ending}") for ending in ("partial", "previous"))
+    with reporting_write_errors(path):
+        try:
+            _remove(partial)
+            partial.mkdir()
+            yield partial
+            for written in filter(Path.is_file, partial.rglob("*")):
+                sync(written)
+            if os.path.lexists(path):
+                _remove(previous)
+                path.rename(previous)
+            partial.rename(path)
+        finally:
+            if previous.exists() and not path.exists():  # stopped between the two renames, now or earlier
+                previous.rename(path)
+            _remove(partial)
+        _remove(previous)
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
+def sync(path: Path) -> None:
+    """Wait until what was written to a file is on the disk."""
+    with reporting_write_errors(path), path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def json_bytes(record: Mapping[str, Any], indent: int | None = None) -> bytes:

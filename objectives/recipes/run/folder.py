@@ -12,7 +12,7 @@ from objectives.recipes.run.checkpoint import LATEST
 from objectives.recipes.run.errors import RunError
 from objectives.recipes.run.files import reporting_write_errors
 
-_RUN_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", LATEST)
+_RUN_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", "model", LATEST)
 
 
 def new_folder_name(recipe: str) -> Path:
