@@ -1,4 +1,4 @@
-"""TensorDict-native policy-gradient objectives for TorchRL."""
+"""PPO, MAPPO and GRPO losses for TorchRL, with the advantages and the parts that they are made of."""
 
 from objectives import migrations  # noqa: F401  (opens the pickles of earlier releases)
 from objectives.advantages import (
@@ -53,6 +53,8 @@ from objectives.terms import (
 )
 from objectives.terms.correction import Correction
 from objectives.terms.off_policy import OffPolicyMask
+
+__version__ = "0.2.0"
 
 __all__ = [
     "CISPO",
