@@ -1,4 +1,4 @@
-"""For code written against TorchRL: its PPO losses by their own names, and a hook for its trainers."""
+"""Drop-in replacements for TorchRL's PPO losses, and a hook for TorchRL's trainers."""
 
 from objectives.compat.hooks import AdaptKL
 from objectives.compat.ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss

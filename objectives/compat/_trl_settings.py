@@ -1,4 +1,4 @@
-"""The settings that act inside TRL's loss, none of which may be lost with it."""
+"""Check that no setting of TRL's loss is silently lost when an objective replaces that loss."""
 
 import math
 import warnings
@@ -12,7 +12,7 @@ from objectives.terms import EntropyTerm, KLTerm, PolicyTerm
 from objectives.terms.correction import Correction
 from objectives.terms.off_policy import OffPolicyMask
 
-# These say what the loss is, and so does the objective.
+# These choose the formula of TRL's loss, so the objective replaces them.
 _REPLACED = (
     *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "use_bias_correction_kl"),
     *("sapo_temperature_pos", "sapo_temperature_neg"),
@@ -36,15 +36,16 @@ def warn_of_replaced(settings: Any, defaults: Any) -> None:
         warnings.warn(f"The objective takes the place of {', '.join(changed)} in args.", stacklevel=3)
 
 
-def check_settings(settings: Any, objective: Objective, *, values: bool) -> None:
-    """Refuse what the objective lacks a part for; with `values`, also a part with other numbers.
+def check_settings(settings: Any, objective: Objective, *, compare_values: bool) -> None:
+    """Refuse a setting for which the objective has no matching part.
 
-    `settings` is TRL's configuration or its trainer, which has a copy of each.
+    `settings` is TRL's configuration, or its trainer, which has a copy of each setting. With
+    `compare_values`, the part must also have the same numbers as the setting.
     """
     problems = [
         *_unsupported(settings),
-        *_missing_terms(settings, objective, values),
-        *_missing_corrections(settings, objective, values),
+        *_missing_terms(settings, objective, compare_values),
+        *_missing_corrections(settings, objective, compare_values),
     ]
     if problems:
         raise ValueError(" ".join(problems))
@@ -57,30 +58,30 @@ def _unsupported(settings: Any) -> Iterator[str]:
         yield "use_adaptive_entropy is not supported. Change an EntropyTerm's coef in a callback instead."
 
 
-def _missing_terms(settings: Any, objective: Objective, values: bool) -> Iterator[str]:
+def _missing_terms(settings: Any, objective: Objective, compare_values: bool) -> Iterator[str]:
     terms, beta, bonus = objective.terms.values(), settings.beta, settings.entropy_coef
     penalties = [term.kl.coef for term in terms if isinstance(term, KLTerm) and term.against == "reference"]
     bonuses = [term.coef for term in terms if isinstance(term, EntropyTerm)]
     reads_reference = objective.layout.ref_log_prob in objective.in_keys
     if reads_reference and not beta:
         yield "The objective needs a reference model, and TRL has none at beta=0. Set beta to the KL's coef."
-    if beta and (not reads_reference or (values and penalties and not _among(beta, penalties))):
+    if beta and (not reads_reference or (compare_values and penalties and not _among(beta, penalties))):
         yield f"beta={beta} would be lost. Give the objective kl=KL({beta}), or change beta."
-    if bonus and (not bonuses or (values and not _among(bonus, bonuses))):
+    if bonus and (not bonuses or (compare_values and not _among(bonus, bonuses))):
         yield f"entropy_coef={bonus} would be lost. Give the objective EntropyTerm({bonus}), or set it to 0."
 
 
-def _missing_corrections(settings: Any, objective: Objective, values: bool) -> Iterator[str]:
+def _missing_corrections(settings: Any, objective: Objective, compare_values: bool) -> Iterator[str]:
     policies = [term.corrections for term in objective.terms.values() if isinstance(term, PolicyTerm)]
     for name, off, wanted in _corrections(settings):
         if not policies or not all(
-            wanted in parts if values else type(wanted) in map(type, parts) for parts in policies
+            wanted in parts if compare_values else type(wanted) in map(type, parts) for parts in policies
         ):
             yield f"{name} would be lost. Give the objective correction={wanted}, or set {name}={off}."
 
 
 def _corrections(settings: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each setting that is on, the value that turns it off, and the correction that does the same."""
+    """Yield each setting that is on, the value that turns it off, and the equivalent correction."""
     if settings.use_vllm and settings.vllm_importance_sampling_correction:
         level, mode = settings.vllm_importance_sampling_mode.split("_")
         same = Correction(

@@ -1,4 +1,4 @@
-"""An actor's distribution as an object, which TorchRL's methods pass to each other."""
+"""Build an actor's distribution as the object that the methods of TorchRL's losses pass around."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,16 +28,21 @@ NO_PARAMETERS = "The parameters of the distribution were not found. Keep those t
 
 
 def live_distribution(actor: nn.Module, batch: TensorDictBase, actions: list[Key], masks: Masks) -> Any:
-    """As `actor.get_dist`, but later heads see the stored actions, and `batch` gets all that is written."""
+    """Run the actor on `batch` in place, and return its distribution.
+
+    Unlike `actor.get_dist`, this shows later heads the stored actions instead of drawing new ones.
+    """
     found, stages = [], _stages(actor)
     for stage in stages:
         drawn = getattr(stage, "dist_sample_keys", None) or actions
         named = any(overlap(key, action) for key in drawn for action in actions)
         if hasattr(stage, "get_dist") and (named or stage is stages[-1] or _is_composite(actor)):
             known = isinstance(stage, ProbabilisticTensorDictModule)  # any other runs its networks itself
-            found.append((drawn[0], _built(stage, batch, masks.guard) if known else stage.get_dist(batch)))
+            found.append(
+                (drawn[0], _build_distribution(stage, batch, masks.guard) if known else stage.get_dist(batch))
+            )
             if stage is not stages[-1]:
-                _bring_in_range(heads_of(found[-1][1], drawn[0]), batch, masks)
+                _clamp_masked_actions(heads_of(found[-1][1], drawn[0]), batch, masks)
         elif (out := stage(batch)) is not batch:
             batch.update(out)
     if len(found) < 2 and not _is_composite(actor):
@@ -47,15 +52,15 @@ def live_distribution(actor: nn.Module, batch: TensorDictBase, actions: list[Key
 
 
 def stored_distribution(actor: nn.Module, batch: TensorDictBase, masks: Masks) -> Any:
-    """The distribution that the collector drew from. Padding has a scale of 0, so it gets ones."""
+    """Rebuild the distribution that the collector drew from. Padding gets parameters of 1, not 0."""
     last = [stage for stage in _stages(actor) if hasattr(stage, "get_dist")][-1]
     if not isinstance(last, ProbabilisticTensorDictModule):
         return last.build_dist_from_params(batch)
-    return _built(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), True)))
+    return _build_distribution(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), True)))
 
 
-def leaves_features_apart(actor: nn.Module, dist: Any) -> bool:
-    """Whether a probabilistic actor's head lacks `Independent`. Its features are one action."""
+def lacks_independent(actor: nn.Module, dist: Any) -> bool:
+    """Tell whether a probabilistic actor's distribution gives a log-prob for each feature."""
     bare = hasattr(actor, "dist_sample_keys") and isinstance(dist, D.Distribution) and not dist.event_shape
     return bare and not isinstance(dist, CompositeDistribution)
 
@@ -65,18 +70,18 @@ def heads_of(dist: Any, action: Key) -> Mapping[Key, Any]:
 
 
 def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Tensor:
-    """The log-prob of the action that is stored under `key`."""
-    action = stored(batch, key, THE_ACTION)
+    """Return the log-prob of the action that is stored under `key`."""
+    action = read(batch, key, THE_ACTION)
     if isinstance(action, Tensor):
         action = masks.fill(constant(action) if action.is_floating_point() else action)
-        if _states_its_shape(dist):
+        if _has_reliable_shape(dist):
             shape = Head(dist).action_shape
             action = fit_action(key, action, shape) if shape[: batch.ndim] == batch.shape else action
     return dist.log_prob(action)
 
 
-def stored(batch: TensorDictBase, key: Key, advice: str, side: str = "left") -> Any:
-    """An entry. Rows of unequal lengths are padded as TorchRL pads them."""
+def read(batch: TensorDictBase, key: Key, advice: str, side: str = "left") -> Any:
+    """Return an entry of the batch. Rows of unequal lengths are padded as TorchRL pads them."""
     try:
         entry = batch.get(key, None)
     except RuntimeError:  # padding at once would fail on a lazy stack of scalars
@@ -86,10 +91,10 @@ def stored(batch: TensorDictBase, key: Key, advice: str, side: str = "left") -> 
     return entry
 
 
-def summed(name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
-    """One number for each element of `shape`: the sum over all heads and further dimensions."""
+def sum_to_shape(name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
+    """Sum over all heads, and over all dimensions that follow `shape`."""
     if isinstance(x, TensorDictBase):
-        return add_up([summed(key, leaf, shape) for key, leaf in x.items(True, True)])
+        return add_up([sum_to_shape(key, leaf, shape) for key, leaf in x.items(True, True)])
     if x.shape[: len(shape)] != shape and not same_but_for_ones(shape, x.shape):
         raise ValueError(
             f"{show(name)} has shape {list(x.shape)}, which does not begin with {list(shape)}. "
@@ -98,18 +103,19 @@ def summed(name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
     return x.reshape(*shape, -1).sum(-1)
 
 
-def in_order(heads: Mapping[Key, Tensor], shape: tuple[int, ...] = ()) -> TensorDictBase:
-    """TensorDict's constructor would put the nested keys last."""
+def ordered_tensordict(heads: Mapping[Key, Tensor], shape: tuple[int, ...] = ()) -> TensorDictBase:
+    """Build a TensorDict in the order of `heads`. Its constructor would put nested keys last."""
     ordered = TensorDict(batch_size=shape)
     for key, entry in heads.items():
         ordered.set(key, entry)
     return ordered
 
 
-def drawn_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase:
-    """TorchRL's estimates where a head has neither an entropy nor `rsample`, under its names.
+def sampled_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase:
+    """Estimate each head's entropy by sampling, with TorchRL's values and keys.
 
-    Their gradient would be 0 on average, for every head. So they get the exact one, or the score function.
+    TorchRL does this if any head has neither an entropy nor `rsample`, but its gradient is then 0 on
+    average. Ours has the exact gradient where there is one, and the score-function gradient elsewhere.
     """
     found = {}
     for key, head in dist.dists.items():
@@ -117,24 +123,24 @@ def drawn_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase
         fixed = log_prob.detach()
         slope = head.entropy() if has_analytic_entropy(head) else -(fixed * log_prob).mean(0)
         found[with_suffix(key, "_log_prob")] = slope - slope.detach() - fixed.mean(0)
-    return in_order(found)
+    return ordered_tensordict(found)
 
 
 def divergence(old: Any, live: Any, samples: int, shape: tuple[int, ...]) -> Tensor:
-    """KL(old ‖ live), from the same random numbers as TorchRL's where that draws any."""
+    """Compute KL(old ‖ live). Without a closed form, draw the same samples as TorchRL would."""
     if isinstance(live, D.Independent) and (joined := len(live.event_shape) - len(old.event_shape)):
         old = D.Independent(old, joined)
     if has_analytic_kl(old, live):
-        return summed("kl", D.kl_divergence(old, live), shape)
+        return sum_to_shape("kl", D.kl_divergence(old, live), shape)
     gaps = []
     for then, now in zip(heads_of(old, "").values(), heads_of(live, "").values(), strict=True):
         action, log_prob = sample_and_log_prob(then, (samples,))
-        gaps.append(summed("kl", (log_prob - now.log_prob(action)).mean(0), shape))
+        gaps.append(sum_to_shape("kl", (log_prob - now.log_prob(action)).mean(0), shape))
     return add_up(gaps)
 
 
 def _stages(actor: Any) -> list[Any]:
-    """The modules that the actor runs in turn, with each one that draws on its own."""
+    """List the modules that the actor runs in turn, so that each probabilistic one stands alone."""
     bare, usual = uncompiled(actor), ProbabilisticTensorDictSequential.get_dist
     plain = isinstance(bare, TensorDictSequential) and getattr(type(bare), "get_dist", usual) is usual
     if plain and not bare.partial_tolerant and any(hasattr(part, "get_dist") for part in bare.modules()):
@@ -142,8 +148,8 @@ def _stages(actor: Any) -> list[Any]:
     return [actor]
 
 
-def _states_its_shape(dist: Any) -> bool:
-    """A user's class may not have told its base what it draws."""
+def _has_reliable_shape(dist: Any) -> bool:
+    """Trust only torch's and TorchRL's classes, since a user's may not declare its event shape."""
     theirs = isinstance(dist, D.Distribution) and type(dist).__module__.startswith(("torch.", "torchrl."))
     return theirs and not isinstance(dist, LLMMaskedCategorical)
 
@@ -152,7 +158,7 @@ def _is_composite(actor: nn.Module) -> bool:
     return getattr(actor, "return_composite", False) and len(_stages(actor)) > 1
 
 
-def _built(stage: ProbabilisticTensorDictModule, batch: TensorDictBase, prepare: Prepare) -> Any:
+def _build_distribution(stage: ProbabilisticTensorDictModule, batch: TensorDictBase, prepare: Prepare) -> Any:
     entries, absent = batch.copy(), []
     for key in stage.in_keys:
         entry = batch.get(key, None)
@@ -168,9 +174,9 @@ def _built(stage: ProbabilisticTensorDictModule, batch: TensorDictBase, prepare:
         raise
 
 
-def _bring_in_range(heads: Mapping[Key, Any], batch: TensorDictBase, masks: Masks) -> None:
-    """A later network may look a padded action up in a table."""
+def _clamp_masked_actions(heads: Mapping[Key, Any], batch: TensorDictBase, masks: Masks) -> None:
+    """Bring masked categorical actions into range, since a later network may embed them."""
     for key, head in heads.items():
-        action = stored(batch, key, THE_ACTION)
+        action = read(batch, key, THE_ACTION)
         if masks.found and isinstance(head, D.Categorical):
             batch.set(key, masks.fill(action, action.clamp(0, head.param_shape[-1] - 1)))

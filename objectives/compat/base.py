@@ -1,7 +1,7 @@
-"""Our `forward`, and the methods of TorchRL's PPO losses that we replace.
+"""The `forward` of the drop-in losses, and the methods of TorchRL's PPO losses that we override.
 
-Each method keeps TorchRL's signature and is called where TorchRL calls it, so a subclass's override runs.
-No other file touches a private name of those losses; `tests/compat/test_internals.py` watches each.
+Each method keeps TorchRL's signature and is called where TorchRL calls it, so a user's override still runs.
+No other file touches a private name of those losses. `tests/compat/test_internals.py` fails if one changes.
 """
 
 from collections.abc import Mapping
@@ -21,18 +21,18 @@ from objectives._utils.numerics import clamp_log_ratio, widen, within
 from objectives.advantages.whiten import whiten
 from objectives.batch.metrics import ExplainedVariance
 from objectives.compat import actors, batches, weights
-from objectives.compat.masks import Masks, fitted
+from objectives.compat.masks import Masks, fit_mask
 from objectives.scoring.modules import keys_out
 
 
-class Base(PPOLoss):
-    """The policy's loss is `_policy_outputs`; all else is the same for every form."""
+class BaseLoss(PPOLoss):
+    """All that the drop-in losses share. A subclass defines the policy's loss in `_policy_outputs`."""
 
     _entropy_coeff_map: dict[Key, float] | None
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._follow_networks()
+        self._refresh_parameters()
         batch = batches.working_copy(tensordict, self.tensor_keys, self.loss_mask_key == "auto")
         masks = self._masks(batch)
         masks.make_finite(batch)
@@ -45,7 +45,7 @@ class Base(PPOLoss):
         _check_advantage_broadcast(advantage, log_weight)
         batches.check_aligned(self.tensor_keys.advantage, advantage, log_weight)
         correction = 0 if log_is_weight is None else log_is_weight
-        out = self._policy_outputs(batches.Step(stored, masks, advantage, log_weight, correction, dist))
+        out = self._policy_outputs(batches.PolicyStep(stored, masks, advantage, log_weight, correction, dist))
         out["kl_approx"] = masks.mean(kl_approx)
         if self.entropy_bonus:
             out |= self._entropy_outputs(self._get_entropy(dist, adv_shape=shape), masks, shape)
@@ -62,9 +62,9 @@ class Base(PPOLoss):
         return reduced
 
     def loss_critic(self, tensordict: TensorDictBase) -> tuple[Any, ...]:
-        """The critic's loss at each step, and the scalars `value_clip_fraction` and `explained_variance`."""
+        """Return the critic's loss at each step, then `value_clip_fraction` and `explained_variance`."""
         batch, masks = tensordict.detach() if self.separate_losses else tensordict, self._masks(tensordict)
-        with weights.of_critic(self):
+        with weights.critic_weights(self):
             values = batches.critic_values(self.critic_network, batch, self.tensor_keys, self.clip_value)
         inputs = self._normalised(*values, masks)
         if isinstance(inputs[0], Tensor):
@@ -77,12 +77,12 @@ class Base(PPOLoss):
         return tuple(None if any(x is None for x in each.values()) else TensorDict(each) for each in columns)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        built = "_seen" in self.__dict__
+        built = "_known_parts" in self.__dict__
         if built and name in weights.NETWORKS:
-            weights.repoint(self._value_estimator, getattr(self, name), value)
+            weights.replace_in_estimator(self._value_estimator, getattr(self, name), value)
             if self.functional:
                 self.__dict__[name] = value
-                return self._follow_networks()
+                return self._refresh_parameters()
         if built and name == "entropy_coeff" and isinstance(value, Mapping):
             self._entropy_coeff_map, value = {key: float(coef) for key, coef in value.items()}, 0.0
         elif built and name == "entropy_coeff" and isinstance(value, int | float):
@@ -90,18 +90,22 @@ class Base(PPOLoss):
         return super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._follow_networks()
+        self._refresh_parameters()
         state = super().__getstate__()
-        return {key: value for key, value in state.items() if not key.startswith("_cache") and key != "_seen"}
+        return {
+            key: value
+            for key, value in state.items()
+            if not key.startswith("_cache") and key != "_known_parts"
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._follow_networks()
+        self._refresh_parameters()
 
-    def _follow_networks(self) -> None:
-        if "_seen" not in self.__dict__:  # torch 2.11 cannot trace setdefault here
-            self._seen: dict[str, list] = {}
-        if weights.follow(self, self._seen):
+    def _refresh_parameters(self) -> None:
+        if "_known_parts" not in self.__dict__:  # torch 2.11 cannot trace setdefault here
+            self._known_parts: dict[str, list] = {}
+        if weights.refresh_parameters(self, self._known_parts):
             self._erase_cache()
 
     def _set_in_keys(self) -> None:
@@ -110,7 +114,7 @@ class Base(PPOLoss):
         else:  # a plain module does not say what it reads
             self._in_keys: list[Key] = []
 
-    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+    def _policy_outputs(self, step: batches.PolicyStep) -> dict[str, Any]:
         raise NotImplementedError
 
     def _log_clip_range(self) -> tuple[Tensor, Tensor]:
@@ -118,13 +122,13 @@ class Base(PPOLoss):
         return low.masked_fill(low.isnan(), -torch.inf), high  # an epsilon above 1 leaves no floor
 
     def _entropy_coefficients(self) -> Any:
-        """One, or one for each action key."""
+        """Return the entropy coefficient, or a dictionary of them by action key."""
         return {
-            _head(key): coef for key, coef in (self._entropy_coeff_map or {}).items()
+            _action_key(key): coef for key, coef in (self._entropy_coeff_map or {}).items()
         } or self.entropy_coeff
 
     def _trains_critic(self) -> bool:
-        """TorchRL decides once, so it ignores a coefficient that rises from 0."""
+        """Decide at each call, so that a coefficient that is raised from 0 takes effect."""
         return self.critic_network is not None and (self._has_critic or bool(self.critic_coeff))
 
     def _masks(self, batch: TensorDictBase) -> Masks:
@@ -135,7 +139,7 @@ class Base(PPOLoss):
 
     @staticmethod
     def _expand_loss_mask(mask: Tensor, loss: Tensor) -> Tensor:
-        return PPOLoss._expand_loss_mask(fitted(mask, loss), loss)
+        return PPOLoss._expand_loss_mask(fit_mask(mask, loss), loss)
 
     def _advantage(self, batch: TensorDictBase) -> Tensor:
         keys = self.tensor_keys
@@ -145,36 +149,36 @@ class Base(PPOLoss):
         if computed:
             params = self._cached_critic_network_params_detached
             self.value_estimator(batch, params=params, target_params=self.target_critic_network_params)
-        advantage = actors.stored(batch, keys.advantage, "The value estimator must write it.", side="right")
+        advantage = actors.read(batch, keys.advantage, "The value estimator must write it.", side="right")
         advantage = batches.as_column(advantage, batch, keys)
         return self._maybe_normalize_advantage(widen(advantage), batch, update_norm=computed)
 
     def _standardize_advantage(self, advantage: Tensor, tensordict: TensorDictBase) -> Tensor:
         masks, apart = self._masks(tensordict), self.normalize_advantage_exclude_dims
         dims = tuple(dim for dim in range(advantage.ndim) if not {dim, dim - advantage.ndim} & set(apart))
-        if set(masks.found) <= {"shifted_valid"} or not dims:  # the one mask that TorchRL heeds here
+        if set(masks.found) <= {"shifted_valid"} or not dims:  # TorchRL handles this mask itself
             return super()._standardize_advantage(advantage, tensordict)
-        return whiten(advantage, masks.over(advantage), dims, None)
+        return whiten(advantage, masks.selection(advantage), dims, None)
 
     def _scale_advantage(self, advantage: Tensor, tensordict: TensorDictBase, *, update: bool) -> Tensor:
         key = self.tensor_keys.value_target
         target = tensordict.get(key, None) if update else None
-        if target is not None and (rows := self._masks(tensordict).rows(target)) is not None:
+        if target is not None and (rows := self._masks(tensordict).combined(target)) is not None:
             tensordict, update = TensorDict({key: target[rows]}), bool(rows.any())
         return super()._scale_advantage(advantage, tensordict, update=update)
 
     def _get_cur_log_prob(self, tensordict: TensorDictBase, params: Any = None) -> tuple[Any, Any, bool]:
         actor, masks = self.actor_network, self._masks(tensordict)
         actions = batches.keys_of(self.tensor_keys.action)
-        with weights.lent(self.actor_network_params if params is None else params, actor):
+        with weights.swapped_in(self.actor_network_params if params is None else params, actor):
             dist = actors.live_distribution(actor, tensordict, actions, masks)
         if dist is None and "log_prob" in keys_out(actor):
             return tensordict.get("log_prob"), None, False
         if dist is None:
-            return super()._get_cur_log_prob(tensordict, params)  # refuses it
+            return super()._get_cur_log_prob(tensordict, params)  # raises TorchRL's own error
         if not isinstance(dist, CompositeDistribution):
             return actors.log_prob_of(dist, tensordict, actions[0], masks), dist, False
-        places = batches.action_places(actor, list(dist.dists), actions, tensordict)
+        places = batches.stored_action_keys(actor, list(dist.dists), actions, tensordict)
         log_probs = {
             with_suffix(key, "_log_prob"): actors.log_prob_of(head, tensordict, places[key], masks)
             for key, head in dist.dists.items()
@@ -185,15 +189,15 @@ class Base(PPOLoss):
         masks, stored = self._masks(tensordict), tensordict.copy()
         live, dist, _ = self._get_cur_log_prob(tensordict)
         old = batches.old_log_prob(stored, self.tensor_keys, live, adv_shape)
-        if actors.leaves_features_apart(self.actor_network, dist) and old.numel() > adv_shape.numel():
-            old = actors.summed("log_prob", old, adv_shape)
-        for mask in masks.found.values():  # refuses one that is finer than the log-probs
+        if actors.lacks_independent(self.actor_network, dist) and old.numel() > adv_shape.numel():
+            old = actors.sum_to_shape("log_prob", old, adv_shape)
+        for mask in masks.found.values():  # raises for a mask with more dimensions than the log-probs
             PPOLoss._expand_loss_mask(mask, old)
         if isinstance(live, Tensor) and live.ndim > old.ndim and isinstance(dist, D.Distribution):
             dist = D.Independent(dist, live.ndim - old.ndim)
 
         def column(log_prob: Any) -> Tensor:
-            return masks.fill(widen(actors.summed("log_prob", log_prob, old.shape)).unsqueeze(-1))
+            return masks.fill(widen(actors.sum_to_shape("log_prob", log_prob, old.shape)).unsqueeze(-1))
 
         behaviour = proximal = column(old)
         if self.delay_actor:
@@ -215,28 +219,28 @@ class Base(PPOLoss):
             with set_composite_lp_aggregate(False):  # the aggregate would sum the agents
                 heads = super()._get_entropy(dist, adv_shape)
         else:
-            heads = actors.drawn_entropies(dist, self.samples_mc_entropy)
-        sums = {key: actors.summed(key, entropy, adv_shape) for key, entropy in heads.items(True, True)}
-        return actors.in_order(sums, adv_shape).unsqueeze(-1)
+            heads = actors.sampled_entropies(dist, self.samples_mc_entropy)
+        sums = {key: actors.sum_to_shape(key, entropy, adv_shape) for key, entropy in heads.items(True, True)}
+        return actors.ordered_tensordict(sums, adv_shape).unsqueeze(-1)
 
     def _weighted_loss_entropy(self, entropy: Any) -> Tensor:
-        if self._entropy_coeff_map is not None:  # under either of the names that TorchRL gives a head
-            names = {_head(key): key for key in self._entropy_coeff_map}
+        if self._entropy_coeff_map is not None:  # TorchRL has two names for a head; accept both
+            names = {_action_key(key): key for key in self._entropy_coeff_map}
             alone = isinstance(entropy, Tensor)
             heads = [(self.tensor_keys.action, entropy)] if alone else entropy.items(True, True)
-            entropy = TensorDict({names.get(_head(key), key): each for key, each in heads})
+            entropy = TensorDict({names.get(_action_key(key), key): each for key, each in heads})
         return super()._weighted_loss_entropy(entropy)
 
     def _entropy_outputs(self, entropy: Any, masks: Masks, shape: torch.Size) -> dict[str, Any]:
         out = {"loss_entropy": self._weighted_loss_entropy(entropy)}
         if isinstance(entropy, Tensor):
             return {"entropy": masks.mean(entropy), **out}
-        heads = {key: masks.mean(actors.summed(key, x, shape)) for key, x in entropy.items(True, True)}
-        return {"composite_entropy": actors.in_order(heads), "entropy": sum(heads.values()), **out}
+        heads = {key: masks.mean(actors.sum_to_shape(key, x, shape)) for key, x in entropy.items(True, True)}
+        return {"composite_entropy": actors.ordered_tensordict(heads), "entropy": sum(heads.values()), **out}
 
     def _normalised(self, target: Any, value: Any, old: Any, masks: Masks) -> tuple[Any, ...]:
-        """`value_norm` learns from all the targets that it is shown, so it is shown those that count."""
-        rows = masks.rows(target) if getattr(self, "value_norm", None) is not None else None
+        """Apply `value_norm` to the valid steps only, since it learns from every target that it sees."""
+        rows = masks.combined(target) if getattr(self, "value_norm", None) is not None else None
         if rows is None:
             return self._critic_loss_inputs(target, value, old)
         if not rows.any():
@@ -257,6 +261,6 @@ class Base(PPOLoss):
         return self.critic_coeff * loss if self._trains_critic() else loss, clipped, explained
 
 
-def _head(key: Key) -> Key:
+def _action_key(key: Key) -> Key:
     *parents, last = path(as_key("A head of entropy_coeff", key))
     return join(tuple(parents), last.removesuffix("_entropy").removesuffix("_log_prob"))

@@ -1,4 +1,4 @@
-"""Reading a batch by the `tensor_keys` of a TorchRL loss."""
+"""Read a batch by the `tensor_keys` of a TorchRL loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,22 +12,22 @@ from objectives._utils.keys import Key, as_key, join, missing, overlap, show, sh
 from objectives._utils.numerics import add_up, constant, same_but_for_ones, widen
 from objectives.batch.layout import Agents, Steps
 from objectives.batch.view import device_of, stand_in
-from objectives.compat.actors import stored, summed
+from objectives.compat.actors import read, sum_to_shape
 from objectives.compat.masks import Masks, agent_group
 from objectives.scoring.modules import keys_out
 
 PRESENT = "_present"
-"""One more mask in a working copy: false for an absent agent, and in the stand-in for an empty batch."""
+"""The key of a mask that `working_copy` adds. It is false for absent agents and for placeholder rows."""
 
 
 @dataclass
-class Step:
-    """What the policy's loss is made of. The tensors end in a dimension of 1, as TorchRL's do.
+class PolicyStep:
+    """The inputs of the policy's loss. Each tensor ends in a dimension of 1, as in TorchRL.
 
     Attributes:
-        stored: The batch before the actor wrote into it.
-        log_weight: The log-ratio that is clipped.
-        correction: The constant to add to it, under `delay_actor` or `max_importance_ratio`.
+        stored: The batch as it was before the actor wrote into it.
+        log_weight: The log-ratio, before it is clipped.
+        correction: A constant to add to the log-ratio, with `delay_actor` or `max_importance_ratio`.
         dist: The live distribution.
     """
 
@@ -48,7 +48,7 @@ def group_of(batch: TensorDictBase, keys: Any) -> Key | None:
 
 
 def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> TensorDictBase:
-    """A shallow copy, with what the agents' group holds under the loss's keys too."""
+    """Return a shallow copy in which the agents' advantage, target and value are also at the root."""
     check_type("The batch", given, TensorDictBase, "a TensorDict")
     batch = stand_in(given, Steps()) if 0 in given.shape else given.copy()
     group = group_of(batch, keys)
@@ -64,14 +64,14 @@ def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> Tenso
 
 
 def as_column(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
-    """`entry` with the last dimension of 1 that TorchRL's estimators give it."""
+    """Add the last dimension of 1 that TorchRL's estimators write, if `entry` lacks it."""
     group = group_of(batch, keys)
     flat = entry.shape == batch.shape or (group is not None and entry.shape == batch.get(group).shape)
     return entry.unsqueeze(-1) if flat else entry
 
 
 def for_each_agent(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
-    """A team's column, repeated for its agents."""
+    """Repeat an entry that the team shares for each agent."""
     group = group_of(batch, keys)
     if group is None or entry.shape != (*batch.shape, 1):
         return entry
@@ -79,7 +79,7 @@ def for_each_agent(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
 
 
 def check_aligned(key: Key, advantage: Tensor, log_weight: Tensor) -> None:
-    """With another number of dimensions, broadcasting would pair the wrong ones."""
+    """Refuse an advantage that broadcasting would pair with the wrong ratios."""
     if advantage.ndim != log_weight.ndim:
         raise ValueError(
             f"{show(key)} has shape {list(advantage.shape)}, but the ratios have {list(log_weight.shape)}. "
@@ -93,11 +93,13 @@ def no_advantage(batch: TensorDictBase, keys: Any) -> Exception:
 
 
 class _NoAdvantage(KeyError, RuntimeError):
-    """A missing key here, and a `RuntimeError` in TorchRL."""
+    """Both kinds of error, since we raise `KeyError` for a missing key and TorchRL `RuntimeError`."""
 
 
-def action_places(actor: Any, heads: list[Key], named: list[Key], batch: TensorDictBase) -> dict[Key, Key]:
-    """Where each head's action is: under its own key, unless `set_keys` has named others."""
+def stored_action_keys(
+    actor: Any, heads: list[Key], named: list[Key], batch: TensorDictBase
+) -> dict[Key, Key]:
+    """Map each head to the key of its stored action: its own key, unless `set_keys` named another."""
     own = keys_of(getattr(actor, "dist_sample_keys", heads))
     renamed = set(own) == set(heads) != set(named) and len(named) == len(own)
     if renamed and all(isinstance(batch.get(key, None), Tensor) for key in named):
@@ -106,11 +108,11 @@ def action_places(actor: Any, heads: list[Key], named: list[Key], batch: TensorD
 
 
 def old_log_prob(batch: TensorDictBase, keys: Any, live: Any, shape: torch.Size) -> Tensor:
-    """One for each ratio: as it is stored, but for a composite action summed to the advantage's `shape`."""
+    """Return the stored log-prob for each ratio. A composite action's heads are summed to `shape`."""
     advice = "Build the actor with return_log_prob=True, or name its key: set_keys(sample_log_prob=...)."
     named = keys_of(keys.sample_log_prob)
     if isinstance(live, Tensor) and len(named) == 1:
-        old = constant(stored(batch, named[0], advice))
+        old = constant(read(batch, named[0], advice))
         if same_but_for_ones(old.shape, live.shape):
             return old.reshape(live.shape)
         if old.shape == live.shape[: old.ndim] and old.ndim >= len(shape):
@@ -123,15 +125,15 @@ def old_log_prob(batch: TensorDictBase, keys: Any, live: Any, shape: torch.Size)
         )
     heads = named if isinstance(live, Tensor) else list(live.keys(True, True))
     if len(named) != len(heads):
-        joint = len(named) == 1 and named[0] not in heads and stored(batch, named[0], advice)
+        joint = len(named) == 1 and named[0] not in heads and read(batch, named[0], advice)
         # An aggregated log-prob has summed the agents too, and then cannot serve.
         named = named if joint is not False and joint.shape[: len(shape)] == shape else heads
-    return add_up([constant(summed(key, stored(batch, key, advice), shape)) for key in named])
+    return add_up([constant(sum_to_shape(key, read(batch, key, advice), shape)) for key in named])
 
 
 def critic_values(critic: nn.Module, batch: TensorDictBase, keys: Any, clip: Any) -> tuple[Any, Any, Any]:
-    """The target, the live value and, with a `clip`, the stored value: tensors of one shape, or several."""
-    target = stored(batch, keys.value_target, "Run GAE first, or name its key: set_keys(value_target=...).")
+    """Return the target, the live value and the stored value. The last is `None` without a `clip`."""
+    target = read(batch, keys.value_target, "Run GAE first, or name its key: set_keys(value_target=...).")
     old = batch.get(keys.value, None) if clip else None
     if clip and old is None:
         raise KeyError(
@@ -139,7 +141,7 @@ def critic_values(critic: nn.Module, batch: TensorDictBase, keys: Any, clip: Any
             "Make sure that the value key passed to PPO exists in the input tensordict."
         )
     old = old if old is None else old.detach()  # a nested one is also copied, before the critic writes there
-    value = stored(critic(batch), _value_key(critic, batch, keys), "The critic must write it.")
+    value = read(critic(batch), _value_key(critic, batch, keys), "The critic must write it.")
     if not isinstance(value, Tensor):
         return target, value, old
     found = [widen(as_column(x, batch, keys)) for x in (target, value, value if old is None else old)]
@@ -155,7 +157,7 @@ def critic_values(critic: nn.Module, batch: TensorDictBase, keys: Any, clip: Any
 
 
 def _value_key(critic: nn.Module, batch: TensorDictBase, keys: Any) -> Key:
-    """Never a key that the critic does not write: the stored value would be taken for the live one."""
+    """Find the key that the critic writes. Under any other, we would read the stored value as live."""
     written, key = keys_out(critic), as_key("value", keys.value)
     for place in (key, join(group_of(batch, keys) or (), key)):
         if not written or any(overlap(place, name) for name in written):

@@ -11,11 +11,13 @@ from objectives.functional.kl import KL
 
 
 class AdaptKL(TrainerHookBase):
-    """Calls `kl.update` once per rollout, which no trainer does itself: `AdaptKL(kl).register(trainer)`.
+    """A hook that makes a TorchRL trainer call `kl.update` once for each rollout.
+
+    No trainer does that by itself. Add the hook with `AdaptKL(kl).register(trainer)`.
 
     Args:
-        kl: The penalty of the trainer's loss. Its coefficient is saved with that loss.
-        key: The output that measures it. The trainer averages it over the last epoch.
+        kl: The KL penalty of the trainer's loss.
+        key: The loss's output that measures the KL. The trainer averages it over the last epoch.
         steps: Passed on to `kl.update`.
 
     Examples:
@@ -49,4 +51,4 @@ class AdaptKL(TrainerHookBase):
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """There is no state but the loss's."""
+        """Do nothing: the coefficient is saved and loaded with the loss."""

@@ -1,4 +1,4 @@
-"""TorchRL's PPO losses. They inherit its constructors, buffers, keys and value estimators."""
+"""TorchRL's PPO losses by their own names. They inherit its constructors, keys and value estimators."""
 
 import inspect
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from objectives.batch.layout import Agents, Steps
 from objectives.batch.layout.base import DEFAULT
 from objectives.batch.metrics import EffectiveSampleSize, Max
 from objectives.compat import actors, batches, weights
-from objectives.compat.base import Base
+from objectives.compat.base import BaseLoss
 from objectives.functional.kl import KL
 from objectives.functional.surrogates import Clip
 from objectives.loss.objective import Objective
@@ -23,15 +23,16 @@ from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
 _REMOVED = {"critic_coef", "entropy_coef"}  # TorchRL refuses these itself, with their new names
 
 
-class PPOLoss(Base):
-    """`torchrl.objectives.PPOLoss`: minus ratio · advantage, with no clip or penalty. The others' base.
+class PPOLoss(BaseLoss):
+    """Replaces `torchrl.objectives.PPOLoss`. The policy's loss is -ratio · advantage, with no clip.
 
-    All five losses have TorchRL's arguments, defaults, methods, `state_dict` and output keys. Masks hold for
-    the metrics and the normalisation too, every metric is a scalar, and a misspelt option is refused.
+    This is also the base of the other four losses. All five have TorchRL's arguments, defaults, methods,
+    `state_dict` and output keys. Unlike in TorchRL, masks also apply to the metrics and the normalisation,
+    every metric is a scalar, and a misspelt option is refused.
 
-    A call reads the action, its stored log-prob, `advantage` and `value_target`, and computes the last two
-    if they are missing. It returns `loss_objective`, `loss_entropy` and `loss_critic`, to add up, and the
-    metrics `kl_approx`, `entropy` and `explained_variance`.
+    A call reads the action, its stored log-prob, `advantage` and `value_target`. It computes the last two
+    if they are missing. It returns `loss_objective`, `loss_entropy` and `loss_critic`, which you add up,
+    and the metrics `kl_approx`, `entropy` and `explained_variance`.
 
     Examples:
         >>> import torch
@@ -59,26 +60,26 @@ class PPOLoss(Base):
             raise TypeError(f"{type(self).__name__} has no option {name!r}. Check its spelling.")
         check_choice("reduction", options.get("reduction") or "mean", ("mean", "sum", "none"))
         super().__init__(actor_network, critic_network, **options)
-        self._follow_networks()
+        self._refresh_parameters()
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
-        """The parameters of the networks as they are now."""
-        if "_seen" in vars(self):
-            self._follow_networks()
+        """Yield the current parameters, including those of a module that you have replaced."""
+        if "_known_parts" in vars(self):
+            self._refresh_parameters()
         return super().named_parameters(prefix, recurse)
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
-        """Likewise their state, and the coefficients."""
-        self._follow_networks()
+        """Return the state of the current networks, and the coefficients."""
+        self._refresh_parameters()
         return super().state_dict(*args, **options)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **options: Any) -> Any:
-        """Load into the networks as they are now."""
-        self._follow_networks()
+        """Load a state into the current networks."""
+        self._refresh_parameters()
         return super().load_state_dict(state_dict, *args, **options)
 
     def as_objective(self, batch: TensorDictBase) -> Objective:
-        """An `Objective` that reads the same entries of `batch` with the same networks, for `audit`."""
+        """Build an `Objective` with the same networks, keys and settings. `audit` examines that."""
         keys, group = self.tensor_keys, batches.group_of(batch, self.tensor_keys)
         mask = DEFAULT if self.loss_mask_key == "auto" else list(self._masks(batch).found) or None
         named = {"advantage": keys.advantage, "value_target": keys.value_target, "state_value": keys.value}
@@ -97,18 +98,20 @@ class PPOLoss(Base):
     def _policy_terms(self) -> list[Term]:
         return [PolicyTerm(Clip(None))]
 
-    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+    def _policy_outputs(self, step: batches.PolicyStep) -> dict[str, Any]:
         return {"loss_objective": -(step.log_weight + step.correction).exp() * step.advantage}
 
 
 class ClipPPOLoss(PPOLoss, rl.ClipPPOLoss):
-    """`torchrl.objectives.ClipPPOLoss`: minus min(ratio · A, clip(ratio, 1 ± `clip_epsilon`) · A).
+    """Replaces `torchrl.objectives.ClipPPOLoss`, which is PPO with the clipped surrogate.
 
-    It reads and returns what `PPOLoss` does, and `clip_fraction`, `ESS`, `max_ratio` and `mean_ratio`.
+    With the ratio r and the advantage A, the policy's loss is -min(r·A, clip(r, 1 ± `clip_epsilon`)·A).
+    A call reads and returns the same entries as `PPOLoss`. It also returns the metrics `clip_fraction`,
+    `ESS`, `max_ratio` and `mean_ratio`.
 
     Examples:
         >>> from objectives.compat import ClipPPOLoss
-        >>> from objectives.recipes.ppo import make_actor, make_critic
+        >>> from objectives.networks import make_actor, make_critic
         >>> from objectives_envs import Golf
         >>> env = Golf(4)
         >>> actor = make_actor(env)
@@ -124,7 +127,7 @@ class ClipPPOLoss(PPOLoss, rl.ClipPPOLoss):
         low, high = self._log_clip_range()
         return [PolicyTerm(Clip((-low.expm1(), high.expm1())))]
 
-    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+    def _policy_outputs(self, step: batches.PolicyStep) -> dict[str, Any]:
         held = step.log_weight.clamp(*self._log_clip_range())
         ratio, masks = (step.log_weight + step.correction).exp(), step.masks
         gain = torch.minimum(ratio * step.advantage, (held + step.correction).exp() * step.advantage)
@@ -138,13 +141,15 @@ class ClipPPOLoss(PPOLoss, rl.ClipPPOLoss):
 
 
 class KLPENPPOLoss(PPOLoss, rl.KLPENPPOLoss):
-    """`torchrl.objectives.KLPENPPOLoss`: `beta` · KL(old ‖ live) - ratio · A. Each call adapts `beta`.
+    """Replaces `torchrl.objectives.KLPENPPOLoss`, which is PPO with an adaptive KL penalty.
 
-    It reads what `PPOLoss` does and the stored parameters of the distribution, and also returns `kl`.
+    The policy's loss is `beta` · KL(old ‖ live) - ratio · advantage, and each call adapts `beta`. A call
+    reads and returns the same entries as `PPOLoss`. It also reads the distribution parameters that the
+    collector stored, and returns the metric `kl`.
 
     Examples:
         >>> from objectives.compat import KLPENPPOLoss
-        >>> from objectives.recipes.ppo import make_actor, make_critic
+        >>> from objectives.networks import make_actor, make_critic
         >>> from objectives_envs import Golf
         >>> env = Golf(4)
         >>> actor = make_actor(env)
@@ -158,30 +163,31 @@ class KLPENPPOLoss(PPOLoss, rl.KLPENPPOLoss):
         penalty = [] if self.delay_actor else [KLTerm(KL(self.beta, estimator="exact"), against="old")]
         return [*super()._policy_terms(), *penalty]
 
-    def _policy_outputs(self, step: batches.Step) -> dict[str, Any]:
+    def _policy_outputs(self, step: batches.PolicyStep) -> dict[str, Any]:
         old, shape = self._old_distribution(step), step.log_weight.shape[:-1]
         kl = step.masks.fill(actors.divergence(old, step.dist, self.samples_mc_kl, shape).unsqueeze(-1))
         loss, mean = super()._policy_outputs(step)["loss_objective"] + self.beta * kl, step.masks.mean(kl)
-        # As in TorchRL, this changes beta under autograd's feet: the gradient has the new one.
+        # As in TorchRL, beta changes in place, so the loss has the old beta and its gradient the new one.
         if mean > self.dtarg * 1.5:
             self.beta.data *= self.increment
         elif mean < self.dtarg / 1.5:
             self.beta.data *= self.decrement
         return {"loss_objective": loss, "kl": mean}
 
-    def _old_distribution(self, step: batches.Step) -> Any:
+    def _old_distribution(self, step: batches.PolicyStep) -> Any:
         actor, actions = self.actor_network, batches.keys_of(self.tensor_keys.action)
         if not self.delay_actor:
             return actors.stored_distribution(actor, step.stored, step.masks)
-        with torch.no_grad(), weights.lent(self.target_actor_network_params, actor):
+        with torch.no_grad(), weights.swapped_in(self.target_actor_network_params, actor):
             return actors.live_distribution(actor, step.stored.copy(), actions, step.masks)
 
 
 class MAPPOLoss(ClipPPOLoss, rl.MAPPOLoss):
-    """`torchrl.objectives.MAPPOLoss`: `ClipPPOLoss` with a ratio for each agent, and `value_norm=`.
+    """Replaces `torchrl.objectives.MAPPOLoss`, which is `ClipPPOLoss` with a ratio for each agent.
 
-    It normalises each agent's advantages on their own, and computes missing ones with `MultiAgentGAE`.
-    An agent is left out of the steps where `(group, "mask")` is false, unless you set `loss_mask_key`.
+    It normalises each agent's advantages separately, computes missing ones with `MultiAgentGAE`, and takes
+    a `value_norm`. It leaves an agent out of the steps where `(group, "mask")` is false, unless you set
+    `loss_mask_key`.
 
     Examples:
         >>> import torch
@@ -209,7 +215,7 @@ class MAPPOLoss(ClipPPOLoss, rl.MAPPOLoss):
 
 
 class IPPOLoss(MAPPOLoss, rl.IPPOLoss):
-    """`torchrl.objectives.IPPOLoss`: `MAPPOLoss`, for a critic that sees only its own agent's observation.
+    """Replaces `torchrl.objectives.IPPOLoss`: `MAPPOLoss` with a critic that sees only its own agent.
 
     Examples:
         >>> from objectives.compat import IPPOLoss, MAPPOLoss

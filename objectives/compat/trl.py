@@ -21,14 +21,14 @@ _ROWS_KEPT = "share_of_rows_kept"
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
-    """TRL's trainer, which samples, rewards and scores as ever, with `objective` in place of its loss.
+    """TRL's `GRPOTrainer` with `objective` in place of its loss. TRL still samples, rewards and scores.
 
-    The objective's outputs are logged under their own names. A setting in `args` that adds to TRL's loss,
-    such as `beta` or the vLLM correction, is refused unless the objective has that part.
+    The objective's outputs are logged under their own names. Some settings in `args` add a part to TRL's
+    loss, such as `beta` or the vLLM correction. They are refused unless the objective has that part too.
 
     Args:
-        objective: A loss on `Tokens()` without an actor, such as `dapo(None)`. It stays an attribute, which
-            may be replaced. All other arguments are TRL's.
+        objective: A loss with the layout `Tokens()` and no actor, such as `dapo(None)`. You can replace it
+            later by assigning to `trainer.objective`. All other arguments are TRL's.
 
     Examples:
         >>> from objectives import gspo
@@ -46,14 +46,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
         **options: Any,
     ) -> None:
         check_objective(objective)
-        check_settings(args or trl.GRPOConfig, objective, values=True)  # the class holds the defaults
+        check_settings(args or trl.GRPOConfig, objective, compare_values=True)  # the class holds the defaults
         warn_of_replaced(args or trl.GRPOConfig, trl.GRPOConfig)
         super().__init__(model, reward_funcs, args, *more, **options)
         self.objective = objective.to(self.accelerator.device)
-        self._window: list[TensorDictBase] = []
+        self._step_outputs: list[TensorDictBase] = []
 
     def to_batch(self, inputs: dict[str, Any]) -> TensorDictBase:
-        """What TRL stored about some completions, under the objective's keys. Override it to add entries."""
+        """Convert TRL's inputs into the batch that the objective reads. Override this to add entries."""
         layout, real = self.objective.layout, inputs["completion_mask"].bool()
         old, sampled = inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps")
         if old is not None and sampled is not None:  # vLLM gives NaN for a token that it could not score
@@ -70,7 +70,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
         return TensorDict({k: v for k, v in entries.items() if k is not None and v is not None}, len(real))
 
     def _generate_and_score_completions(self, *args: Any, **options: Any) -> dict[str, Any]:
-        """Take what the objective's filters drop out of the counts that TRL divides by."""
+        """Subtract what the objective's filters drop from the counts that TRL divides by."""
         inputs = super()._generate_and_score_completions(*args, **options)
         batch = self.to_batch(inputs)
         kept = self.objective.count(batch, self._ranks())
@@ -83,7 +83,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         check_objective(self.objective)
-        check_settings(self, self.objective, values=False)  # a coefficient may be scheduled
+        check_settings(self, self.objective, compare_values=False)  # a coefficient may be scheduled
         log_prob, entropy, balance = self._score(model, inputs)
         layout = self.objective.layout
         batch = self.to_batch({"old_per_token_logps": log_prob.detach()} | inputs)
@@ -111,16 +111,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
 
     @torch.no_grad()
     def _report(self, out: TensorDictBase, entropies: Tensor, balance: Tensor | None) -> None:
-        """Log the objective's outputs once per optimizer step, and the two that TRL's loss would log."""
+        """Log the objective's outputs once per optimiser step, and TRL's `entropy` and `aux_loss`."""
         found = {} if balance is None else {"aux_loss": self.accelerator.reduce(balance, "mean")}
         if "entropy" not in out:
             sums = torch.stack([entropies.sum(), torch.ones_like(entropies).sum()])
             total, count = sum_over(sums, self._ranks())
             found["entropy"] = total / count.clamp_min(1)
-        self._window.append(out.detach())
+        self._step_outputs.append(out.detach())
         if self.accelerator.sync_gradients or not self.model.training:
-            found |= self.objective.merge(self._window, self._ranks()).exclude("total").to_dict()
-            self._window.clear()
+            found |= self.objective.merge(self._step_outputs, self._ranks()).exclude("total").to_dict()
+            self._step_outputs.clear()
         for name, value in found.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value.item())
 

@@ -216,7 +216,12 @@ def test_filtered_rows_leave_the_denominators_of_the_whole_step(folder, reductio
     start = copy.deepcopy(made.model)
     found, inputs = gradients(made)[0], seen[0]
 
-    batch = made.to_batch(inputs).set("log_prob", made._score(start, inputs)[0])
+    tokens, real = (torch.cat([inputs[f"prompt_{k}"], inputs[f"completion_{k}"]], 1) for k in ("ids", "mask"))
+    answers = inputs["completion_ids"]
+    logits = start(tokens, attention_mask=real).logits[:, -answers.shape[1] - 1 : -1] / made.args.temperature
+    batch = made.to_batch(inputs).set(
+        "log_prob", logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
+    )
     batch = batch.set("old_log_prob", batch["log_prob"].detach())[batch["advantage"] > 0]
     assert 0 < len(batch) < 8
     wanted = torch.autograd.grad(o.grpo(None, reduction=reduction)(batch)["total"], list(start.parameters()))
