@@ -27,15 +27,12 @@ def last_digits(folder: Path) -> list[str]:
 def untrained_accuracy(options: list[str], answers: Path) -> float:
     import tyro
 
-    from objectives.recipes.grpo import GRPOConfig
-    from objectives.recipes.grpo.evaluation import Exam
-    from objectives.recipes.grpo.model import LanguageModel
-    from objectives.recipes.grpo.task import load_reward, load_task
+    from objectives.recipes.grpo import Evaluation, GRPOConfig, LanguageModel, load_reward, load_task
     from objectives.recipes.run import choose_device
 
     config = tyro.cli(GRPOConfig, args=[*options, "--max-new-tokens", str(ENOUGH_TOKENS)])
     model = LanguageModel(config, choose_device(config.device))
-    accuracy = Exam(model, load_task(config).held_out, load_reward(config.reward)).take(answers)
+    accuracy = Evaluation(model, load_task(config).held_out, load_reward(config.reward)).measure(answers)
     cut_off = sum(json.loads(line)["overlong"] for line in answers.read_bytes().splitlines())
     print(f"untrained, with {ENOUGH_TOKENS} tokens: accuracy {accuracy:.3f}, {cut_off} answers cut off")
     return accuracy

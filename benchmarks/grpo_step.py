@@ -19,16 +19,10 @@ import transformers
 import trl
 from random_model import save_random_model
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from objectives import GroupAdvantage, Rescore, accumulate
-from objectives.recipes.grpo import GRPOConfig, parts
-from objectives.recipes.grpo.metrics import batch_metrics
-from objectives.recipes.grpo.model import LanguageModel
-from objectives.recipes.grpo.prepare import Prepare
-from objectives.recipes.grpo.rollouts import Rollouts
-from objectives.recipes.grpo.update import Update
-from objectives.recipes.run import Run
+from objectives.recipes.grpo import GRPOConfig, LanguageModel, Rollouts, loop
+from objectives.recipes.run import GuardedStep, Run, summarize
 from objectives_envs.text import Example
 
 
@@ -64,23 +58,26 @@ class Ours:
         self.model, self.rows = LanguageModel(config, run.device), rows
         self.lengths: list[int] = []
         self.rollouts = Rollouts(self.model, [Example(prompt) for prompt in rows.prompts], reward, run)
-        self.loss = parts.build_loss(config, self.model.scorer, None)
+        self.layout = loop.build_layout(config)
+        self.scorers = loop.build_scorers(config, self.model, self.layout)
+        self.advantage = loop.build_advantage(config, None, self.layout, run)
+        self.loss = loop.build_loss(config, self.model.scorer, None, self.layout).to(run.device)
         optimizer = torch.optim.Adam(self.loss.parameters(), lr=config.lr, fused=True)
-        self.prepare, self.update = (
-            Prepare(self.model, None, run),
-            Update(self.model, self.loss, optimizer, run),
-        )
-        storage = LazyTensorStorage(config.answers_per_step, device=run.device)
-        self.buffer = TensorDictReplayBuffer(
-            storage=storage, sampler=SamplerWithoutReplacement(shuffle=False)
-        )
+        self.clip_and_step = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
+        if config.compile:
+            self.model.compile()
 
     def step(self, step: int) -> None:
-        batch = self.prepare(self.rollouts.collect(step))
-        self.buffer.empty()
-        self.buffer.extend(batch)
-        batch_metrics(batch, step, None, None)
-        self.update(self.buffer)
+        batch = self.rollouts.collect(step)
+        batch["old_log_prob"] = batch["generation_log_prob"]
+        with self.model.autocast():
+            for score in self.scorers:
+                score(batch)
+        self.rollouts.metrics(self.advantage(batch), step)
+        with self.model.autocast():
+            out = accumulate(self.loss, batch, max_tokens=self.model.micro_batch_tokens)
+        summarize([{**out, "grad_norm": self.clip_and_step(out["total"])}])
+        self.clip_and_step.check(self.loss, [batch])
         self.lengths += batch["attention_mask"].sum(1).tolist()
 
     def clipped_gradient(self, sampled: dict[str, Any]) -> torch.Tensor:
@@ -100,7 +97,7 @@ class Ours:
         rewards = [reward(None, text, None) for text in self.rollouts.env.completions(batch)]
         batch["next"] = {"reward": torch.tensor(rewards).to(prompt.device), "rewarded": chosen.any(1)}
         with self.model.autocast():
-            Rescore(self.model.scorer, layout=parts.LAYOUT, max_tokens=4096)(batch)
+            Rescore(self.model.scorer, layout=self.layout, max_tokens=4096)(batch)
             batch["generation_log_prob"] = batch["old_log_prob"]
             accumulate(self.loss, GroupAdvantage(eps=1e-4)(batch), max_tokens=4096)  # TRL's epsilon
         torch.nn.utils.clip_grad_norm_(self.loss.parameters(), 1.0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from objectives.cli import main
-from objectives.recipes.grpo.weights import TrainedWeights
+from objectives.recipes.grpo.model.state import TrainedWeights
 from objectives.recipes.run import Run
 from objectives.recipes.run.threads import fitting_threads
 from tests.recipes.ppo.conftest import without_curves as without_curves

@@ -12,35 +12,40 @@ from torchrl.envs import EnvBase
 
 from objectives_envs.text.answers import exact_answer
 from objectives_envs.text.examples import Example
-from objectives_envs.text.prompts import tokenize_prompts
+from objectives_envs.text.prompts import end_tokens_of, tokenize_prompts
 from objectives_envs.text.rewards import Panel, Rewards, Sample
 
 
 class TextEnv(EnvBase):
-    """Gives each of `prompts_per_batch` prompts to `group_size` rows, and rewards the answers.
+    """Serves each prompt to a group of rows, and rewards their answers.
 
-    The observation is `prompt` and `prompt_mask` (padded on the left), `group_id` and `example_id`. The
-    action is `tokens`, `attention_mask` and `token_mask`: the prompt and the answer together. A step writes,
-    beside `reward`, the flags `rewarded` (false where the reward is NaN; use it as the layout's `mask`),
-    `overlong` (the answer has no end token) and `mask_sample`. With several rewards, each is also under
-    `("rewards", name)`, before weighting.
+    A reset writes `prompt` and `prompt_mask`, padded on the left, and `group_id` and `example_id`. The action
+    is `tokens`, `attention_mask` and `token_mask`, which hold the prompt and the answer together.
+
+    A step writes `reward` and three flags. `rewarded` is false where the reward is NaN; use it as the
+    layout's `mask`. `overlong` is true where the answer has no end token. `mask_sample` is `overlong` if you
+    ask for that. With several rewards, each one is also under `("rewards", name)`, before weighting.
 
     Args:
-        examples: They come in a new random order on each pass.
+        examples: The prompts and their answers. They come in a new random order on each pass.
         tokenizer: A Hugging Face tokenizer. Its chat template is used, if it has one.
         prompts_per_batch: The number of groups, over all ranks.
         group_size: The number of answers to each prompt.
         max_new_tokens: The longest answer.
-        max_prompt_tokens: A longer prompt is an error.
+        max_prompt_tokens: The longest prompt. A longer one is an error.
         reward: Judges each answer: a `Reward`, a function written for TRL or verl, or a list of them.
         reward_weights: Their weights in the sum. By default all 1.
-        end_tokens: The ids that end an answer. By default the tokenizer's end-of-sequence token, and any
-            at which the policy says, with `ended`, that it stopped.
+        end_tokens: The ids that end an answer. By default these are the tokenizer's end-of-sequence token,
+            the chat template's end-of-turn token, and any at which the policy's `ended` says it stopped.
+        chat_template_kwargs: Arguments for the chat template, such as `enable_thinking`.
+        template_columns: Whether an example's columns `tools` and `chat_template_kwargs` go to the template
+            too. An example's own argument overrides one of the same name in `chat_template_kwargs`.
         mask_overlong: Whether to set `mask_sample` on answers that were cut off, as DAPO does.
         seed: Fixes the order. None keeps the order of `examples`.
         rank: With `world_size`, selects this process's share of each batch's prompts.
 
     Attributes:
+        end_tokens: The ids that end an answer. Give them to the sampler, so that it stops there.
         trainer_state: What a reward written for TRL gets under that name. Set its `global_step` as you train.
 
     Examples:
@@ -52,7 +57,6 @@ class TextEnv(EnvBase):
     """
 
     batch_locked = True
-    _asks_policy = False
 
     def __init__(
         self,
@@ -66,6 +70,8 @@ class TextEnv(EnvBase):
         reward: Rewards = exact_answer,
         reward_weights: Sequence[float] | None = None,
         end_tokens: Sequence[int] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        template_columns: bool = True,
         mask_overlong: bool = False,
         seed: int | None = 0,
         rank: int = 0,
@@ -85,20 +91,28 @@ class TextEnv(EnvBase):
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
         # Other special tokens, such as <think>, are part of what the model says.
         self._silent = {getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
-        self._end_tokens = {tokenizer.eos_token_id} if end_tokens is None else set(end_tokens)
+        self.end_tokens = end_tokens_of(tokenizer) if end_tokens is None else list(end_tokens)
         self._asks_policy = end_tokens is None
-        self._prompts = tokenize_prompts(examples, tokenizer, max_prompt_tokens)
+        self._prompts = tokenize_prompts(
+            examples, tokenizer, max_prompt_tokens, chat_template_kwargs or {}, template_columns
+        )
         self._width = max(map(len, self._prompts))
         self._prompts_per_batch = prompts_per_batch
         self._set_seed(seed)
         self._make_specs(max_new_tokens)
 
     def completions(self, batch: TensorDictBase) -> list[str]:
-        """Each row's answer as text, without its end token."""
-        return self._decode(self._answers(batch))
+        """Return each row's answer as text, without its end token."""
+        return self._decode(*self._answers(batch))
+
+    def pop_logged_metrics(self) -> dict[str, list[float]]:
+        """Return the values that the rewards have passed to TRL's `log_metric` since the last call."""
+        logged = dict(vars(self._panel).setdefault("logged", {}))
+        vars(self._panel)["logged"].clear()
+        return logged
 
     def state_dict(self, **_: Any) -> dict[str, Any]:
-        """The place in the stream of prompts."""
+        """Return the place in the stream of prompts."""
         return {"seed": self._seed, "batches_done": self._batches_done}
 
     def load_state_dict(self, state: Mapping[str, Any], **_: Any) -> None:
@@ -154,13 +168,13 @@ class TextEnv(EnvBase):
         return self._order[offset]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        answers = self._answers(tensordict)
+        answers, ended = self._answers(tensordict)
         examples = [self.examples[index] for index in tensordict["example_id"].tolist()]
         totals, parts = self._panel(
-            list(map(Sample, examples, self._decode(answers), answers)), self.trainer_state
+            list(map(Sample, examples, self._decode(answers, ended), answers)), self.trainer_state
         )
         reward = torch.tensor(totals)[:, None]
-        overlong = torch.tensor([[not self._has_ended(answer)] for answer in answers])
+        overlong = ~torch.tensor(ended)[:, None]
         outcome: dict[Any, torch.Tensor] = {
             "reward": reward,
             "rewarded": ~reward.isnan(),
@@ -174,19 +188,19 @@ class TextEnv(EnvBase):
         observation = tensordict.select("prompt", "prompt_mask", "group_id", "example_id")
         return TensorDict({**observation, **outcome}, self.batch_size, device=self.device)
 
-    def _answers(self, batch: TensorDictBase) -> list[list[int]]:
+    def _answers(self, batch: TensorDictBase) -> tuple[list[list[int]], list[bool]]:
+        """Return each answer up to and with its first end token, and whether it has one."""
         tokens, chosen = (batch[key].flatten(0, -2).cpu() for key in ("tokens", "token_mask"))
         answers = [row[mask].tolist() for row, mask in zip(tokens, chosen, strict=True)]
+        ends = set(self.end_tokens)
         if self._asks_policy and "ended" in batch:  # A model may have more end tokens than its tokenizer.
-            ends = zip(answers, batch["ended"].flatten().tolist(), strict=True)
-            self._end_tokens = {self.tokenizer.eos_token_id, *(answer[-1] for answer, ended in ends if ended)}
-        return answers
+            stopped = zip(answers, batch["ended"].flatten().tolist(), strict=True)
+            ends.update(answer[-1] for answer, ended in stopped if ended)
+        lengths = [next((n for n, token in enumerate(a, 1) if token in ends), None) for a in answers]
+        return [a[:n] for a, n in zip(answers, lengths, strict=True)], [n is not None for n in lengths]
 
-    def _has_ended(self, answer: list[int]) -> bool:
-        return bool(answer) and answer[-1] in self._end_tokens
-
-    def _decode(self, answers: list[list[int]]) -> list[str]:
-        texts = [answer[:-1] if self._has_ended(answer) else answer for answer in answers]
+    def _decode(self, answers: list[list[int]], ended: list[bool]) -> list[str]:
+        texts = [answer[:-1] if has_end else answer for answer, has_end in zip(answers, ended, strict=True)]
         return [
             self.tokenizer.decode([token for token in text if token not in self._silent]) for text in texts
         ]

@@ -1,12 +1,16 @@
-"""Turning prompts into token ids."""
+"""Turning prompts into token ids, through the chat template, and finding the tokens that end an answer."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from objectives_envs.text.examples import DataError, Example
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 """A tokenizer takes hundreds of bytes for each character, and aborts the process when it runs out."""
+
+_IGNORE_COLUMNS = "To ignore these columns, pass --no-template-columns (template_columns=False)."
 
 
 def check_size(example: Example) -> Example:
@@ -21,11 +25,36 @@ def check_size(example: Example) -> Example:
     return example
 
 
-def tokenize_prompts(examples: Sequence[Example], tokenizer: Any, limit: int | None) -> list[list[int]]:
-    """The ids of each prompt, ready for the answer to follow. One over `limit` is an error, never cut."""
+def end_tokens_of(tokenizer: Any) -> list[int]:
+    """Return the tokenizer's end-of-sequence token, and the token with which its template ends an answer."""
+    found = [tokenizer.eos_token_id, _end_of_turn(tokenizer) if tokenizer.chat_template else None]
+    return [token for token in dict.fromkeys(found) if token is not None]
+
+
+def tokenize_prompts(
+    examples: Sequence[Example],
+    tokenizer: Any,
+    limit: int | None,
+    template_kwargs: Mapping[str, Any],
+    template_columns: bool,
+) -> list[list[int]]:
+    """Return the ids of each prompt, ready for the answer to follow. A prompt over `limit` is an error."""
+    if unread := _unread(template_kwargs, tokenizer):
+        raise DataError(
+            f"chat_template_kwargs has {unread!r}, which the model's chat template does not read."
+        )
     prompts, too_long = [], []
     for example in examples:
-        text = _render(check_size(example), tokenizer)
+        own = _template_arguments(example) if template_columns else {}
+        text = _render(check_size(example), tokenizer, {**template_kwargs, **own})
+        unread = _unread(own, tokenizer)
+        if "tools" in own and text == _render(example, tokenizer, {**template_kwargs, **own, "tools": None}):
+            unread = "tools"
+        if unread:
+            raise DataError(
+                f"{example.place}: the row gives {unread!r} to the model's chat template, which does not "
+                f"read it. Use a model whose template does. {_IGNORE_COLUMNS}"
+            )
         # A chat template writes the special tokens itself.
         prompt = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
         if not prompt:
@@ -44,7 +73,56 @@ def tokenize_prompts(examples: Sequence[Example], tokenizer: Any, limit: int | N
     return prompts
 
 
-def _render(example: Example, tokenizer: Any) -> str:
+def _template_arguments(example: Example) -> dict[str, Any]:
+    """Return what the row's `tools` and `chat_template_kwargs` give the template. Either may be JSON text."""
+    cells = {name.strip().casefold(): cell for name, cell in example.columns.items()}
+    try:
+        tools = [{**_from_json(tool)} for tool in _from_json(cells.get("tools")) or ()]
+        arguments = {**(_from_json(cells.get("chat_template_kwargs")) or {})}
+    except (TypeError, ValueError):
+        raise DataError(
+            f'{example.place}: "tools" must be a list of JSON objects, and "chat_template_kwargs" one such '
+            f"object. {_IGNORE_COLUMNS}"
+        ) from None
+    arguments["tools"] = tools or arguments.get("tools")
+    # A table fills in None where only other rows have an argument.
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _from_json(cell: Any) -> Any:
+    return json.loads(cell.strip() or "null") if isinstance(cell, str) else cell
+
+
+def _unread(arguments: Mapping[str, Any], tokenizer: Any) -> str | None:
+    """Return an argument that the chat template never names, and so would ignore."""
+    template = tokenizer.chat_template or ""  # it may be several, by name
+    text = " ".join(template.values()) if isinstance(template, Mapping) else template
+    return next((name for name in arguments if not re.search(rf"\b{re.escape(name)}\b", text)), None)
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """Return the first marker after an assistant's message. In some templates it opens the next turn."""
+    turns = [("user", "Question"), ("assistant", "THE-ANSWER"), ("user", "THE-REPLY")]
+    chat = [{"role": role, "content": content} for role, content in turns]
+    for messages in (chat[:2], chat):
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # A template raises what it likes. If it also refuses a prompt, that is reported.
+            return None
+        after = text.partition("THE-ANSWER")[2].partition("THE-REPLY")[0]
+        markers = [
+            (not token.special, after.index(token.content), -len(token.content), index)
+            for index, token in tokenizer.added_tokens_decoder.items()
+            if token.content in after
+            and token.content.strip()
+            and (token.special or token.content[0] in "<[")
+        ]
+        if markers:
+            return min(markers)[-1]
+    return None
+
+
+def _render(example: Example, tokenizer: Any, arguments: Mapping[str, Any]) -> str:
     prompt = example.prompt
     if not tokenizer.chat_template:
         if isinstance(prompt, str):
@@ -58,7 +136,11 @@ def _render(example: Example, tokenizer: Any) -> str:
     is_prefill = bool(messages) and messages[-1].get("role") == "assistant"
     try:
         return tokenizer.apply_chat_template(
-            messages, add_generation_prompt=not is_prefill, continue_final_message=is_prefill, tokenize=False
+            messages,
+            add_generation_prompt=not is_prefill,
+            continue_final_message=is_prefill,
+            tokenize=False,
+            **arguments,
         )
     except Exception as error:  # A template raises what it likes, for example for a role that it lacks.
         raise DataError(f"{example.place}: the model's chat template refuses the prompt: {error}") from error

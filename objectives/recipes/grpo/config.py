@@ -1,20 +1,25 @@
 """The options of ``objectives train grpo``."""
 
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from objectives.recipes.run import RunConfig, RunError
 
 RewardName = str | Callable[..., Any]
+if TYPE_CHECKING:
+    Json = str | Mapping[str, Any]
+else:  # on the command line and in config.json it is text
+    Json = str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRPOConfig(RunConfig):
-    """Train a language model with GRPO or one of its kin. Under torchrun, the processes share the prompts.
+    """Train a language model with GRPO or a related method. Under torchrun, processes share the prompts.
 
     Examples:
         >>> config = GRPOConfig(steps=10, prompts_per_step=2, group_size=4, lora_rank=8)
@@ -26,6 +31,7 @@ class GRPOConfig(RunConfig):
     fixed: ClassVar[tuple[str, ...]] = (
         *("seed", "model", "teacher", "lora_rank", "prompt_column", "answer_column"),
         *("eval_prompts", "prompts_per_step", "group_size", "collector"),
+        *("chat_template_kwargs", "template_columns"),
     )
     former_defaults: ClassVar[Mapping[str, Any]] = {**RunConfig.former_defaults, "dtype": "float32"}
 
@@ -37,13 +43,19 @@ class GRPOConfig(RunConfig):
     lora_rank: int | None = None
     """Train and save only a LoRA adapter of this rank, on every linear layer but the head."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of frozen weights and the saved model. auto is the model's own, but a CPU computes in float32."""
+    """The dtype of frozen weights and of model/. auto saves float32, and off a CPU keeps frozen bfloat16."""
     data: Path | None = None
     """Prompts and answers, as JSON Lines, JSON, CSV, TSV, Parquet or a datasets folder. By default, sums."""
     prompt_column: str | None = None
-    """By default prompt, question, problem or messages. Dots reach into objects."""
+    """The column of the prompts. By default prompt, question, problem or messages."""
     answer_column: str | None = None
-    """By default answer, reward_model.ground_truth, ground_truth or solution."""
+    """The column of the answers. By default answer, reward_model.ground_truth, ground_truth or solution."""
+    prefill: bool = False
+    """Where a chat ends in an assistant's message, let the model continue that message."""
+    chat_template_kwargs: Json | None = None
+    """Arguments for the chat template, as a JSON object such as {"enable_thinking": false}."""
+    template_columns: bool = True
+    """Pass each row's columns tools and chat_template_kwargs to the chat template."""
     eval_data: Path | None = None
     """Prompts to evaluate on. By default, some of --data are kept out of training."""
     eval_prompts: int = 128
@@ -56,15 +68,15 @@ class GRPOConfig(RunConfig):
     steps: int = 20
     """How many batches to sample and train on."""
     prompts_per_step: int = 4
-    """Prompts in each batch."""
+    """The number of prompts in each batch."""
     group_size: int = 8
-    """Answers to each prompt."""
+    """The number of answers to each prompt."""
     max_prompt_tokens: int = 512
-    """A longer prompt is an error."""
+    """The most tokens in a prompt. A longer prompt is an error."""
     max_new_tokens: int | None = None
     """The longest answer. By default 12 for the built-in sums, and 128 for --data."""
     temperature: float = 1.0
-    """For sampling and scoring alike. Evaluation takes the likeliest tokens."""
+    """The temperature for sampling and scoring. Evaluation always takes the likeliest tokens."""
 
     objective: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
     """The loss, with its paper's settings."""
@@ -73,15 +85,15 @@ class GRPOConfig(RunConfig):
     max_grad_norm: float | None = 1.0
     """The bound on the gradient's norm."""
     epochs: int = 1
-    """Passes over each batch."""
+    """The number of passes over each batch."""
     minibatches: int = 1
-    """Optimiser steps in each pass."""
+    """The number of optimiser steps in each pass."""
     mask_overlong: bool = False
     """Do not train on answers that were cut off. They still count in their group's baseline."""
     refill: bool = False
     """Replace groups whose rewards are all equal with groups of further prompts, as DAPO does."""
     refill_tries: int = 3
-    """The most extra batches that a step samples for that."""
+    """The most extra batches that a step samples for --refill."""
     overlong_buffer: int | None = None
     """Lower the reward linearly, by up to 1, over this many tokens before --max-new-tokens."""
     teacher: str | None = None
@@ -103,7 +115,7 @@ class GRPOConfig(RunConfig):
     collector: Literal["sync", "async"] = "sync"
     """async samples the next batch, with a copy of the model, while this one is trained on."""
     sampler_device: str | None = None
-    """Where that copy runs. By default on --device."""
+    """The device on which the async collector samples. By default --device."""
     max_correction: float = 2.0
     """The bound on the weight that corrects a token for the gap between sampler and trainer."""
     max_log_prob_error: float | None = None
@@ -133,6 +145,7 @@ class GRPOConfig(RunConfig):
         self.require_between("overlong_buffer", low=1, high=self.answer_tokens)
         self._check_rewards()
         self._check_teacher()
+        self._check_template_kwargs()
         self.require_between("kl_coef", low=0)
         self.require_between("max_correction", "max_log_prob_error", low=1)
         if self.group_size < 2 and self.teacher is None:
@@ -161,6 +174,20 @@ class GRPOConfig(RunConfig):
         if weights is not None and not all(map(math.isfinite, weights)):
             raise RunError(f"--reward-weights must be finite, but is {list(weights)}.")
 
+    def _check_template_kwargs(self) -> None:
+        if (given := self.chat_template_kwargs) is None:
+            return
+        try:  # kept as text, so that a resumed run gets the very same
+            text = json.dumps(
+                {**(json.loads(given) if isinstance(given, str) else given)}, ensure_ascii=False
+            )
+        except (TypeError, ValueError):
+            example = """'{"enable_thinking": false}'"""
+            raise RunError(
+                f"--chat-template-kwargs must be a JSON object, such as {example}, but is {given}."
+            ) from None
+        object.__setattr__(self, "chat_template_kwargs", text)
+
     def _check_teacher(self) -> None:
         on_rewards = {
             "--objective": self.objective != "grpo",
@@ -174,18 +201,18 @@ class GRPOConfig(RunConfig):
 
     @property
     def reward_names(self) -> tuple[RewardName, ...]:
-        """``--reward``, whether it is none, one or several. From Python, it may hold the functions."""
+        """``--reward`` as a tuple of names. From Python, it may hold the functions themselves."""
         names = self.reward if isinstance(self.reward, tuple | list) else (self.reward,)
         return tuple(name for name in names if name is not None and name != "None")
 
     @property
     def answers_per_step(self) -> int:
-        """Over all processes."""
+        """The number of answers in one step, over all processes."""
         return self.prompts_per_step * self.group_size
 
     @property
     def frames(self) -> int:
-        """The answers in the whole run."""
+        """The number of answers in the whole run."""
         return self.steps * self.answers_per_step
 
     @property

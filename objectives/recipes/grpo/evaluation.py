@@ -8,14 +8,7 @@ from typing import Any
 from objectives._utils.distributed import Group, list_over, rank, world_size
 from objectives.recipes.grpo.config import GRPOConfig
 from objectives.recipes.grpo.model import LanguageModel
-from objectives.recipes.grpo.task import (
-    check_digest,
-    check_held_out,
-    digest,
-    load_reward,
-    load_task,
-    reporting_task_errors,
-)
+from objectives.recipes.grpo.task import check_digest, digest, load_reward, load_task, reporting_task_errors
 from objectives.recipes.run import RunError, choose_device
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.files import atomic_write, json_bytes
@@ -25,8 +18,11 @@ from objectives_envs.text.rewards import Rewards
 _ROWS_AT_ONCE = 32
 
 
-class Exam:
-    """The held-out prompts, shared out among the ranks. On the built-in task it always measures accuracy."""
+class Evaluation:
+    """Measures a model by its likeliest answers to `examples`, which the ranks share out among them.
+
+    On the built-in task it measures accuracy, whatever the reward is.
+    """
 
     def __init__(
         self,
@@ -39,7 +35,7 @@ class Exam:
         self._rank, self._size = rank(process_group), world_size(process_group)
         batches = math.ceil(len(examples) / (_ROWS_AT_ONCE * self._size))
         is_built_in = model.config.data is None
-        self._env = model.env(
+        self._env = model.make_env(
             examples,
             exact_answer if is_built_in else reward,
             reward_weights=None if is_built_in else model.config.reward_weights,
@@ -51,8 +47,8 @@ class Exam:
         )
         self._batches = batches
 
-    def take(self, answers_file: Path | None = None) -> float:
-        """The mean reward of the answers that got one. The first rank writes them to `answers_file`."""
+    def measure(self, answers_file: Path | None = None) -> float:
+        """Return the mean reward of the answers that got one, and write all answers to `answers_file`."""
         by_rank = list_over(self._answer(), self._group)
         found = {position: answer for answers in by_rank for position, answer in answers.items()}
         answers = [found[position] for position in range(len(self._examples))]
@@ -63,10 +59,10 @@ class Exam:
         return sum(rewards) / len(rewards) if rewards else math.nan
 
     def _answer(self) -> dict[int, dict[str, Any]]:
-        env, sampler, answers = self._env, self._model.sampler(greedy=True), {}
+        env, answers = self._env, {}
         env.set_seed(None)
         for _ in range(self._batches):
-            batch = env.step(self._model.answer(sampler, env.reset()))
+            batch = env.step(self._model.sample(env.reset(), greedy=True))
             for row, completion in zip(batch, env.completions(batch), strict=True):
                 example = self._examples[int(row["example_id"])]
                 answers[int(row["group_id"])] = {
@@ -84,7 +80,7 @@ def evaluate(config: GRPOConfig) -> dict[str, Any]:
     """Measure the model in the last checkpoint of the run folder ``config.out``.
 
     Returns:
-        What the command prints, with the held-out prompts' mean reward as `eval_return`.
+        What the command prints. Its `eval_return` is the mean reward on the held-out prompts.
 
     Examples:
         >>> import tempfile, transformers as hf
@@ -99,15 +95,15 @@ def evaluate(config: GRPOConfig) -> dict[str, Any]:
     """
     assert config.out is not None
     checkpoint = require_checkpoint(config.out)
-    task, reward = load_task(config), load_reward(config.reward)
-    if config.eval_data is None:  # else any other file may be evaluated on
-        check_held_out(config, task, config.out)
-        check_digest(config, checkpoint["per_rank"][0].get("rollouts", {}), digest(task.train))
+    task, reward = load_task(config, any_eval_data=True), load_reward(config.reward)
+    if config.eval_data is None:
+        check_digest(config, checkpoint["per_rank"][0]["rollouts"]["data"], digest(task.train))
     model = LanguageModel(config, choose_device(config.device))
+    model.fingerprints.load_state_dict(checkpoint["shared"]["fingerprints"])
     try:
         model.weights.load_state_dict(checkpoint["shared"]["policy"])
     except RuntimeError as error:
         raise RunError(f"the checkpoint in {config.out} does not fit the model {config.model}.") from error
-    model.round_as_saved()
-    score = Exam(model, task.held_out, reward).take()
+    model.round_to_saved_dtype()
+    score = Evaluation(model, task.held_out, reward).measure()
     return {"eval_return": score, "eval_prompts": len(task.held_out), "iteration": checkpoint["iteration"]}

@@ -31,45 +31,53 @@ from objectives_envs.text.rewards import Rewards
 
 _BUILT_IN: dict[RewardName, Callable[[], Any]] = {"exact": lambda: exact_answer, "math": MathAnswer}
 _RESTORE = "Restore the data that the run began with, or start a new run from its model/ folder."
-_GIVEN_AWAY = (
-    "the chat ends in an assistant's message that holds the answer, and the model only continues it. "
-    "Remove that message, unless it is meant as a prefill."
-)
-_ALIASES = (
-    "the answer is a list, and only the whole list earns a reward. If its items are alternatives, name "
-    "one, as in --answer-column answer.0, or use a reward of your own."
-)
 
 
 @contextlib.contextmanager
 def reporting_task_errors() -> Iterator[None]:
-    """Turn what is wrong with the user's data, reward or model into a one-line message."""
+    """Turn an error in the user's data, reward or model into a `RunError`, which has no traceback."""
     try:
         yield
     except (DataError, RewardError, FloatingPointError) as error:
         raise RunError(first_line(error)) from error
 
 
-def load_task(config: GRPOConfig) -> Task:
-    """The built-in sums, or the user's files."""
+def load_task(config: GRPOConfig, *, any_eval_data: bool = False) -> Task:
+    """Return the prompts to train and to evaluate on: the built-in sums, or those of ``--data``.
+
+    A new run refuses data that it cannot learn from or measure with. A run that has a checkpoint must keep
+    its held-out prompts. With `any_eval_data` it may be measured on another ``--eval-data``.
+    """
     if config.data is None:
         task = sums()
-        return Task(task.train, task.held_out[: config.eval_prompts])
-    examples = _read(config, config.data, ("train",))
-    if config.eval_data is None:
-        return hold_out(examples, config.eval_prompts)
-    return Task(examples, _read(config, config.eval_data, ("validation", "test"))[: config.eval_prompts])
+        task = Task(task.train, task.held_out[: config.eval_prompts])
+    elif config.eval_data is None:
+        task = hold_out(_read(config, config.data, ("train",)), config.eval_prompts)
+    else:
+        examples = _read(config, config.data, ("train",))
+        task = Task(examples, _read(config, config.eval_data, ("validation", "test"))[: config.eval_prompts])
+
+    if config.out is None or not any(config.out.glob("checkpoint*.pt")):
+        _refuse_agent_rows([*task.train, *task.held_out])
+        if not config.prefill:
+            _refuse_finished_chats(task.train)
+            _refuse_finished_chats(task.held_out)
+        if config.eval_data is not None:
+            _refuse_overlap(task)
+    elif not (any_eval_data and config.eval_data):
+        _check_held_out(config, task, config.out)
+    return task
 
 
 def load_reward(name: RewardName | Sequence[RewardName] | None) -> Rewards:
-    """The function that ``--reward`` names, or a list of those that it names."""
+    """Return the function that ``--reward`` names, or a list of them if it names several."""
     if isinstance(name, str) or callable(name):
         return _load_one(name)
     return exact_answer if name is None else [_load_one(each) for each in name]
 
 
 def digest(examples: Sequence[Example]) -> str:
-    """Of all that training can see. It does not depend on how the file was saved."""
+    """Hash all that training can see of the examples. How their file was saved makes no difference."""
     found = hashlib.sha256()
     for example in examples:
         row = [example.prompt, example.answer, example.columns]
@@ -77,22 +85,20 @@ def digest(examples: Sequence[Example]) -> str:
     return found.hexdigest()
 
 
-def check_digest(config: GRPOConfig, saved: Mapping[str, Any], found: str) -> None:
-    """Refuse other data than a checkpoint's, whose place in it would mean nothing. Old ones record none."""
-    if saved.get("data", found) != found:
+def check_digest(config: GRPOConfig, saved: str | None, found: str) -> None:
+    """Refuse data that differs from a checkpoint's. `saved` is None if the checkpoint does not tell."""
+    if saved not in (None, found):
         where = "the built-in task" if config.data is None else f"--data {config.data}"
         raise RunError(f"{where} is not the data that the run was trained on. {_RESTORE}")
 
 
-def check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
-    """Refuse other held-out prompts than the run began with: it may have trained on them."""
+def _check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
+    """Refuse held-out prompts that the run did not begin with, since it may have trained on them."""
 
     def words(prompt: object) -> list[str]:
         return re.findall(r"\w+", str(prompt))
 
     answers_before = folder / "answers_before.jsonl"
-    if not any(folder.glob("checkpoint*.pt")):  # nothing was trained that the run could keep
-        return
     try:
         before = [json.loads(line)["prompt"] for line in answers_before.read_bytes().splitlines()]
     except (OSError, ValueError, KeyError):  # the file is a report, which its owner may delete or edit
@@ -118,28 +124,74 @@ def _read(config: GRPOConfig, path: Path, splits: Sequence[str]) -> list[Example
         )
     for warning in caught:
         note(str(warning.message))
-    _warn_of(examples, _gives_the_answer_away, _GIVEN_AWAY)
-    if uses_built_in:
-        _warn_of(examples, _has_aliases, _ALIASES)
     return examples
 
 
-def _warn_of(examples: list[Example], is_doubtful: Callable[[Example], bool], doubt: str) -> None:
-    if found := list(filter(is_doubtful, examples)):
-        note(f"warning: {found[0].place} ({len(found)} of {len(examples)} rows): {doubt}")
+def _refuse_agent_rows(examples: Sequence[Example]) -> None:
+    """Refuse verl's rows for an agent, whose reward depends on tools or a partner that nobody runs here."""
+    for example in examples:
+        row, extra = example.columns, example.columns.get("extra_info")
+        if isinstance(extra, str):  # as a CSV file stores an object
+            with contextlib.suppress(ValueError):
+                extra = json.loads(extra)
+        names = ("need_tools_kwargs", "tools_kwargs", "interaction_kwargs")
+        found = [f"extra_info.{name}" for name in names if isinstance(extra, Mapping) and extra.get(name)]
+        agent = row.get("agent_name") or "single_turn_agent"
+        is_verls = agent == "tool_agent" or "data_source" in row or "reward_model" in row
+        if is_verls and agent != "single_turn_agent":
+            found.insert(0, "agent_name")
+        if found:
+            raise DataError(
+                f"{example.place}: the row is for one of verl's agents, which call tools over several turns "
+                f"({', '.join(found)}). This command samples one answer and runs no tool. Use data for "
+                "single turns, or remove those fields to train on the first turn alone."
+            )
 
 
-def _gives_the_answer_away(example: Example) -> bool:
+def _refuse_finished_chats(examples: Sequence[Example]) -> None:
+    """Refuse chats that end in the assistant's message, unless all end in the same unfinished sentence."""
+    endings = [_assistant_ending(example) for example in examples]
+    if not any(endings):
+        return
+    first = next(example for example, ending in zip(examples, endings, strict=True) if ending)
+    is_shared = len(set(endings)) == 1 and not re.search(r"[.!?。\d]$", endings[0])
+    if not is_shared or all(_holds_answer(endings[0], example) for example in examples):
+        raise DataError(
+            f"{first.place}: the chat ends in an assistant's message, {_assistant_ending(first)[-60:]!r}, "
+            "which may be a finished answer. The model would only be trained on what it adds to that. "
+            "Remove the message, or pass --prefill if the model is to continue it."
+        )
+
+
+def _assistant_ending(example: Example) -> str:
     last = {} if isinstance(example.prompt, str) else example.prompt[-1]
-    if last.get("role") != "assistant" or example.answer is None:
+    if last.get("role") != "assistant":
+        return ""
+    return f"{last['content'].strip()} (a tool call)." if last.get("tool_calls") else last["content"].strip()
+
+
+def _holds_answer(text: str, example: Example) -> bool:
+    if example.answer is None:
         return False
     known = re.escape(final_answer(example.answer).strip())
-    return bool(re.search(rf"(?<!\w){known}(?!\w)", last["content"], re.IGNORECASE))
+    return bool(re.search(rf"(?<!\w){known}(?!\w)", text, re.IGNORECASE))
 
 
-def _has_aliases(example: Example) -> bool:
-    is_list = isinstance(example.stored_answer, list)
-    return is_list or bool(re.match(r"""\[\s*['"]""", example.answer or ""))
+def _refuse_overlap(task: Task) -> None:
+    trained = {_wording(example): example for example in reversed(task.train)}
+    if repeated := [example for example in task.held_out if _wording(example) in trained]:
+        raise DataError(
+            f"--eval-data overlaps --data in {len(repeated)} of the {len(task.held_out)} prompts to evaluate "
+            f"on: {repeated[0].place} is also at {trained[_wording(repeated[0])].place}. Remove them from "
+            "one file, or leave out --eval-data to keep some prompts of --data out of training."
+        )
+
+
+def _wording(example: Example) -> str:
+    """The prompt's words, the same for text and for a chat, in any letter case and with any spacing."""
+    prompt = example.prompt
+    text = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
+    return " ".join(text.casefold().split())
 
 
 def _load_one(name: RewardName) -> Callable[..., Any]:

@@ -35,3 +35,14 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 
 def only_some_prompts(prompt, completion, answer):
     return 1 + sum(map(ord, completion)) / 100 if int(answer) % 2 else 0
+
+
+def only_one_prompt(prompt, completion, answer):
+    return len(completion) if answer == "1" else None
+
+
+def logs(completions, log_metric, trainer_state, **kwargs):
+    log_metric("tests/passed", trainer_state.global_step)
+    log_metric("tests/passed", trainer_state.global_step + 1)
+    log_metric("reward", 9)
+    return [len(completion) for completion in completions]

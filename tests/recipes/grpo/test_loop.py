@@ -1,8 +1,10 @@
+import contextlib
 import functools
+import importlib.util
 import json
-import math
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +13,8 @@ from torch.testing import assert_close
 from transformers import PreTrainedModel
 
 from objectives.cli import main
-from objectives.lm import TokenSampler, TokenScorer
-from objectives.recipes.grpo import GRPOConfig, model, parts
-from objectives.recipes.grpo.model import LanguageModel
-from objectives.recipes.grpo.prepare import Prepare
+from objectives.recipes.grpo import GRPOConfig, loop, model
+from objectives.recipes.run import RunError
 from tests.recipes.grpo.conftest import REWARDS, Folder, count_loads
 
 
@@ -101,9 +101,12 @@ def test_a_strong_kl_holds_the_model_back(train, side):
     assert strong["kl"][-1] < weak["kl"][-1] / 3
 
 
-def test_the_kl_options_reach_the_kl():
-    kl = parts.build_kl(GRPOConfig(kl_coef=0.3, kl_estimator="k2", kl_input_clamp=2, kl_output_clamp=None))
-    assert (kl.coef, kl.estimator, kl.input_clamp, kl.output_clamp) == (0.3, "k2", 2, None)
+def test_the_kl_options_reach_the_kl(train):
+    def second_kl(*options):
+        return train("--kl-coef", 0.1, "--steps", 2, "--kl-estimator", *options).metrics["kl"][1]
+
+    assert second_kl("k2", "--kl-input-clamp", 1e-3) == pytest.approx(1e-3**2 / 2, rel=0.05)
+    assert second_kl("abs", "--kl-output-clamp", 1e-3) == pytest.approx(1e-3, rel=0.05)
 
 
 def test_an_adaptive_coefficient_moves_once_a_step(train):
@@ -116,12 +119,6 @@ def test_unrewarded_samples_are_counted_and_are_no_baseline_for_the_rest(train, 
     assert all(0 < count < 32 for count in run.metrics["num_unrewarded"])
     assert run.metrics["reward"] == [1, 1, 1]
     assert_close(run.weights, starting_weights(tiny), atol=0, rtol=0)
-
-
-def test_a_run_without_any_reward_ends_cleanly(train):
-    run = train("--reward", f"{REWARDS}:never")
-    assert run.metrics["num_unrewarded"] == [32] * 3
-    assert math.isnan(run.metrics["reward"][0]) and run.summary["eval_return"] is None
 
 
 def test_overlong_answers_are_masked_on_request(train):
@@ -212,6 +209,8 @@ def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
         (["--teacher", "./absent"], "cannot load --teacher ./absent"),
         (["--teacher", "./absent", "--refill"], "Leave out --refill"),
         (["--lora-rank", 0], "--lora-rank must be above 0"),
+        (["--chat-template-kwargs", "[1]"], "--chat-template-kwargs must be a JSON object"),
+        (["--chat-template-kwargs", '{"think": 1}'], "'think', which the model's chat template does not"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_no_folder(train, capsys, options, message):
@@ -226,44 +225,48 @@ def test_a_reward_that_raises_is_reported_with_its_row(train, capsys):
     assert "ZeroDivisionError" in (error := capsys.readouterr().err) and "data.csv, line" in error
 
 
-def test_the_first_batch_is_audited(train, monkeypatch, capsys):
-    def colder(self, **options):
-        return TokenSampler(TokenScorer(self.network, temperature=0.3), max_new_tokens=4, **options)
+@pytest.fixture
+def edited_loop(tiny, tmp_path):
+    """Trains with a copy of loop.py, in which one piece of text is replaced."""
 
-    monkeypatch.setattr(LanguageModel, "sampler", colder)
-    train()
+    def run(old="", new=""):
+        source = Path(loop.__file__).read_text()
+        assert old in source
+        (file := tmp_path / "my_loop.py").write_text(source.replace(old, new, 1))
+        spec = importlib.util.spec_from_file_location("my_loop", file)
+        spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+        options = {"model": tiny[1], "data": tiny[3], "reward": tiny[5], "max_new_tokens": 4, "lr": 0.02}
+        copy.train(GRPOConfig(**options, steps=3, device="cpu", progress=False, out=tmp_path / "copy"))
+        return Folder(tmp_path / "copy")
+
+    return run
+
+
+def test_a_copy_of_the_loop_trains_like_the_command(edited_loop, train):
+    assert edited_loop().metrics == train().metrics
+
+
+def test_the_first_batch_is_audited(edited_loop, capsys):
+    colder = "model.scorer.temperature = 0.3; batch = rollouts.collect(step); model.scorer.temperature = 1.0"
+    with contextlib.suppress(RunError):
+        edited_loop("batch = rollouts.collect(step)", colder)
     assert capsys.readouterr().err.count("fails the audit (temperature)") == 1
 
 
-def test_a_batch_that_makes_the_loss_non_finite_is_audited(train, monkeypatch, capsys):
-    prepare = Prepare.__call__
-
-    def spoil_the_second(self, batch):
-        batch = prepare(self, batch)
-        return batch.set(
-            "advantage", batch["advantage"].masked_fill(batch["policy_version"][0] == 1, math.nan)
-        )
-
-    monkeypatch.setattr(Prepare, "__call__", spoil_the_second)
-    run = train(status=1)
-    assert '"advantage"' in capsys.readouterr().err
-    assert run.metrics["iteration"] == [1]
+def test_a_batch_that_makes_the_loss_non_finite_is_audited(edited_loop, tmp_path):
+    spoiled = 'batch = advantage(batch); batch["advantage"] *= torch.nan if step == 1 else 1'
+    with pytest.raises(RunError, match=r'not finite.*"advantage"'):
+        edited_loop("batch = advantage(batch)", spoiled)
+    assert Folder(tmp_path / "copy").metrics["iteration"] == [1]
 
 
-def test_a_non_finite_step_never_reaches_the_weights(train, monkeypatch, capsys):
-    networks, build = [], parts.build_loss
-
-    def with_a_nan_gradient(config, actor, kl):
-        networks.append(actor.model)
-        actor.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
-        return build(config, actor, kl)
-
-    monkeypatch.setattr(parts, "build_loss", with_a_nan_gradient)
-    run = train(status=1)
-    assert "not finite" in capsys.readouterr().err
-    start = hf.AutoModelForCausalLM.from_pretrained(networks[0].name_or_path)
-    assert_close(networks[0].state_dict(), start.state_dict(), atol=0, rtol=0)
-    assert not (run.path / "summary.json").exists()
+def test_a_non_finite_step_never_reaches_the_weights(edited_loop, tiny, monkeypatch, tmp_path):
+    start, loaded = starting_weights(tiny), count_loads(monkeypatch)
+    hook = "model.network.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan); replica ="
+    with pytest.raises(RunError, match="not finite"):
+        edited_loop("replica =", hook)
+    assert_close(loaded[0].state_dict(), start, atol=0, rtol=0)
+    assert not (tmp_path / "copy" / "summary.json").exists()
 
 
 @pytest.mark.parametrize("more", [[], ["--activation-checkpointing"]], ids=" ".join)

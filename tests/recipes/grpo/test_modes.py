@@ -10,45 +10,31 @@ import pytest
 from torch.testing import assert_close
 
 from objectives.cli import main
-from objectives.lm import TokenSampler
-from objectives.recipes.grpo.update import Update
 from objectives.recipes.run import load_checkpoint
+from tests.recipes.grpo import rewards
 from tests.recipes.grpo.conftest import Folder
 
 ADAPTIVE_KL = ["--kl-coef", "0.1", "--kl-target", "0.01"]
 
 
-def test_both_collectors_share_the_update_and_the_metrics_names(train, monkeypatch):
-    updates, update = [], Update.__call__
-    monkeypatch.setattr(Update, "__call__", lambda *args: updates.append(1) or update(*args))
+def test_both_collectors_take_the_same_first_step_and_report_the_same_metrics(train):
     in_turn, lagging = (train("--collector", mode, *ADAPTIVE_KL).metrics for mode in ("sync", "async"))
 
-    assert len(updates) == 6
     assert list(in_turn) == list(lagging)
     first_steps = [{name: column[0] for name, column in run.items()} for run in (in_turn, lagging)]
     assert_close(*first_steps, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("collector", "versions"), [("sync", [0, 1, 2, 3]), ("async", [0, 0, 1, 2])])
-def test_async_samples_with_the_weights_of_the_step_before(train, monkeypatch, collector, versions):
-    sampled, trained, sample, update = [], [], TokenSampler.forward, Update.__call__
+def test_async_samples_with_the_weights_of_the_step_before(train):
+    options = ["--steps", 4, "--max-log-prob-error", 9]
+    in_turn, lagging = (train("--collector", mode, *options).metrics for mode in ("sync", "async"))
+    untrained = train(*options, "--lr", 1e-30).metrics
 
-    def noting_sample(self, batch):
-        if not self.greedy:
-            sampled.append(self.scorer.model.lm_head.weight.sum().item())
-        return sample(self, batch)
-
-    def noting_update(self, buffer):
-        trained.append(self._model.network.lm_head.weight.sum().item())
-        return update(self, buffer)
-
-    monkeypatch.setattr(TokenSampler, "forward", noting_sample)
-    monkeypatch.setattr(Update, "__call__", noting_update)
-    metrics = train("--collector", collector, "--steps", 4, "--max-log-prob-error", 9).metrics
-
-    assert [trained.index(weights) for weights in sampled] == versions
-    assert metrics["policy_age"] == [step - version for step, version in enumerate(versions)]
-    assert [error > 1.001 for error in metrics["mean_seq_mult_prob_error"]] == metrics["policy_age"]
+    assert (in_turn["policy_age"], lagging["policy_age"]) == ([0, 0, 0, 0], [0, 1, 1, 1])
+    for metrics in (in_turn, lagging):
+        assert [error > 1.001 for error in metrics["mean_seq_mult_prob_error"]] == metrics["policy_age"]
+    assert lagging["reward"][1] == untrained["reward"][1] != in_turn["reward"][1]
+    assert lagging["reward"][2] != untrained["reward"][2]
 
 
 def test_the_guards_act_on_the_gap(train):
@@ -66,20 +52,20 @@ def test_the_guards_act_on_the_gap(train):
 @pytest.mark.parametrize("options", [["--collector", "async"], ["--kl-in", "reward"]], ids=" ".join)
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(train, monkeypatch, options):
     options = [*options, *ADAPTIVE_KL, "--steps", 5, "--minibatches", 2]
-    unbroken, updates, update = train(*options), [], Update.__call__
+    unbroken, calls, sevens = train(*options), [], rewards.sevens
 
-    def stop_in_the_second(*args):
-        updates.append(1)
-        if len(updates) == 2:
+    def stops_the_run_in_the_second_step(prompt, completion, answer):
+        calls.append(1)
+        if len(calls) == 5 + 32 + 1:
             signal.raise_signal(signal.SIGTERM)
-        return update(*args)
+        return sevens(prompt, completion, answer)
 
-    monkeypatch.setattr(Update, "__call__", stop_in_the_second)
+    monkeypatch.setattr(rewards, "sevens", stops_the_run_in_the_second_step)
     broken = train(*options, status=128 + signal.SIGTERM)
     assert broken.metrics["iteration"] == [1, 2]
     assert main(["resume", str(broken.path)]) == 0
 
-    assert len(updates) == 5
+    assert len(calls) == 5 + 5 * 32 + 5  # no step was taken twice
     assert broken.metrics == unbroken.metrics
     assert_close(broken.weights, unbroken.weights, atol=0, rtol=0)
     assert {**broken.summary, "seconds": 0} == {**unbroken.summary, "seconds": 0}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from objectives.recipes.grpo.refill import refill
+from objectives.recipes.grpo.rollouts import refill
 from tests.recipes.grpo.conftest import REWARDS
 
 

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 from objectives.cli import main
 from objectives.recipes.grpo import GRPOConfig
-from objectives.recipes.grpo.task import load_task
 from objectives.recipes.run import load_checkpoint
 from tests.envs.text.test_env import TEMPLATE
 from tests.lm.models import tiny_tokenizer
@@ -141,18 +140,6 @@ def test_an_edit_that_changes_the_task_is_refused_by_name(train, tiny, capsys, o
     edit(run.path, **{option: {"teacher": tiny[1], "eval_prompts": 2}[option]})
     assert main(["resume", str(run.path), "--steps", "2"]) == 1
     assert f'"{option}" cannot change' in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("ending", "answer", "warning"),
-    [("It is 12.", 12, "holds the answer"), ("It is", ["a", "b"], "is a list"), ("Of 120,", 12, None)],
-)
-def test_answers_that_cannot_teach_get_a_warning(tmp_path, capsys, ending, answer, warning):
-    chats = [[{"role": "user", "content": n}, {"role": "assistant", "content": ending}] for n in "xy"]
-    (data := tmp_path / "a.json").write_text(json.dumps([{"messages": c, "answer": answer} for c in chats]))
-    load_task(GRPOConfig(data=data))
-    said = capsys.readouterr().err
-    assert warning in said if warning else not said
 
 
 def test_help_leaves_out_the_docstrings_example(capsys):

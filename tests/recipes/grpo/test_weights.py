@@ -1,22 +1,24 @@
 """Adapters, and the dtype of what is frozen and what is saved."""
 
 import json
+import resource
+import shutil
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from objectives.cli import main
-from objectives.recipes.grpo import GRPOConfig
-from objectives.recipes.grpo.model import LanguageModel
-from objectives.recipes.grpo.weights import Source
+from objectives.recipes.grpo import GRPOConfig, LanguageModel
+from objectives.recipes.grpo.model.loading import Pretrained
 from objectives.recipes.run import load_checkpoint
 from tests.lm.models import tiny_tokenizer
 from tests.recipes.grpo.conftest import count_loads
+from tests.recipes.test_resume import edit
 
 LORA = ["--lora-rank", 2, "--lr", 0.01]
 
@@ -63,7 +65,7 @@ def test_frozen_weights_take_the_dtype_and_trained_ones_stay_float32(tiny):
     model = LanguageModel(GRPOConfig(model=tiny[1], lora_rank=2, dtype="bfloat16"), torch.device("cpu"))
     kinds = {(weight.requires_grad, weight.dtype) for weight in model.network.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
-    assert model.frozen_scorer("--model", tiny[1]).model.dtype == torch.bfloat16
+    assert model.load_teacher(tiny[1]).model.dtype == torch.bfloat16
 
 
 @pytest.fixture
@@ -73,14 +75,14 @@ def small(tiny, tmp_path):
     return str(tmp_path / "small")
 
 
-@pytest.mark.parametrize(("option", "dtype"), [("auto", torch.bfloat16), ("float32", torch.float32)])
-def test_a_model_is_saved_in_its_own_dtype_and_checkpointed_in_float32(train, small, option, dtype):
+@pytest.mark.parametrize(("option", "dtype"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
+def test_trained_weights_are_saved_in_float32_unless_asked_otherwise(train, small, option, dtype):
     run = train("--model", small, "--dtype", option)
     assert {weight.dtype for weight in load_file(run.path / "model/model.safetensors").values()} == {dtype}
     assert hf.AutoConfig.from_pretrained(run.path / "model").dtype == dtype
-    assert {weight.dtype for weight in load_checkpoint(run.path)["shared"]["policy"].values()} == {
-        torch.float32
-    }
+    trained = load_checkpoint(run.path)["shared"]["policy"]
+    assert {weight.dtype for weight in trained.values()} == {torch.float32}
+    assert_close(run.weights, {name: weight.to(dtype) for name, weight in trained.items()}, atol=0, rtol=0)
 
 
 def test_generation_settings_that_transformers_objects_to_are_saved_as_they_came(train, small):
@@ -90,10 +92,87 @@ def test_generation_settings_that_transformers_objects_to_are_saved_as_they_came
     assert saved.items() >= settings.items() and not saved.get("do_sample")
 
 
-def test_bfloat16_is_kept_by_default_where_it_is_fast(small):
-    found = [Source(small).frozen_dtype("auto", torch.device(name)) for name in ("cuda", "cpu")]
-    assert found == [torch.bfloat16, torch.float32]
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_frozen_bfloat16_is_kept_off_a_cpu_also_if_the_configuration_names_no_dtype(
+    tiny, tmp_path, stored, named
+):
+    hf.AutoModelForCausalLM.from_pretrained(tiny[1], dtype=stored).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if named or k != "dtype"})
+    )
+    found = [Pretrained(str(tmp_path), "auto", torch.device(name)).frozen().dtype for name in ("cuda", "cpu")]
+    assert found == [torch.bfloat16 if stored is torch.bfloat16 else torch.float32, torch.float32]
 
 
-def test_a_run_folder_without_a_dtype_keeps_float32():
-    assert GRPOConfig.from_json({"recipe": "grpo"}).dtype == "float32"
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("options", [[], LORA], ids=["whole", "adapter"])
+def test_a_full_disk_leaves_the_old_model_folder_and_the_next_try_the_new_one(train, capsys, options):
+    run = train("--steps", 1, *options)
+    saved = contents(run.path / "model")
+    for path in (run.path / "model").iterdir():  # so that a file that is written again shows
+        path.write_text("old")
+    (run.path / "model" / "notes.txt").write_text("mine")
+    (run.path / "summary.json").unlink()  # the next resume only saves and evaluates
+    old, names, limits = (
+        contents(run.path / "model"),
+        {*run.path.iterdir()},
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, saved.values())) - 1, limits[1]))
+    try:
+        assert main(["resume", str(run.path)]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write {run.path / 'model'}" in capsys.readouterr().err
+    assert contents(run.path / "model") == old and {*run.path.iterdir()} == names
+
+    assert main(["resume", str(run.path)]) == 0
+    assert contents(run.path / "model") == {**saved, "notes.txt": b"mine"}
+
+
+def nudge(folder):
+    """Change one number of the weights, as no size, name or configuration shows."""
+    (file,) = Path(folder).glob("*.safetensors")
+    weights = load_file(file)
+    changed = {name: weight.clone() for name, weight in weights.items()}
+    changed[max(changed)].view(-1)[3] += 0.05
+    save_file(changed, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("option", "more", "refusal"),
+    [
+        ("--model", LORA, "the base weights of --model"),
+        ("--model", ["--kl-coef", 0.1], "the base weights of --model"),
+        ("--teacher", [], "the base weights of --teacher"),
+    ],
+    ids=["adapter", "reference", "teacher"],
+)
+def test_replaced_frozen_weights_are_refused_and_moved_ones_are_not(
+    train, tiny, tmp_path, capsys, option, more, refusal
+):
+    run = train(option, folder := shutil.copytree(tiny[1], tmp_path / "frozen"), "--steps", 1, *more)
+    nudge(folder)
+    for command in (["resume", "--steps", "2"], ["evaluate"])[: 1 + (option == "--model")]:
+        assert main([*command, str(run.path)]) == 1
+        assert f"{refusal} {folder} are not those that the run began with" in capsys.readouterr().err
+    assert run.summary["frames"] == 32
+    shutil.rmtree(folder)
+    edit(run.path, **{option[2:]: tiny[1]}, dtype="bfloat16")
+    assert main(["resume", str(run.path), "--steps", "2"]) == 0
+
+
+@pytest.mark.parametrize("options", [[], LORA], ids=["whole", "adapter"])
+def test_the_first_values_of_trained_weights_matter_only_to_a_kl_penalty(train, capsys, options):
+    start = train("--steps", 1, *options).path / "model"
+    run = train("--model", start, "--steps", 1)
+    nudge(start)
+    assert main(["resume", str(run.path), "--steps", "2"]) == 0
+    edit(run.path, kl_coef=0.1)
+    assert main(["resume", str(run.path), "--steps", "3"]) == 1
+    assert "are not those that the run began with" in capsys.readouterr().err
