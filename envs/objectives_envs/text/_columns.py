@@ -3,192 +3,84 @@
 import ast
 import contextlib
 import json
-import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
-from objectives_envs.text.examples import Example, Prompt
+from objectives_envs.text.examples import DataError, Example
 
-_PROMPT_NAMES = ("prompt", "question", "problem", "messages")
-_ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "solution")
-_ABSENT = object()
-_SPREADSHEET_ERROR = re.compile(
-    r"#(?:N/A|NAME\?|ERROR!|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|#{2,})|Err:5\d\d"
-)
-_CHAT_START = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content)['"]\s*:""")
 # The end of an item, and the gap that numpy leaves before the next in place of a comma.
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]])(\s+(?=['"{\[]))?""")
-
-
-class Row(NamedTuple):
-    """`is_flat` says that the format has no lists or objects, so that a cell may hold them as text."""
-
-    place: str
-    fields: list[tuple[str, Any]]
-    is_flat: bool = False
-
-
-class BadRow(Exception):
-    def __init__(self, place: str, problem: str) -> None:
-        self.place, self.problem = place, problem
+_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content)['"]\s*:.*\]\s*""", re.DOTALL)
 
 
 class Spelled(float):
-    """A number from JSON, which remembers how it was written."""
-
     def __init__(self, text: Any) -> None:
-        self.text = str(text)
+        self.text = str(text)  # so that the answer 0.10 in JSON does not become 0.1
 
 
-class Columns:
-    """The names under which to look for a prompt and an answer, in order. A dot reaches into an object."""
+def to_example(place: str, row: Any, prompts: list[str], answers: list[str], is_table: bool) -> Example:
+    prompt, answer = (next(find(place, row, paths), None) for paths in (prompts, answers))
+    prompt = chat if is_table and is_chat(chat := parsed(prompt)) else prompt
+    if prompt is None or not isinstance(row, dict):
+        raise DataError(f'{place}: "{prompts[0]}" is missing or empty in {row!r:.200}. See --prompt-column.')
+    unpadded = _without_nulls(place, [prompt, answer, row])  # which also checks their depth
+    if is_table:  # A table pads each object with the keys of other rows.
+        row |= {key: value for key, value in unpadded[2].items() if key in ("tools", "chat_template_kwargs")}
+    if is_chat(prompt):
+        prompt = [_message(place, message) for message in (unpadded[0] if is_table else prompt)]
+    elif isinstance(prompt, bool | list | dict | bytes) or (is_table and _CHAT.fullmatch(str(prompt))):
+        raise DataError(f'{place}: "prompt" must be text, or a chat: a JSON list of messages with a "role".')
+    if re.search("[\ud800-\udfff]", text := _text(prompt)):
+        raise DataError(f'{place}: "prompt" holds half of a character, such as an emoji that was cut in two.')
+    known = None if answer is None else _text(answer)
+    return Example(prompt if is_chat(prompt) else text, known, place, columns=row, stored_answer=answer)
 
-    def __init__(self, prompt: str | None, answer: str | None, *, need_answers: bool) -> None:
-        self._prompts = _PROMPT_NAMES if prompt is None else (_name(prompt),)
-        self._answers = _ANSWER_NAMES if answer is None else (_name(answer),)
-        self._need_answers, self._answer_is_named = need_answers, answer is not None
-        self.no_header = (
-            f'no column is named "{self._prompts[0]}". Start the file with a header such as '
-            "prompt,answer, or name the column with --prompt-column."
-        )
 
-    def names_a_prompt(self, names: Iterable[str]) -> bool:
-        return any(_leads_to(name, self._prompts) for name in names)
+def find(place: str, fields: Any, paths: list[str]) -> Iterator[Any]:
+    """The value at each of `paths` that exists, or None if it is blank. A dot reaches into a value."""
+    items = enumerate(fields) if isinstance(fields, list) else fields.items() if type(fields) is dict else ()
+    named = [(str(name).strip().casefold(), value) for name, value in items]
+    for path in paths:
+        if len(values := [value for name, value in named if name == path]) > 1:
+            raise DataError(f'{place}: there are two fields named "{path}". Rename one.')
+        yield from (None if v == [] or v != v or (type(v) is str and not v.strip()) else v for v in values)
+        for name, value in (field for field in named if path.startswith(f"{field[0]}.")):
+            yield from find(place, parsed(value), [path.removeprefix(f"{name}.")])
 
-    def reads(self, name: str) -> bool:
-        return _leads_to(name, (*self._prompts, *self._answers))
 
-    def prompt_in(self, fields: Mapping[str, Any]) -> Any:
-        """What stands under the prompt's name, or under its first part."""
-        return next(v for path in self._prompts for name, v in fields.items() if _leads_to(name, [path]))
-
-    def example(self, row: Row, source: str) -> Example:
-        prompt, answer = _find(row, self._prompts), _find(row, self._answers)
-        found = f"The row has the fields {[name for name, _ in row.fields]}."
-        if _is_blank(prompt):
-            problem = f'"{self._prompts[0]}" is missing or empty. {found} --prompt-column names another.'
-            raise BadRow(row.place, problem)
-        if _is_blank(answer):
-            if self._need_answers:
-                advice = "Add it, name another with --answer-column, or use a reward of your own."
-                raise BadRow(row.place, f'"{self._answers[0]}" is missing or empty. {found} {advice}')
-            answer = None
-        if row.is_flat:
-            prompt, answer = (
-                _chat_or_text(_checked(prompt, row.place), row.place),
-                _checked(answer, row.place),
-            )
-        prompt = _prompt(prompt, row.place)
-        text = None if answer is None else _text(answer)
-        return Example(prompt, text, source, columns=dict(row.fields), stored_answer=answer)
-
-    def check_answers(self, examples: list[Example]) -> None:
-        """A reward of one's own needs no answers, but a misspelt column must not pass for none."""
-        if self._answer_is_named and all(example.answer is None for example in examples):
-            names = list(examples[0].columns)
-            raise BadRow("all rows", f'"{self._answers[0]}" is missing or empty. The fields are {names}.')
+def parsed(cell: Any) -> Any:
+    """A list or an object that a cell holds as JSON, or as pandas or numpy writes it. No code is run."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(_ITEM_END.sub(lambda end: end[1] + ("," if end[2] else ""), cell.strip()))
+    return cell
 
 
 def is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
-def _name(text: str) -> str:
-    return text.strip().casefold()
+def _without_nulls(place: str, value: Any, depth: int = 0) -> Any:
+    if depth > 101:
+        raise DataError(f"{place}: lists and objects are nested over the limit of 100 deep.")
+    if isinstance(value, dict):
+        return {key: _without_nulls(place, v, depth + 1) for key, v in value.items() if v is not None}
+    return [_without_nulls(place, v, depth + 1) for v in value] if isinstance(value, list) else value
 
 
-def _leads_to(name: str, paths: Iterable[str]) -> bool:
-    return any(f"{path}.".startswith(f"{_name(name)}.") for path in paths)
-
-
-def _find(row: Row, paths: Iterable[str]) -> Any:
-    """The value at the first of `paths` that the row has, or None."""
-    found = (_reach(row, row.fields, path) for path in paths)
-    return next((value for value in found if value is not _ABSENT), None)
-
-
-def _reach(row: Row, fields: Iterable[tuple[Any, Any]], path: str) -> Any:
-    matches = [(_name(str(name)), value) for name, value in fields if _leads_to(str(name), [path])]
-    if not matches:
-        return _ABSENT
-    name, value = max(matches, key=lambda match: len(match[0]))
-    if sum(other == name for other, _ in matches) > 1:
-        raise BadRow(row.place, f'there are two fields named "{name}". Rename one.')
-    if name == path:
-        return value
-    value = _parsed(value)
-    inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return _reach(row, inner, path[len(name) + 1 :])
-
-
-def _parsed(cell: Any) -> Any:
-    """A list or an object that a cell holds as JSON, or as pandas or numpy writes it. No code is run."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, _literal):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(cell.strip())
-    return cell
-
-
-def _literal(text: str) -> Any:
-    return ast.literal_eval(_ITEM_END.sub(lambda end: end[1] + ("," if end[2] else ""), text))
-
-
-def _checked(cell: Any, place: str) -> Any:
-    if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell):
-        raise BadRow(place, f"{cell} is a spreadsheet's error. Mend that cell, or remove the row.")
-    return cell
-
-
-def _chat_or_text(cell: Any, place: str) -> Any:
-    if is_chat(parsed := _parsed(cell)):
-        return parsed
-    if isinstance(cell, str) and _CHAT_START.match(cell) and cell.rstrip().endswith("]"):
-        raise BadRow(
-            place, '"prompt" looks like a chat, but cannot be read. Save it as JSON Lines or Parquet.'
-        )
-    return cell
-
-
-def _prompt(value: Any, place: str) -> Prompt:
-    if is_chat(value):
-        # A table fills in None where only other messages have a field.
-        messages = [{name: v for name, v in message.items() if v is not None} for message in value]
-        value = [{**message, "content": _content(message, place)} for message in messages]
-    elif isinstance(value, str | int | float) and not isinstance(value, bool):
-        value = _text(value)
-    else:
-        problem = '"prompt" must be text, or a list of messages that each have a "role" and a "content".'
-        raise BadRow(place, problem)
-    if re.search("[\ud800-\udfff]", _text(value)):
-        raise BadRow(place, '"prompt" holds half of a character, such as an emoji that was cut in two.')
-    return value
-
-
-def _content(message: dict[str, Any], place: str) -> str:
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise BadRow(place, 'a part of a "content" is not text. Images and sounds cannot be trained on.')
-        content = "".join(map(str, texts))
-    if not isinstance(content, str | int | float) or not isinstance(message.get("role"), str):
-        raise BadRow(place, 'each message of a "prompt" must have a "role" and a "content" of text.')
-    return _text(content)
+def _message(place: str, message: dict[str, Any]) -> dict[str, Any]:
+    content = "" if message.get("tool_calls") and not message.get("content") else message.get("content")
+    parts = [p.get("text") if type(p) is dict else p for p in content] if type(content) is list else [content]
+    if not isinstance(message.get("role"), str) or not all(isinstance(p, str | int | float) for p in parts):
+        raise DataError(f'{place}: a "role" or a "content" is not text. Images and sounds cannot be used.')
+    return {key: v for key, v in message.items() if v is not None} | {"content": "".join(map(_text, parts))}
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, Spelled):
-        return value.text
-    if isinstance(value, bool | list | dict):
-        return json.dumps(
-            value, ensure_ascii=False, default=lambda v: float(v) if isinstance(v, Decimal) else str(v)
-        )
-    return str(value)
-
-
-def _is_blank(value: Any) -> bool:
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return value is None or value == [] or is_nan or (isinstance(value, str) and not value.strip())
+    if not isinstance(value, bool | list | dict):
+        return value.text if isinstance(value, Spelled) else str(value)
+    return json.dumps(value, ensure_ascii=False, default=lambda v: float(v) if type(v) is Decimal else str(v))

@@ -1,9 +1,11 @@
 """The default reward: whether a completion gives the known answer. Text is compared, and never run."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
-from objectives_envs.text.examples import Prompt
+from objectives_envs.text._columns import parsed
+from objectives_envs.text.examples import DataError, Example, Prompt
 from objectives_envs.text.marks import final_answer, marked_answer
 
 # A minus counts as a sign only where it cannot be a subtraction or a hyphen.
@@ -105,3 +107,15 @@ def _value(text: str) -> Decimal | str | None:
     if _THOUSANDS.fullmatch(text):
         return Decimal(text.replace(",", ""))
     return Decimal(text.replace(",", ".")) if _DECIMAL.fullmatch(text) else None
+
+
+def check_answers(examples: Iterable[Example]) -> None:
+    """Refuse an answer that lists several texts, since they may be alternatives or parts of one answer."""
+    for example in examples:
+        stored = parsed(example.answer)
+        lists = stored.values() if isinstance(stored, dict) else [stored]
+        if any(type(items) is list and len(items) > 1 and {*map(type, items)} == {str} for items in lists):
+            raise DataError(
+                f"{example.place}: the answer lists several texts, which may be alternatives or its parts. "
+                "Name one, as in --answer-column answer.0, join them into one, or use your own reward."
+            )

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any
 
 Prompt = str | list[dict[str, str]]
@@ -16,10 +15,10 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt, its answer if one is known, and where it came from, for error messages.
+    """A prompt, and its answer if one is known.
 
-    `columns` is the whole row and `stored_answer` the answer before it became text, for rewards written
-    for TRL or verl.
+    `source` says where the example came from, for error messages. `columns` holds the whole row, and
+    `stored_answer` the answer before it became text. Rewards written for TRL or verl receive these two.
 
     Examples:
         >>> Example("What is 3 + 4?", "7").answer
@@ -38,9 +37,6 @@ class Example:
         return self.source or f"the prompt {str(self.prompt)[:40]!r}"
 
 
-Example.columns = MappingProxyType({})  # for an example that was pickled without them
-
-
 @dataclass(frozen=True)
 class Task:
     """Examples to train on, and others to evaluate on.
@@ -55,9 +51,10 @@ class Task:
 
 
 def hold_out(examples: Sequence[Example], count: int) -> Task:
-    """Keep `count` different prompts out of training, with all their repeats, but no more than a fifth.
+    """Keep `count` different prompts out of training, to evaluate on.
 
-    The choice is random, and the same on every call.
+    At most a fifth of the prompts are held out. Every repeat of such a prompt leaves training too.
+    The choice is random, but the same on every call.
 
     Returns:
         A `Task`.

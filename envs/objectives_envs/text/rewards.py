@@ -43,13 +43,17 @@ class Sample(NamedTuple):
 
 
 class Judge:
-    """Gives a reward function its arguments in the form that its signature asks for, and checks its result.
+    """Calls a reward function in the way that its signature asks for, and checks the result.
 
-    The arguments are copies, which it may change. `columns` are those of the data.
+    The function gets copies, which it may change. `columns` names the columns of the data.
+    What the function passes to `log_metric` is appended to `logged`.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], columns: Sequence[str]) -> None:
-        self._label, self._function, self._columns = f"the reward {name}", function, columns
+    def __init__(
+        self, name: str, function: Callable[..., Any], columns: Sequence[str], logged: dict[str, list[float]]
+    ) -> None:
+        self._label, self._function = f"the reward {name}", function
+        self._columns, self._logged = columns, logged
         try:
             self._signature = inspect.signature(function)
         except (TypeError, ValueError):
@@ -120,8 +124,13 @@ class Judge:
             "completions": [_trl_completion(sample) for sample in samples],
             "completion_ids": [list(sample.ids) for sample in samples],
             "trainer_state": copy.copy(trainer_state),
-            **dict.fromkeys(("log_extra", "log_metric"), lambda *args, **kwargs: None),
+            "log_metric": self._log_metric,
+            "log_extra": lambda *args, **kwargs: None,
         }
+
+    def _log_metric(self, name: str, value: SupportsFloat) -> None:
+        number = float(value)
+        self._logged.setdefault(str(name), []).append(number)
 
     def _call(self, offered: dict[str, Any]) -> Any:
         return self._function(**self._accepted(offered))
@@ -161,7 +170,11 @@ class Judge:
 
 
 class Panel:
-    """Several rewards, and their weighted sum. A NaN drops out of it, and only NaNs sum to NaN."""
+    """The weighted sum of several rewards. A NaN is left out of the sum, which is NaN only if all are.
+
+    Attributes:
+        logged: The values that rewards written for TRL have passed to `log_metric`. Clear it after reading.
+    """
 
     def __init__(
         self, rewards: Rewards, weights: Sequence[float] | None, examples: Sequence[Example]
@@ -173,7 +186,8 @@ class Panel:
         columns = dict.fromkeys(name for e in examples for name in e.columns if name != "prompt")
         if any(example.answer is not None for example in examples):
             columns["answer"] = None
-        self.judges = {name: Judge(name, function, list(columns)) for name, function in named.items()}
+        self.logged: dict[str, list[float]] = {}
+        self.judges = {name: Judge(name, f, list(columns), self.logged) for name, f in named.items()}
 
     def __call__(
         self, samples: Sequence[Sample], trainer_state: Any
@@ -188,7 +202,7 @@ class Panel:
 
 
 def _by_name(functions: Iterable[Any]) -> dict[str, Any]:
-    """Functions under their own names. A repeated name gets a number."""
+    """Map each function's name to the function. A repeated name gets a number."""
     named: dict[str, Any] = {}
     for position, function in enumerate(functions, 1):
         name = getattr(function, "__name__", type(function).__name__)
@@ -215,7 +229,7 @@ def _verl_arguments(sample: Sample) -> tuple[Any, ...]:
 
 
 def _started(result: Any) -> Callable[[], Any]:
-    """What waits for `result`. Coroutines start now, so that those of a batch run side by side."""
+    """Return a function that waits for `result`. A coroutine starts now, so that a batch runs together."""
     if inspect.iscoroutine(result):
         return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
     return lambda: result
@@ -223,7 +237,7 @@ def _started(result: Any) -> Callable[[], Any]:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since clients bind to it, and in a thread, since a notebook already runs one."""
+    """The loop is kept because clients bind to it. It has a thread because a notebook has its own loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

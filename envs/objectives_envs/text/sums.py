@@ -10,7 +10,10 @@ _HELD_OUT_PAIRS = 64
 
 
 def sums() -> Task:
-    """1,088 prompts to train on, and 128 whose two numbers never meet in training, in either order.
+    """Return the built-in task, which asks for the sum of two numbers from 1 to 20.
+
+    It has 1,088 prompts to train on and 128 to evaluate on. No held-out pair of numbers occurs in training,
+    in either order.
 
     Returns:
         A `Task`.

@@ -37,9 +37,3 @@ def test_one_prompt_cannot_be_split():
 def test_repeating_the_question_earns_nothing():
     task = sums()
     assert not any(exact_answer(e.prompt, e.prompt, e.answer) for e in [*task.train, *task.held_out])
-
-
-def test_an_example_that_was_pickled_without_columns_has_none():
-    old = Example.__new__(Example)
-    vars(old).update(prompt="p", answer="a", source="")
-    assert (old.columns, old.stored_answer) == ({}, None)

@@ -6,6 +6,7 @@ import warnings
 
 import datasets
 import pandas as pd
+import pyarrow
 import pytest
 
 from objectives_envs.text import DataError, Example, read_examples
@@ -97,11 +98,17 @@ def test_a_structured_answer_is_text_with_its_numbers_and_is_also_kept_as_stored
     ("name", "text", "pairs"),
     [
         ("a.tsv", 'prompt\tanswer\n"Hi," she said\t1\n"open\t2', [('"Hi," she said', "1"), ('"open', "2")]),
-        ("a.tsv", 'prompt\tanswer\n"open\t1\n12"\t2', [('"open', "1"), ('12"', "2")]),
+        ("a.tsv", 'prompt\tanswer\n"if x:\n\treturn"\t2', [("if x:\n\treturn", "2")]),
+        ("a.csv", "Question,,\nprompt,answer,notes\np,1,", [("p", "1")]),
+        ("a.csv", "Question,Set 1\n\nanswer;prompt\n1;p", [("p", "1")]),
+        ("a.csv", "prompt,answer\np,1\nPrompt,Answer\nq,2", [("p", "1"), ("q", "2")]),
+        ("a.csv", "prompt,answer,kind\np,1,question,\nq, 2 ,problem,", [("p", "1"), ("q", "2")]),
+        ("a.csv", 'prompt,answer,kind\np, "1, 2", a\nq, 2, b', [("p", "1, 2"), ("q", "2")]),
+        ("a.csv", "```csv\nprompt,answer\np,1\n```\n", [("p", "1")]),
+        ("a.json", '// mine\n[{"prompt": "p", "answer": 1},]', [("p", "1")]),
         ("a.csv", 'prompt,answer\n    x = 1,  2\n"  y",3', [("    x = 1", "2"), ("  y", "3")]),
         ("a.csv", "answer,   prompt\n1,        p", [("p", "1")]),
         ("a.csv", "answer,prompt\n1, p", [("p", "1")]),
-        ("a.csv", "\ufeffprompt,answer\np,1\n\ufeffanswer,prompt\n2,q", [("p", "1"), ("q", "2")]),
         ("a.csv", "\ufeffprompt,answer\np,1\ufeffprompt,answer\nq,2", [("p", "1"), ("q", "2")]),
         ("a.csv", "prompt,answer\np,1\n\ufeffq,2", [("p", "1"), ("q", "2")]),
         ("a.csv", 'prompt,answer,\np,"1,200",\nq,2,', [("p", "1,200"), ("q", "2")]),
@@ -129,15 +136,22 @@ def test_unicode_needs_no_mark_and_gets_no_warning(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "prompt,answer,\np,1,200", "line 2: there are 3 cells"),
-        ("a.csv", "prompt,answer,note\nq,5,\np,1,200", "line 3: there are 3 cells"),
-        ("a.csv", "prompt,answer,note\nq,5,easy\np,1,200,", "line 3: there are 4 cells"),
-        ("a.csv", "prompt,answer,note\nq,5,\nIs 1,200 odd?,no,", "line 3: there are 4 cells"),
+        ("a.csv", "prompt,answer,\np,1,200", "line 2: a separator"),
+        ("a.csv", "prompt,answer,note\nq,5,\np,1,200", "line 3: a separator"),
+        ("a.csv", "prompt,answer,note\nq,5,easy\np,1,200,", "line 3: a separator"),
+        ("a.csv", "prompt,answer,note\nq,5,\nIs 1,200 odd?,no,", "line 3: a separator"),
+        ("a.csv", "prompt,answer,notes\nIf x=2, what is 2x?,4,", "line 2: a separator"),
+        ("a.csv", "prompt,answer,notes\nq,5,easy\nIf x=2, what is 2x?,4", "line 3: a separator"),
+        ("a.csv", "prompt;answer;notes\nq;5;\nx=2;2x?;4;", "line 3: a separator"),
+        ("a.csv", "prompt,answer\np,1\nanswer,prompt\n2,q", "line 3: this is a second, different header"),
+        ("a.csv", "prompt,answer\np,1\nQuestion,Solution\nq,2", "line 3: this is a second"),
+        ("a.tsv", 'prompt\tanswer\n"open\t1\n12"\t2', "line 2: this is not valid CSV"),
+        ("a.tsv", 'prompt\tanswer\n"Say ""hi"""\thi\n"open\t1\nq\t2', "line 3: this is not valid CSV"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows"),
         ("a.json", json.dumps({"data": [ROWS[0], {"prompt": "p"}]}), 'row 2: "answer" is missing'),
         ("a.json", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": 1}', "not text"),
         ("a.json", json.dumps({"prompt": "p" * 1_000_001, "answer": 1}), "line 1: .* limit of 1,000,000"),
-        ("a.parquet", "PAR1 and no more", "not a whole Parquet file"),
+        ("a.parquet", "PAR1 and no more", "cannot read .*Parquet"),
     ],
     ids=lambda value: value[:30],
 )
@@ -159,6 +173,24 @@ def test_a_float32_answer_is_the_number_that_was_typed(tmp_path, save):
         assert read_examples(tmp_path / "data", answer_column=column) == [Example("a", "1.2")]
 
 
+@pytest.mark.parametrize("save", ["to_parquet", "save_to_disk"])
+def test_tools_and_their_calls_gain_no_keys_from_other_rows(tmp_path, save):
+    def row(name, options):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": {name: "1"}}}]}
+        tool = {"function": {"parameters": {"properties": {name: {"type": "string"}}}}}
+        return {"prompt": [*CHAT, call], "tools": [tool], "chat_template_kwargs": options}
+
+    rows = [row("city", {"enable_thinking": False}), row("day", {"effort": "low"})]
+    getattr(datasets.Dataset(pyarrow.Table.from_pylist(rows)), save)(tmp_path / "data")
+    for example, written in zip(read_examples(tmp_path / "data", need_answers=False), rows, strict=True):
+        assert {**example.columns, "prompt": example.prompt} == written
+
+
+def test_a_null_that_was_written_in_json_stays(tmp_path):
+    chat = [{"role": "assistant", "content": "", "tool_calls": [{"arguments": {"city": None}}]}]
+    assert read(tmp_path, "a.json", json.dumps({"prompt": chat, "answer": 1})) == [Example(chat, "1")]
+
+
 def test_lists_that_numpy_wrote_without_commas_are_read(tmp_path):
     chat = [*CHAT, {"role": "user", "content": "Is {1} {2} \"a\" 'b'?"}]
     datasets.Dataset.from_list([{"prompt": chat, "answer": ["x", "y"]}]).to_csv(tmp_path / "a.csv")
@@ -169,7 +201,7 @@ def test_lists_that_numpy_wrote_without_commas_are_read(tmp_path):
     ("row", "problem"),
     [
         *((row, "a spreadsheet's error") for row in ("a,#N/A", "a,#DIV/0!", "a,#####", "#REF!,1")),
-        ("\"[{'role': 'user', 'content': array(['a'], dtype=object)}]\",1", "looks like a chat"),
+        ("\"[{'role': 'user', 'content': array(['a'], dtype=object)}]\",1", "must be text, or a chat"),
     ],
 )
 def test_a_cell_that_was_spoilt_in_saving_is_refused(tmp_path, row, problem):

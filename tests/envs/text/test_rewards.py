@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from objectives_envs.text import Example, RewardError
+from objectives_envs.text.rewards import Panel, Sample
 from tests.envs.text.test_env import TEMPLATE, answer, make_env
 from tests.lm.models import tiny_tokenizer
 
@@ -43,6 +44,19 @@ def test_a_trl_reward_gets_the_batch_and_every_column_by_keyword():
     assert seen["completions"] == [[{"role": "assistant", "content": "4"}], "56"]
     assert (seen["prompts"], seen["completion_ids"]) == ([CHAT, "2"], [[7, 2], [8, 9]])
     assert (seen["level"], seen["answer"], seen["question"]) == ([3, None], ["text", 2], [None, "2"])
+
+
+def test_what_a_trl_reward_logs_is_kept_and_must_be_a_number():
+    def reward(completions, log_metric):
+        log_metric("length", completions[0])
+        return [0]
+
+    panel = Panel(reward, None, EXAMPLES)
+    for completion in ("3", "4.5"):
+        panel([Sample(EXAMPLES[1], completion, [])], None)
+    assert panel.logged == {"length": [3, 4.5]}
+    with pytest.raises(RewardError, match="the reward reward raised ValueError"):
+        panel([Sample(EXAMPLES[1], "long", [])], None)
 
 
 def test_a_verl_reward_gets_each_argument_in_its_place():
