@@ -1,6 +1,5 @@
 """Our subclass of TRL's trainer against TRL's own, by the gradient of each optimizer step."""
 
-import copy
 import math
 import runpy
 import sys
@@ -13,6 +12,7 @@ import torch
 import transformers as hf
 import trl
 from datasets import Dataset
+from torch.distributions import Categorical
 
 import objectives as o
 from objectives.compat.trl import GRPOTrainer
@@ -213,15 +213,13 @@ def test_filtered_rows_leave_the_denominators_of_the_whole_step(folder, reductio
     loss.filters = [lambda view, valid: o.FilterOutput(view.number("advantage") > 0)]
     seen = []
     made = with_inputs(lambda inputs: seen.append(inputs) or inputs)(trainer(folder, loss))
-    start = copy.deepcopy(made.model)
+    start = hf.AutoModelForCausalLM.from_pretrained(folder / "llama")
     found, inputs = gradients(made)[0], seen[0]
 
     tokens, real = (torch.cat([inputs[f"prompt_{k}"], inputs[f"completion_{k}"]], 1) for k in ("ids", "mask"))
     answers = inputs["completion_ids"]
     logits = start(tokens, attention_mask=real).logits[:, -answers.shape[1] - 1 : -1] / made.args.temperature
-    batch = made.to_batch(inputs).set(
-        "log_prob", logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
-    )
+    batch = made.to_batch(inputs).set("log_prob", Categorical(logits=logits).log_prob(answers))
     batch = batch.set("old_log_prob", batch["log_prob"].detach())[batch["advantage"] > 0]
     assert 0 < len(batch) < 8
     wanted = torch.autograd.grad(o.grpo(None, reduction=reduction)(batch)["total"], list(start.parameters()))
