@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from objectives._utils.numerics import widen
@@ -129,3 +130,15 @@ def new_value_head(model: nn.Module) -> nn.Linear:
     nn.init.normal_(head.weight, std=1 / (layer.in_features + 1))
     nn.init.zeros_(head.bias)
     return head
+
+
+def check_sharded_alike(model: nn.Module, value_head: nn.Module) -> None:
+    """Refuse a trained value head that FSDP2 does not know of, beside a model that it shards."""
+    shards_model, shards_head = (
+        any(isinstance(module, FSDPModule) for module in part.modules()) for part in (model, value_head)
+    )
+    if shards_model and not shards_head and any(weight.requires_grad for weight in value_head.parameters()):
+        raise ValueError(
+            "The model is sharded with FSDP2, but the scorer's value head is not, so each rank would train "
+            "a head of its own. Call fully_shard(scorer.value_head) too."
+        )

@@ -8,9 +8,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from objectives._utils.checks import check_count
+from objectives._utils.sharding import refusing_sharded_tensordicts
 from objectives.batch.layout import Tokens
 from objectives.lm._calls import Call, Planner
-from objectives.lm._head import Head, new_value_head
+from objectives.lm._head import Head, check_sharded_alike, new_value_head
 from objectives.lm._inputs import input_names, read_inputs
 from objectives.lm._lengths import lengths_of
 from objectives.lm._patches import running
@@ -100,7 +101,9 @@ class TokenScorer(TensorDictModuleBase):
             whole=self._balance,
         )
         trains = torch.is_grad_enabled() and not self._likeliest
-        with torch.set_grad_enabled(trains), running(self.model):
+        with torch.set_grad_enabled(trains), refusing_sharded_tensordicts(self), running(self.model):
+            if trains and self.value_head is not None:
+                check_sharded_alike(self.model, self.value_head)
             planner.lengths.forget(self.model)
             calls = planner.calls()
             parts = [self._score(call, asked) for call in calls]

@@ -12,6 +12,7 @@ from objectives._utils.checks import check_type
 from objectives._utils.distributed import Group, sum_over, world_size
 from objectives._utils.internals import clear_pre_hooks, uncompiled
 from objectives._utils.keys import Key
+from objectives._utils.sharding import refusing_sharded_tensordicts
 from objectives.batch.layout import Keys, Layout, Steps, as_list
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView, device_of, stand_in
@@ -84,10 +85,11 @@ class Objective(LossModule):
         reduce = Reducer(self.reduction, self.length, valid, weight, totals)
         terms = self.terms.values()
         decisions = self._decisions(view, valid, terms)
-        for term in terms:
-            out = term(decisions)
-            report.losses[f"loss_{term.name}"] = reduce(term.name, out)
-            report.add_metrics(out.metrics)
+        with refusing_sharded_tensordicts(self):
+            for term in terms:
+                out = term(decisions)
+                report.losses[f"loss_{term.name}"] = reduce(term.name, out)
+                report.add_metrics(out.metrics)
         return report.output(valid, totals)
 
     def count(self, batch: TensorDictBase, process_group: Group = None) -> Totals:
@@ -112,6 +114,15 @@ class Objective(LossModule):
         default (but turns `mask` and `weight` off). `action="action"` leaves the actor's keys in force.
         """
         self.layout = self.layout.with_keys(**keys)
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, **options: Any) -> Any:
+        """As for any `LossModule`, which takes no other option. `fully_shard(loss)` passes one."""
+        if options:
+            raise TypeError(
+                f"A TorchRL loss cannot list its parameters with {options}. If you are sharding the loss "
+                "with FSDP, which cannot see inside its output, shard only the networks that return tensors."
+            )
+        return super().named_parameters(prefix, recurse)
 
     @property
     def critic_network(self) -> nn.Module | None:

@@ -5,12 +5,16 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributions import Categorical
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torchrl.modules import ProbabilisticActor
 
-from objectives import Rescore, Tokens, accumulate, grpo
+from objectives import Rescore, Tokens, accumulate, grpo, ppo
 from objectives.functional import token_scores
 from objectives.lm import TokenSampler, TokenScorer, _calls
 from tests.lm.models import prompts, rows, tiny_model, uneven_rows
@@ -118,6 +122,53 @@ def keeps_the_root_sharded(rank):
     expected = torch.autograd.grad(grpo(whole)(batch)["total"], list(whole.parameters()))
     found = [weight.grad.full_tensor() for weight in model.parameters()]
     assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
+
+
+class Boxing(torch.nn.Linear):
+    def forward(self, x):
+        return TensorDict(logits=super().forward(x), batch_size=x.shape[:-1])
+
+
+def refuses_what_fsdp_cannot_train(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    tokens = Rescore(TokenScorer(tiny_model()))(uneven_rows()).set("advantage", torch.randn(9))
+    loss = grpo(fully_shard(TokenScorer(tiny_model()), mesh=mesh))
+    with pytest.raises(ValueError, match=r"A TokenScorer is sharded with FSDP.*scorer\.model"):
+        accumulate(loss, tokens, process_group=dist.group.WORLD)
+    with pytest.raises(TypeError, match="sharding the loss with FSDP"):
+        fully_shard(grpo(TokenScorer(tiny_model())), mesh=mesh)
+    with pytest.raises(ValueError, match="A TokenScorer is sharded"):
+        fully_shard(TokenScorer(tiny_model()), mesh=mesh)(uneven_rows())
+
+    teacher = TokenScorer(tiny_model(), teacher_top_k=2)  # it needs no gradient
+    expected = teacher(uneven_rows())["log_prob"]
+    assert_close(fully_shard(teacher, mesh=mesh)(uneven_rows())["log_prob"], expected)
+
+    scorer = TokenScorer(fully_shard(tiny_model(), mesh=mesh), value_head=True)
+    with pytest.raises(ValueError, match=r"fully_shard\(scorer.value_head\)"):
+        scorer(uneven_rows())
+    fully_shard(scorer.value_head, mesh=mesh)
+    (scorer(uneven_rows())["state_value"].sum() * (1 + 2 * rank)).backward()
+    assert scorer.value_head.bias.grad.full_tensor() == 2 * uneven_rows()["token_mask"].sum()
+
+    steps = TensorDict(x=torch.randn(4, 3), action=torch.arange(4) % 2, batch_size=[4])
+    steps.update({key: torch.randn(4) for key in ("action_log_prob", "advantage", "value_target")})
+    for pick, name in (
+        (lambda actor, critic: actor, "ProbabilisticActor"),
+        (lambda actor, critic: actor[0], "TensorDictModule"),
+        (lambda actor, critic: critic, "TensorDictModule"),
+        (lambda actor, critic: actor[0].module, "Boxing"),
+    ):
+        network = TensorDictModule(Boxing(3, 2), ["x"], ["logits"])
+        actor = ProbabilisticActor(network, ["logits"], distribution_class=Categorical, return_log_prob=True)
+        critic = TensorDictModule(torch.nn.Linear(3, 1), ["x"], ["state_value"])
+        fully_shard(pick(actor, critic), mesh=mesh)
+        with pytest.raises(ValueError, match=f"A {name} is sharded with FSDP"):
+            ppo(actor, critic)(steps)
+
+
+def test_sharding_that_would_lose_the_gradient_is_refused(tmp_path):
+    on_ranks(refuses_what_fsdp_cannot_train, tmp_path)
 
 
 def test_an_optimiser_built_at_any_time_gets_the_shards(tmp_path):
