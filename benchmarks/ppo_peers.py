@@ -61,11 +61,12 @@ def check_sb3(config: PPOConfig) -> None:
     batch, loss = Whiten()(Rescore(actor)(batch)), ppo(actor, critic)
     assert len(weights) == len(list(loss.parameters()))
     adam = torch.optim.Adam(loss.parameters(), lr=config.lr, eps=1e-5, fused=True)
-    step = GuardedStep(adam, max_grad_norm=config.max_grad_norm)
+    guard = GuardedStep(adam, max_grad_norm=config.max_grad_norm)
     for _ in range(3):
         total = loss(batch)["total"]
         total.backward()
-        step(total)
+        guard.clip(total)
+        guard.step()
     for mine, other in weights:  # a step moves a weight by about the learning rate
         torch.testing.assert_close(mine, other.cpu(), atol=config.lr / 20, rtol=0)
 

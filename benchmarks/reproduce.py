@@ -20,7 +20,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from objectives.recipes.ppo import PPOConfig, parts, train
+from objectives.recipes.ppo import PPOConfig, loop, train
 from objectives.recipes.run import RunError
 
 # CleanRL halves the squared error before it applies its coefficient of 0.5.
@@ -63,7 +63,7 @@ def run(experiment: Experiment, seed: int, root: Path, device: str) -> None:
         return
     print(f"{experiment.name}, seed {seed}", flush=True)
     config = PPOConfig(out=folder, seed=seed, device=device, **experiment.options)
-    variant = mock.patch.object(parts, "build_loss", per_head_clip.build_loss)
+    variant = mock.patch.object(loop, "build_loss", per_head_clip.build_loss)
     with variant if experiment.name == "per-head" else contextlib.nullcontext():
         train(config, resume=(folder / "config.json").exists())
 

@@ -17,7 +17,7 @@ from unittest import mock
 from tensordict import TensorDictBase
 
 from objectives import GAE, Objective, VTrace
-from objectives.recipes.ppo import PPOConfig, loop, parts
+from objectives.recipes.ppo import PPOConfig, loop
 from objectives.recipes.ppo.collection import LocalCollection
 
 FRAMES = {"CartPole-v1": 30_000, "golf": 50_000}
@@ -50,7 +50,7 @@ def mean_training_return(env: str, advantage: Any, seed: int, age: int) -> float
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(loop, "open_collection", Delayed),
         mock.patch.object(loop, "measure", lambda *_, **__: {}),
-        mock.patch.object(parts, "build_advantage", advantage),
+        mock.patch.object(loop, "build_advantage", advantage),
     ):
         options = {"collector": "async", "workers": age, "device": "cpu", "progress": False}
         loop.train(PPOConfig(env=env, frames=FRAMES[env], seed=seed, out=Path(folder), **options))

@@ -53,6 +53,7 @@ from objectives.terms import (
 )
 from objectives.terms.correction import Correction
 from objectives.terms.off_policy import OffPolicyMask
+from objectives.tracing import trace
 
 __version__ = "0.2.0"
 
@@ -124,4 +125,5 @@ __all__ = [
     "pack",
     "pad",
     "ppo",
+    "trace",
 ]

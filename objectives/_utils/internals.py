@@ -6,6 +6,8 @@ import torch
 from tensordict import TensorDict, unravel_key_list
 from tensordict.nn import ProbabilisticTensorDictModule, composite_lp_aggregate
 from torch import nn
+from torch.utils import _pytree as pytree  # noqa: F401
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def lookup(batch: Any, key: Any) -> Any:
@@ -65,3 +67,18 @@ def log_prob_keys(module: Any) -> tuple[list[Any], bool]:
 def uncompiled(module: Any) -> Any:
     """What `torch.compile` wrapped, or else `module`."""
     return children(module).get("_orig_mod", module) if isinstance(module, nn.Module) else module
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an ATen operator changes in place."""
+    is_batch_norm = "batch_norm" in operator._schema.name  # whose schema does not declare it
+    return [
+        (position, each.name)
+        for position, each in enumerate(operator._schema.arguments)
+        if (each.alias_info and each.alias_info.is_write) or (is_batch_norm and "running_" in each.name)
+    ]
+
+
+def below_autograd() -> Any:
+    """A context as fast as `torch.inference_mode`, whose results are ordinary tensors."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()

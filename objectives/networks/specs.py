@@ -1,6 +1,6 @@
 """What the networks need to know of an environment: its groups of agents, and one decision's specs."""
 
-from tensordict import TensorDictBase, unravel_key
+from tensordict import unravel_key
 from tensordict.utils import NestedKey
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
@@ -42,12 +42,6 @@ def key_in(group: Group, *names: NestedKey) -> NestedKey:
 def group_of(key: NestedKey, env: EnvBase) -> Group:
     """The group in which the entry `key` is."""
     return key[0] if isinstance(key, tuple) and key[0] in groups_of(env) else None
-
-
-def has_living(rollout: TensorDictBase, group: Group) -> bool:
-    """Whether any agent of the group acted in the rollout."""
-    alive = None if group is None else rollout.get((group, "mask"), None)
-    return alive is None or bool(alive.any())
 
 
 def one_decision(spec: TensorSpec, key: NestedKey, env: EnvBase) -> TensorSpec:

@@ -18,7 +18,9 @@ def guarded(model, max_grad_norm=0.5):
 
 def take(step, total):
     total.backward()
-    return step(total)
+    norm = step.clip(total)
+    step.step()
+    return norm
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.5, 1e3, None])

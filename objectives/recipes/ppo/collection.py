@@ -13,14 +13,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import Collector, MultiAsyncCollector
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.failures import reporting_failures, require_finite
-from objectives.recipes.ppo.parts import build_env
+from objectives.recipes.ppo.environment import build_env, reporting_failures, require_finite
 from objectives.recipes.ppo.policy import Acting
-from objectives.recipes.ppo.replay import Replay, can_replay
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.collectors import LEAN
@@ -175,15 +173,19 @@ def open_collection(
 
 
 def _is_plain(env: EnvBase, policy: Acting) -> bool:
-    """A subclass, a hook or a layer of the user's may need to see every step."""
-    return type(env) is GymBatch and env.is_flat and can_replay(policy)
+    """A subclass may need to see every step, and a memory needs more than the observation."""
+    return type(env) is GymBatch and env.is_flat and policy.in_keys == ["observation"]
 
 
 def _plain_rollouts(env: Any, policy: Acting, frames: int) -> Iterator[TensorDictBase]:
     with torch.no_grad():
         env.reset()  # now, as a collector does
-    collect, steps = torch.no_grad()(env.collect), frames // env.batch_size[0]
-    return (collect(Replay(policy), steps) for _ in itertools.count())
+
+    def act(observation: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(policy(TensorDict({"observation": observation}, env.batch_size)).items())
+
+    collect = torch.no_grad()(set_exploration_type(ExplorationType.RANDOM)(env.collect))
+    return (collect(act, frames // env.batch_size[0]) for _ in itertools.count())
 
 
 def _worker_env(config: PPOConfig, seed: int) -> EnvBase:

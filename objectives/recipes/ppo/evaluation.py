@@ -12,9 +12,8 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.failures import reporting_failures
-from objectives.recipes.ppo.parts import build_actors, build_env, build_policy
-from objectives.recipes.ppo.policy import Acting
+from objectives.recipes.ppo.environment import build_env, reporting_failures
+from objectives.recipes.ppo.policy import Acting, build_actors, build_policy
 from objectives.recipes.run import RunError, choose_device
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.files import read_json
@@ -91,7 +90,7 @@ def load_policy(
     config = dataclasses.replace(PPOConfig.from_json(saved), out=None, **given)
     checkpoint = require_checkpoint(folder)
     with contextlib.closing(build_env(config, num_envs=1, device=choose_device(device))) as one:
-        policy = build_policy(config, one, *build_actors(config, one).values())
+        policy = build_policy(config, one, build_actors(config, one))
         policy.translator, policy.example = one.translator(), one.observation_spec.zero()
     try:
         policy.load_state_dict(checkpoint["shared"]["policy"])

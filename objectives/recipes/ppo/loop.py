@@ -1,24 +1,36 @@
-"""The PPO recipe, from top to bottom. Copy this file to change it."""
+"""The PPO recipe, from top to bottom. Copy this file to change it: it imports only public names."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
-from objectives import Agents, Rescore, Steps, Whiten
-from objectives.networks import make_actor, make_critic
-from objectives.networks.specs import has_living
-from objectives.recipes.ppo import parts
-from objectives.recipes.ppo.collection import open_collection
-from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.evaluation import measure
-from objectives.recipes.ppo.flat import FlatParameters
-from objectives.recipes.ppo.metrics import rollout_metrics, team_metrics
-from objectives.recipes.ppo.staleness import Staleness
-from objectives.recipes.ppo.starting import init_from
-from objectives.recipes.ppo.update import Update
-from objectives.recipes.run import Run
+from objectives import Agents, Rescore, Steps, Whiten, accumulate, trace
+from objectives.networks import make_critic
+from objectives.recipes.ppo import (
+    FlatParameters,
+    PPOConfig,
+    Staleness,
+    Untraced,
+    build_actors,
+    build_advantage,
+    build_env,
+    build_forward,
+    build_kl,
+    build_loss,
+    build_normalize,
+    build_policy,
+    epoch_metrics,
+    has_living,
+    init_from,
+    measure,
+    open_collection,
+    rollout_metrics,
+    team_metrics,
+)
+from objectives.recipes.run import GuardedStep, Run
 
 
 def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
@@ -32,15 +44,15 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
     >>> folder.cleanup()
     """
     with Run(config, resume=resume) as run:
-        share = config.share_of(run.world_size)
-        env = run.closing(parts.build_env(config, num_envs=share.num_envs, device=run.device, seed=run.seed))
-        actors = parts.build_actors(config, env, make_actor)  # one for each group of alike agents
-        policy = parts.build_policy(config, env, *actors.values())
+        share = config.share_of(run.world_size)  # the sizes that fall to this process
+        env = run.closing(build_env(config, num_envs=share.num_envs, device=run.device, seed=run.seed))
+        actors = build_actors(share, env)  # one for each group of alike agents
+        policy = build_policy(config, env, actors)
         learners = {group: Learner(share, run, env, policy, group, actor) for group, actor in actors.items()}
         collection = run.closing(open_collection(share, env, policy, run))
-        normalize = parts.build_normalize(config, env, policy, run)
+        normalize = build_normalize(config, env, policy, run)
 
-        shared: dict[str, Any] = {"policy": policy}
+        shared: dict[str, Any] = {"policy": policy}  # what a checkpoint holds once for all processes
         for group, learner in learners.items():
             prefix = f"{group}/" if len(learners) > 1 else ""
             shared |= {f"{prefix}loss": learner.loss, f"{prefix}optimizer": learner.optimizer}
@@ -59,50 +71,87 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
             run.log({"frames": frames, **rollout_metrics(rollout, run.process_group), **metrics, "lr": lr})
 
         run.save("policy.pt", policy.state_dict())
-        compiling = round(sum(learner.update.compile_seconds for learner in learners.values()), 3)
+        compiling = round(sum(learner.take_steps.seconds for learner in learners.values()), 3)
         frames = config.iterations * config.frames_per_batch
         return run.finish(**measure(config, policy), frames=frames, compile_seconds=compiling)
 
 
 class Learner:
-    """Trains one actor: the lone agent's, or that of a group of agents."""
+    """Trains one actor: that of the single agent, or that of a group of agents."""
 
     def __init__(
         self, config: PPOConfig, run: Run, env: Any, policy: Any, group: str | None, actor: Any
     ) -> None:
+        self.config, self.run, self.group = config, run, group
         layout = Steps() if group is None else Agents(group)
         central = config.recipe == "mappo"
         critic = make_critic(
             env, hidden=config.hidden, central=central, bf16=config.bf16, actor=actor, group=group
         )
-        self.run, self.group, self.kl = run, group, parts.build_kl(config)
-        self.loss = parts.build_loss(config, actor, critic, self.kl, layout).to(run.device)
-
-        weights = FlatParameters(self.loss)
-        lr = torch.tensor(config.lr, device=run.device)  # a tensor, so that a traced update sees it change
-        self.optimizer = torch.optim.Adam([weights.flat], lr=lr, eps=1e-5, fused=True)
-        self.update = Update(config, self.loss, weights, self.optimizer, run)
-
-        self.prepare = torch.nn.Sequential(
+        self.kl = build_kl(config)
+        self.loss = build_loss(config, actor, critic, self.kl, layout).to(run.device)
+        self.add_advantages = torch.nn.Sequential(
             Staleness(config, policy, actor, layout),
             Rescore(actor, layout=layout),  # the first ratio is 1, even where a tanh saturates
-            parts.build_advantage(config, self.loss, run),
+            build_advantage(config, self.loss, run),
             Whiten(layout=layout, process_group=run.process_group),
         )
+
         # With memory the buffer holds slices of a trajectory, and otherwise single steps.
         self.shape = (-1,) if config.memory is None else (-1, config.slice_steps)
         storage = LazyTensorStorage(config.frames_per_batch // config.slice_steps, device=run.device)
         self.buffer = TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement())
 
-    def learn(self, rollout: TensorDictBase, lr: float) -> dict[str, torch.Tensor]:
-        """One update from a normalised rollout. Returns the metrics of its last epoch."""
-        self.buffer.empty()
-        self.buffer.extend(self.prepare(rollout).select(*self.loss.in_keys, strict=False).reshape(self.shape))
-        if has_living(rollout, self.group):
-            self.run.audit(self.loss, self.buffer[:])
+        weights = FlatParameters(self.loss)
+        lr = torch.tensor(config.lr, device=run.device)  # a tensor, so that a new rate needs no new trace
+        self.optimizer = torch.optim.Adam([weights.flat], lr=lr, eps=1e-5, fused=True)
+        self.guard = GuardedStep(self.optimizer, max_grad_norm=config.max_grad_norm)
+        is_traced = config.trace and run.world_size == 1  # a replay would miss DDP's hooks
+        forward = self.loss if is_traced else build_forward(config, self.loss, run)
+        step = make_step(forward, weights, self.guard, alone=run.world_size == 1)
+        self.take_steps = trace(step, compile=config.compile) if is_traced else Untraced(step)
 
+    def learn(self, rollout: TensorDictBase, lr: float) -> dict[str, torch.Tensor]:
+        """Make one update from a normalised rollout, and return the metrics of its last epoch."""
+        batch = self.add_advantages(rollout).select(*self.loss.in_keys, strict=False).reshape(self.shape)
+        self.buffer.empty()
+        self.buffer.extend(batch)
+        if has_living(rollout, self.group):
+            self.run.audit(self.loss, batch)
         self.optimizer.param_groups[0]["lr"].fill_(lr)
-        metrics = self.update(self.buffer)
-        if self.kl is not None and metrics["num_valid"] > 0:  # of all ranks
+
+        # A trace is fastest when one call gets all epochs, but --stop-kl has to look between them.
+        stop_kl = self.config.stop_kl
+        for epochs in [self.config.epochs] if stop_kl is None else [1] * self.config.epochs:
+            outputs = self.take_steps(self.minibatches(epochs))
+            self.guard.check(self.loss, [batch])  # the only wait for the device
+            metrics = epoch_metrics(outputs[-len(outputs) // epochs :])
+            if stop_kl is not None and metrics["kl_approx"] > stop_kl:
+                break
+
+        if self.kl is not None and metrics["num_valid"] > 0:
             self.kl.update(metrics["kl"], process_group=self.run.process_group)
         return metrics
+
+    def minibatches(self, epochs: int) -> Iterator[TensorDictBase]:
+        """Shuffle the buffer once for each epoch. Cutting that into views is cheaper than sampling each."""
+        rows = max(self.config.minibatch_size // self.config.slice_steps, 1)
+        for _ in range(epochs):
+            yield from self.buffer.sample(len(self.buffer)).exclude("index").split(rows)
+
+
+def make_step(loss: Any, weights: FlatParameters, guard: GuardedStep, *, alone: bool) -> Callable:
+    """Return the function that makes one optimiser step on a minibatch, and returns its metrics."""
+
+    def step(minibatch: TensorDictBase) -> dict[str, torch.Tensor]:
+        if alone:
+            out = loss(minibatch)
+            out["total"].backward()
+        else:  # ranks hold different numbers of valid steps, so a mean of their means would be wrong
+            out = accumulate(loss, minibatch)  # which also calls backward
+        weights.take_gradients()
+        grad_norm = guard.clip(out["total"])
+        guard.step()
+        return {**out.detach(), "grad_norm": grad_norm}
+
+    return step

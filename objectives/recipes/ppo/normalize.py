@@ -13,7 +13,17 @@ from torchrl.envs import EnvBase
 from objectives._utils.distributed import Group, sum_over
 from objectives._utils.numerics import align
 from objectives.networks.encoders import has_own_scale
-from objectives.networks.specs import chosen_group, key_in, leaves_of, observed, reward_key
+from objectives.networks.specs import (
+    chosen_group,
+    groups_of,
+    has_state,
+    key_in,
+    leaves_of,
+    observed,
+    reward_key,
+)
+from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.run import Run
 
 _CLIP = 10.0
 
@@ -140,3 +150,17 @@ class NormalizeRollout(nn.Module):
                     # The clip would hide an infinity from the loss, and the statistics would be saved as NaN.
                     rollout[place] = part(rollout[place]).where(rollout[place].isfinite(), torch.nan)
                 part.update(raw, self._process_group, where=alive)
+
+
+def build_normalize(config: PPOConfig, env: EnvBase, policy: nn.Module, run: Run) -> nn.Module:
+    """Build the module that normalises a rollout in place. It shares observation statistics with `policy`."""
+    sees_state = config.normalize_observations and config.recipe == "mappo" and has_state(env)
+    state, each = normalizer_for(env, "state") if sees_state else None, []
+    for group, member in zip(groups_of(env), getattr(policy, "members", [policy]), strict=True):
+        shape = env.full_reward_spec[reward_key(env, group)].shape
+        rewards = RewardScaler(shape, gamma=config.gamma).to(env.device) if config.normalize_rewards else None
+        each.append(
+            NormalizeRollout(env, member.normalizer, rewards, run.process_group, group=group, state=state)
+        )
+        state = None  # the groups share it, so it is normalised once
+    return each[0] if len(each) == 1 else nn.Sequential(*each)

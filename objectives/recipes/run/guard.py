@@ -1,7 +1,6 @@
 """An optimiser step that never lets a NaN or an infinity into the weights."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -33,8 +32,8 @@ class GuardedStep:
         self._skipped = torch.zeros((), device=device)
 
     @torch.no_grad()
-    def __call__(self, total: Tensor) -> Tensor:
-        """Call after ``backward``. Returns the gradient's norm before clipping.
+    def clip(self, total: Tensor) -> Tensor:
+        """Call after ``backward``. Has the next `step` clip the gradient, and returns its norm.
 
         With several ranks, `total` is the merged loss, so that all of them skip the same steps.
         """
@@ -45,21 +44,14 @@ class GuardedStep:
         self._skipped += self._halted
         divisor = None if self._max_grad_norm is None else (norm / self._max_grad_norm).clamp_(min=1.0)
         vars(self.optimizer).update(found_inf=self._halted, grad_scale=divisor)
-        self.optimizer.step()
-        for parameter in self._parameters:
-            parameter.grad = None
         return norm
 
-    @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Inside, steps run in full but change nothing, and are not counted as skipped."""
-        halted, skipped = self._halted.clone(), self._skipped.clone()
-        self._halted.fill_(1.0)
-        try:
-            yield
-        finally:
-            self._halted.copy_(halted)
-            self._skipped.copy_(skipped)
+    def step(self) -> None:
+        """Call after `clip`. Steps the optimiser, unless the loss or gradient is not finite."""
+        self.optimizer.step()
+        del vars(self.optimizer)["found_inf"], vars(self.optimizer)["grad_scale"]
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def check(self, loss: nn.Module, batches: Sequence[TensorDictBase]) -> None:
         """Stop the run if a step was skipped, and audit its batch.

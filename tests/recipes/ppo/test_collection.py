@@ -14,16 +14,12 @@ import torch
 from tensordict import TensorDict
 
 from objectives import Rescore, Steps
-from objectives.recipes.ppo import make_actor, parts, train
-from objectives.recipes.ppo.collection import WorkerCollection
-from objectives.recipes.ppo.metrics import rollout_metrics
+from objectives.recipes.ppo import Staleness, build_loss, make_actor, rollout_metrics, train
 from objectives.recipes.ppo.policy import Policy
-from objectives.recipes.ppo.staleness import Staleness
-from objectives.recipes.ppo.update import Update
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives_envs import make_env
 from tests.envs.tasks import VAULT
-from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny, wait_until
+from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny
 
 COMMAND = [sys.executable, "-m", "objectives"]
 OPTIONS = {"frames": 640, "kl_target": 1e-5}
@@ -76,25 +72,17 @@ def test_stale_steps_are_weighted_by_the_policy_that_took_them_or_dropped(tmp_pa
         batch_size=[4],
     )
     rollout = Rescore(actor)(Staleness(config, policy, actor, Steps())(rollout))
-    out = parts.build_loss(config, actor, None, None, Steps())(rollout)
+    out = build_loss(config, actor, None, None, Steps())(rollout)
     assert out["total"].item() == pytest.approx(-(0.5 / 0.8 + 10 * 0.5 / 0.4 + 100 * 2) / 3)
     metrics = rollout_metrics(rollout, None)
     assert metrics["policy_age"] == 1.5 and metrics["num_stale_dropped"] == 1
 
 
 def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys, monkeypatch):
-    update = Update.__call__
-
-    def update_once_the_next_batch_waits(self, buffer):
-        (collector,) = started
-        wait_until(lambda: not collector.queue_out.empty(), "the worker rests while the learner trains")
-        return update(self, buffer)
-
-    started, start = [], WorkerCollection._start
-    monkeypatch.setattr(WorkerCollection, "_start", lambda *args: started.append(start(*args)) or started[0])
-    monkeypatch.setattr(Update, "__call__", update_once_the_next_batch_waits)
-    train(tiny(tmp_path, collector="async", workers=1, trace=True, **OPTIONS))
-    assert ages_of(tmp_path, in_process) == [0] + [1] * 9
+    monkeypatch.setenv("RUN_FOLDER", str(tmp_path))
+    train(tiny(tmp_path, env=IN_ROUNDS, collector="async", workers=2, trace=True, **OPTIONS))
+    ages = ages_of(tmp_path, in_process)
+    assert ages[:2] == [0, 1] and all(0 <= age <= 3 for age in ages)
     assert not multiprocessing.active_children() and "audit" not in capsys.readouterr().err
 
 

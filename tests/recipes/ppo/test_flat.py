@@ -2,7 +2,7 @@ import copy
 
 import torch
 
-from objectives.recipes.ppo.flat import FlatParameters
+from objectives.recipes.ppo import FlatParameters
 
 
 def test_adam_on_the_flat_tensor_equals_adam_on_each_parameter():

@@ -139,14 +139,14 @@ def test_a_sound_first_batch_raises_no_alarm(tmp_path, monkeypatch, capsys, opti
 
 
 def test_a_fault_in_the_first_batch_is_reported_once(tmp_path, monkeypatch, capsys):
-    make_actor = loop.make_actor
+    build_actors = loop.build_actors
 
     def with_dropout(*args, **kwargs):
-        actor = make_actor(*args, **kwargs)
+        actor = build_actors(*args, **kwargs)[None]
         actor[0].trunk = torch.nn.Sequential(actor[0].trunk, torch.nn.Dropout(0.5))
         actor[0].heads[0].layer.weight.data.normal_()
-        return actor
+        return {None: actor}
 
-    monkeypatch.setattr(loop, "make_actor", with_dropout)
+    monkeypatch.setattr(loop, "build_actors", with_dropout)
     train(tiny(tmp_path, env="CartPole-v1"))
     assert capsys.readouterr().err.count("fails the audit (dropout)") == 1

@@ -13,13 +13,10 @@ import torch
 from gymnasium import spaces
 
 from objectives.cli import main
-from objectives.recipes.ppo import MAPPOConfig, PPOConfig, evaluate, load_policy, loop, train
-from objectives.recipes.ppo.metrics import team_metrics
-from objectives.recipes.ppo.update import Update
-from objectives.recipes.run import RunError, load_checkpoint
+from objectives.recipes.ppo import MAPPOConfig, PPOConfig, evaluate, load_policy, loop, team_metrics, train
+from objectives.recipes.run import Run, RunError, load_checkpoint
 from tests.envs.tasks import ROCKFALL, VAULT, Echo, Masked, Rockfall
 from tests.envs.test_zoo_batch import Scripted
-from tests.recipes.ppo import released_loop
 from tests.recipes.ppo.helpers import faulty, flags, rows, tiny
 from tests.recipes.ppo.test_loop import crash_in
 
@@ -36,8 +33,9 @@ gymnasium.register("Released-v0", released_task)
 
 
 def buffers_of(config, monkeypatch):
-    seen, call = [], Update.__call__
-    monkeypatch.setattr(Update, "__call__", lambda self, b: seen.append(b[:].clone()) or call(self, b))
+    """The batches that a run trains on, as it shows them to the audit."""
+    seen, audit = [], Run.audit
+    monkeypatch.setattr(Run, "audit", lambda run, loss, b: seen.append(b.clone()) or audit(run, loss, b))
     train(config)
     return seen
 
@@ -233,21 +231,6 @@ def test_a_released_run_keeps_its_flat_observation_and_unscaled_actions(tmp_path
     else:
         train(tiny(folder, env=f"{__name__}:Released-v0", tanh=True), resume=True)
     assert len(rows(folder)) == 3 and load_policy(folder).act(expected["observation"])[0] < 5
-
-
-@pytest.mark.parametrize("options", [{}, {"env": "vmas:balance", "config_class": MAPPOConfig, "frames": 64}])
-def test_a_copy_of_the_released_loop_trains_as_the_present_one(tmp_path, monkeypatch, options):
-    for module in (released_loop, loop):
-        monkeypatch.setattr(module, "measure", lambda *_, **__: {})
-        module.train(tiny(tmp_path / module.__name__, **options))
-    torch.testing.assert_close(*(rows(tmp_path / module.__name__) for module in (released_loop, loop)))
-
-
-def test_a_copy_of_the_released_loop_takes_images_and_masks_and_refuses_memory(tmp_path):
-    config = tiny(tmp_path / "a", env=VAULT, frames=64)
-    assert released_loop.train(config)["eval_return"] == evaluate(config)["eval_return"]
-    with pytest.raises(RunError, match="needs an actor with memory"):
-        released_loop.train(tiny(tmp_path / "b", memory="gru"))
 
 
 def test_a_run_starts_from_anothers_weights_but_resumes_from_its_own(tmp_path, capsys):

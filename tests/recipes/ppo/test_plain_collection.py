@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from objectives.recipes.ppo import collection, make_actor, train
-from objectives.recipes.ppo.policy import Policy
+from objectives.recipes.ppo import collection, train
 from objectives_envs import make_env
-from tests.envs.tasks import TAXI
 from tests.envs.test_gym_batch import ACTION_SPACES, Counter
 from tests.recipes.ppo.helpers import tiny
 
@@ -50,29 +48,16 @@ def test_the_rollouts_are_the_collectors_bit_for_bit(tmp_path, monkeypatch, opti
         torch.testing.assert_close(found.to_dict(), expected.to_dict(), rtol=0, atol=0)
 
 
-def test_whatever_may_need_a_tensordict_goes_to_the_collector():
-    env = make_env("CartPole-v1")
-    policy, hooked = Policy(make_actor(env), None), Policy(make_actor(env), None)
-    hooked.network.trunk[0].register_forward_hook(print)
-    patched = Policy(make_actor(env), None)
-    patched.network.heads[0].act = print
-    assert collection._is_plain(env, policy) and not collection._is_plain(env, patched)
-    for other in (
-        hooked,
-        *(Policy(make_actor(env, **more), None) for more in ({"memory": "gru"}, {"bf16": True})),
-    ):
-        assert not collection._is_plain(env, other)
-    for other in (make_env("golf"), make_env(TAXI), make_env("Blackjack-v1", flatten=False)):
-        assert not collection._is_plain(other, policy)
+def test_a_hook_on_the_network_sees_every_step(tmp_path):
+    seen = []
 
+    def network(spec):
+        layer = torch.nn.Linear(4, 4)
+        layer.register_forward_hook(lambda _, inputs, out: seen.append(len(out)))
+        return layer
 
-def test_a_hook_that_comes_during_a_run_sees_every_step():
-    env, seen = make_env("CartPole-v1", num_envs=2), []
-    policy = Policy(make_actor(env), None)
-    rollouts = collection._plain_rollouts(env, policy, 10)
-    next(rollouts)
-    policy.register_forward_hook(lambda *_: seen.append(None))
-    assert next(rollouts).shape == (2, 5) and len(seen) == 5
+    train(tiny(tmp_path, env="CartPole-v1", network=network, frames=64, eval_episodes=3))
+    assert seen.count(4) == 64 / 4
 
 
 def test_an_environment_with_nested_entries_refuses_plain_rollouts():

@@ -1,11 +1,12 @@
+import contextlib
 import shutil
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from objectives.recipes.ppo import train, update
-from objectives.recipes.run import GuardedStep, load_checkpoint
+from objectives.recipes.ppo import loop, train
+from objectives.recipes.run import load_checkpoint
 from tests.envs.host_reads import NoHostReads
 from tests.recipes.ppo.helpers import rows, tiny
 
@@ -23,22 +24,30 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.filterwarnings("error:trace")
 @pytest.mark.parametrize(
     "options",
-    [CHANGING | {"minibatch_size": 48}, {"tanh": True, "bf16": True, "entropy_coef": 0.01}],
-    ids=["a short last minibatch", "tanh and bf16"],
+    [
+        CHANGING | {"minibatch_size": 48},
+        {"tanh": True, "bf16": True, "entropy_coef": 0.01},
+        {"env": "CartPole-v1", "memory": "lstm", "slice_length": 2, "stop_kl": 1.0, "minibatch_size": 16},
+    ],
+    ids=["a short last minibatch", "tanh and bf16", "memory, epoch by epoch"],
 )
 def test_the_traced_update_equals_the_plain_one(tmp_path, options):
     for trace in (False, True):
-        train(tiny(tmp_path / str(trace), trace=trace, **options))
+        summary = train(tiny(tmp_path / str(trace), trace=trace, epochs=3, **options))
+    assert summary["compile_seconds"] > 0
     assert_same_run(tmp_path / "True", tmp_path / "False", rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("trace", [False, True])
+@pytest.mark.filterwarnings("error:trace")
 def test_the_compiled_update_equals_the_plain_one_and_compiles_once(tmp_path, monkeypatch, trace):
     counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile  # all but the slow C++ stage
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile_(*args, **kwargs, backend=counter))
-    monkeypatch.setattr(update, "can_compile", lambda device: True)
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options=None, **more: compile_(f, **more, backend=counter)
+    )
     with torch._dynamo.config.patch(error_on_recompile=True):
         summary = train(tiny(tmp_path / "compiled", compile=True, trace=trace, **CHANGING))
     train(tiny(tmp_path / "plain", **CHANGING))
@@ -56,20 +65,25 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tmp_path, capsys):
 
 
 def forbid_waits_inside_epochs(monkeypatch, forbid):
-    """From the second update on, run every epoch but for its closing check under `forbid()`."""
-    call, check, calls = update.Update.__call__, GuardedStep.check, []
+    """From the second update on, take the optimiser steps under `forbid()`."""
+    calls = []
 
-    def watched(self, buffer):
-        calls.append(None)
-        if len(calls) == 1:
-            return call(self, buffer)
-        with monkeypatch.context() as patch, forbid():
-            patch.setattr(GuardedStep, "check", lambda *_: None)
-            metrics = call(self, buffer)
-        check(self._guard, self._loss, [])
-        return metrics
+    def watching(make):
+        def watched(step, **options):
+            take_steps, first = make(step, **options), len(calls)
 
-    monkeypatch.setattr(update.Update, "__call__", watched)
+            def call(minibatches):
+                calls.append(None)
+                with forbid() if len(calls) > first + 1 else contextlib.nullcontext():
+                    return take_steps(minibatches)
+
+            call.seconds = 0
+            return call
+
+        return watched
+
+    for name in ("trace", "Untraced"):
+        monkeypatch.setattr(loop, name, watching(getattr(loop, name)))
     return calls
 
 

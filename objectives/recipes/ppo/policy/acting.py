@@ -14,8 +14,8 @@ from torchrl.modules import ProbabilisticActor
 from objectives._utils.keys import show
 from objectives.networks.actor import ActorNetwork, body_of
 from objectives.networks.body import Body
-from objectives.recipes.ppo.exporting import export
 from objectives.recipes.ppo.normalize import per_part
+from objectives.recipes.ppo.policy.exporting import export
 from objectives_envs.base import Translator
 
 

@@ -41,3 +41,9 @@ def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Te
 def epoch_metrics(steps: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The metrics of an epoch, from those of its minibatches that held a valid step."""
     return summarize(steps, torch.stack([step["num_valid"] for step in steps]) > 0)
+
+
+def has_living(rollout: TensorDictBase, group: str | None) -> bool:
+    """Whether any agent of the group acted in the rollout."""
+    alive = None if group is None else rollout.get((group, "mask"), None)
+    return alive is None or bool(alive.any())

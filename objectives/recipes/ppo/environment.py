@@ -1,0 +1,96 @@
+"""Builds the environment of ``--env``, and tells the user what went wrong in it and at which step."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from objectives._utils.extras import require
+from objectives._utils.keys import show
+from objectives._utils.numerics import align
+from objectives.networks.specs import group_of, has_agents, key_in
+from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.run import RunError, import_function
+from objectives.recipes.run.errors import first_line
+from objectives_envs import make_env
+from objectives_envs.base import failure_of
+
+
+def build_env(config: PPOConfig, *, num_envs: int, device: torch.device, seed: int | None = None) -> EnvBase:
+    """The environment of ``--env``."""
+    name, kwargs = (
+        getattr(config.env, "__name__", config.env),
+        json.loads(cast(str, config.env_kwargs or "{}")),
+    )
+    source, flatten = _env_source(config.env), config.network == "mlp"
+    try:
+        env = make_env(source, num_envs=num_envs, device=device, seed=seed, kwargs=kwargs, flatten=flatten)
+    except ModuleNotFoundError:
+        raise
+    except ValueError as error:
+        raise RunError(first_line(error)) from error
+    except Exception as error:  # whatever the user's function raises, or an argument that it lacks
+        raise RunError(f"cannot make {name}: {type(error).__name__}: {first_line(error)}") from error
+    if config.recipe == "mappo" and not has_agents(env):
+        raise RunError(f"{name} has a single agent. Train it with ppo, or use --env vmas:SCENARIO.")
+    return env
+
+
+def _env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
+    """The function that ``--env`` names, if it does. Gymnasium's own ``module:id`` looks the same."""
+    if not isinstance(name, str) or ":" not in name or name.startswith("vmas:"):
+        return name
+    where, _, last = name.rpartition(":")
+    if not all(part.isidentifier() for part in last.split(".")):
+        return name
+    try:
+        function = import_function(name, "--env")
+    except RunError:
+        if where.endswith(".py") or not _is_registered(last):
+            raise
+        return name
+    return name if _is_registered(last) and not where.endswith(".py") else function
+
+
+def _is_registered(name: str) -> bool:
+    return any(spec.name == name for spec in require("gymnasium", "train").registry.values())
+
+
+@contextlib.contextmanager
+def reporting_failures(when: str = "") -> Iterator[None]:
+    """Turn an exception from the environment into a message."""
+    try:
+        yield
+    except Exception as error:
+        if (failure := failure_of(error)) is None:
+            raise
+        raise RunError(f"{when}{failure}.") from error
+
+
+def require_finite(rollout: TensorDictBase, env: EnvBase, *, steps_before: int | None) -> TensorDictBase:
+    """Refuse a NaN or an infinity before anything learns from it. `steps_before` is None for a worker's."""
+    observed = [key for key in env.observation_spec.keys(True, True) if key != "episode_return"]
+    for key in [*(("next", key) for key in (*env.reward_keys, *observed)), *observed]:
+        entry = rollout.get(key)
+        if not entry.is_floating_point() or (bad := ~entry.isfinite()).count_nonzero() == 0:
+            continue
+        is_next = isinstance(key, tuple) and key[0] == "next"
+        name = key[1] if is_next else key
+        if is_next and name in observed:  # after the end nothing reads it
+            ended = rollout.get(
+                ("next", key_in(group_of(name, env), "terminated")), rollout["next", "terminated"]
+            )
+            bad &= ~align(ended.squeeze(-1), bad)
+        if bad.any():
+            time, copy = bad.movedim(1, 0).nonzero()[0, :2].tolist()
+            step = f"{'step' if is_next else 'reset before step'} {(steps_before or 0) + time + 1}"
+            whose = f"copy {copy}" + (", counted in a worker's batch" if steps_before is None else "")
+            value = torch.masked_select(entry[copy, time], bad[copy, time])[0].item()
+            raise RunError(
+                f"the environment's {step} ({whose}) gave {value} as {show(name)}. It must be finite."
+            )
+    return rollout

@@ -1,0 +1,1 @@
+"""The parts from which `loop.py` puts an update together."""

@@ -1,0 +1,57 @@
+"""Builds the actors and the policy from the options."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase
+from torchrl.modules import ProbabilisticActor
+
+from objectives.networks import make_actor
+from objectives.networks.specs import Group, groups_of, key_in
+from objectives.recipes.ppo.config import NETWORKS, PPOConfig
+from objectives.recipes.ppo.normalize import normalizer_for
+from objectives.recipes.ppo.policy.acting import Acting, Policy, Team
+from objectives.recipes.run import RunError, import_function
+from objectives.recipes.run.errors import first_line
+
+
+def build_actors(config: PPOConfig, env: EnvBase) -> dict[Group, ProbabilisticActor]:
+    """Build an actor for each group of alike agents, by the group's name. A single agent's name is None."""
+    network = config.network
+    if isinstance(network, str) and network not in NETWORKS:
+        network = import_function(network, "--network")
+    options: dict[str, Any] = {name: getattr(config, name) for name in ("hidden", "tanh", "bf16", "memory")}
+    try:
+        actors = {group: make_actor(env, network=network, group=group, **options) for group in groups_of(env)}
+    except Exception as error:  # also whatever the user's network raises
+        raise RunError(f"cannot build the network: {type(error).__name__}: {first_line(error)}") from error
+    has_lone_step = 1 in (config.minibatch_size, config.frames_per_batch % config.minibatch_size)
+    if callable(network) and has_lone_step and config.memory is None:
+        _refuse_batch_norm(actors.values(), env)
+    return actors
+
+
+def _refuse_batch_norm(actors: Iterable[ProbabilisticActor], env: EnvBase) -> None:
+    """Try a minibatch of one step on copies of the actors."""
+    try:
+        for actor in actors:
+            with torch.random.fork_rng([]):
+                copy.deepcopy(actor)[0](env.observation_spec.zero()[:1])
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise RunError("BatchNorm cannot train on a minibatch of one. Change --minibatch-size.") from error
+
+
+def build_policy(config: PPOConfig, env: EnvBase, actors: Mapping[Group, ProbabilisticActor]) -> Acting:
+    """Build the policy that acts in `env`. It normalises observations, and uses the actors' live weights."""
+    members = [
+        Policy(
+            actor,
+            normalizer_for(env, key_in(group, "observation")) if config.normalize_observations else None,
+        )
+        for group, actor in actors.items()
+    ]
+    return Team(members) if len(members) > 1 else members[0]
