@@ -60,7 +60,7 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
         advantage = build_advantage(config, kl, layout, run)
         loss = build_loss(config, model.scorer, kl, layout).to(run.device)
         optimizer = torch.optim.Adam(loss.parameters(), lr=cast(float, config.lr), fused=True)
-        clip_and_step = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
+        guard = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
         compile_seconds = model.compile() if config.compile else 0.0
         replica = replicate(loss, run.process_group)
 
@@ -91,8 +91,9 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
                 for minibatch in minibatches:
                     with model.autocast():  # accumulate calls backward, a micro-batch at a time
                         out = accumulate(replica, minibatch, max_tokens=model.micro_batch_tokens)
-                    outs.append({**out, "grad_norm": clip_and_step(out["total"])})
-                clip_and_step.check(loss, minibatches)  # stops the run if a gradient was not finite
+                    outs.append({**out, "grad_norm": guard.clip(out["total"])})
+                    guard.step()
+                guard.check(loss, minibatches)  # stops the run if a gradient was not finite
             if kl is not None:
                 kl.update(metrics["kl"])
 
