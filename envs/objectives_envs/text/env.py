@@ -107,8 +107,8 @@ class TextEnv(EnvBase):
 
     def pop_logged_metrics(self) -> dict[str, list[float]]:
         """Return the values that the rewards have passed to TRL's `log_metric` since the last call."""
-        logged = dict(vars(self._panel).setdefault("logged", {}))
-        vars(self._panel)["logged"].clear()
+        logged = dict(self._panel.logged)
+        self._panel.logged.clear()
         return logged
 
     def state_dict(self, **_: Any) -> dict[str, Any]:

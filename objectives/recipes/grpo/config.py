@@ -45,7 +45,9 @@ class GRPOConfig(RunConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype of frozen weights and of model/. auto saves float32, and off a CPU keeps frozen bfloat16."""
     data: Path | None = None
-    """Prompts and answers, as JSON Lines, JSON, CSV, TSV, Parquet or a datasets folder. By default, sums."""
+    """Prompts and answers: JSON Lines, JSON, CSV, TSV, Excel, Parquet or a dataset. By default, sums."""
+    encoding: str | None = None
+    """The code page of a data file that is not Unicode, such as windows-1251."""
     prompt_column: str | None = None
     """The column of the prompts. By default prompt, question, problem or messages."""
     answer_column: str | None = None
@@ -58,6 +60,8 @@ class GRPOConfig(RunConfig):
     """Pass each row's columns tools and chat_template_kwargs to the chat template."""
     eval_data: Path | None = None
     """Prompts to evaluate on. By default, some of --data are kept out of training."""
+    eval_encoding: str | None = None
+    """The encoding of --eval-data, if it is not that of --data."""
     eval_prompts: int = 128
     """The most prompts to evaluate on."""
     reward: tuple[str, ...] | str | None = None

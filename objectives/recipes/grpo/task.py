@@ -1,11 +1,11 @@
 """The prompts and the reward that the options name."""
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from objectives.recipes.grpo.config import GRPOConfig, RewardName
 from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.checkpoint import require_checkpoint
-from objectives.recipes.run.errors import first_line, note
+from objectives.recipes.run.errors import first_line
 from objectives.recipes.run.restoring import edited_options
 from objectives_envs.text import (
     DataError,
@@ -26,6 +26,7 @@ from objectives_envs.text import (
     read_examples,
     sums,
 )
+from objectives_envs.text.answers import check_answers
 from objectives_envs.text.marks import final_answer
 from objectives_envs.text.rewards import Rewards
 
@@ -48,17 +49,34 @@ def load_task(config: GRPOConfig, *, any_eval_data: bool = False) -> Task:
     A new run refuses data that it cannot learn from or measure with. A run that has a checkpoint must keep
     its held-out prompts. With `any_eval_data` it may be measured on another ``--eval-data``.
     """
+    uses_built_in = config.reward is None or any(name in tuple(_BUILT_IN) for name in config.reward_names)
+    need_answers = uses_built_in and config.teacher is None
+    read = functools.partial(
+        read_examples,
+        need_answers=need_answers,
+        prompt_column=config.prompt_column,
+        answer_column=config.answer_column,
+        encoding=config.encoding,
+    )
     if config.data is None:
         task = sums()
-        task = Task(task.train, task.held_out[: config.eval_prompts])
     elif config.eval_data is None:
-        task = hold_out(_read(config, config.data, ("train",)), config.eval_prompts)
+        task = hold_out(read(config.data, splits=["train"]), config.eval_prompts)
     else:
-        examples = _read(config, config.data, ("train",))
-        task = Task(examples, _read(config, config.eval_data, ("validation", "test"))[: config.eval_prompts])
+        task = Task(
+            read(config.data, splits=["train"]),
+            read(
+                config.eval_data,
+                splits=["validation", "test"],
+                encoding=config.eval_encoding or config.encoding,
+            ),
+        )
+    task = Task(task.train, task.held_out[: config.eval_prompts])
 
     if config.out is None or not any(config.out.glob("checkpoint*.pt")):
         _refuse_agent_rows([*task.train, *task.held_out])
+        if need_answers:
+            check_answers([*task.train, *task.held_out])
         if not config.prefill:
             _refuse_finished_chats(task.train)
             _refuse_finished_chats(task.held_out)
@@ -109,22 +127,6 @@ def _check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
         raise RunError(
             f"{where} has changed: the held-out prompts are not those in {answers_before}. {_RESTORE}"
         )
-
-
-def _read(config: GRPOConfig, path: Path, splits: Sequence[str]) -> list[Example]:
-    uses_built_in = config.reward is None or any(name in tuple(_BUILT_IN) for name in config.reward_names)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        examples = read_examples(
-            path,
-            need_answers=uses_built_in and config.teacher is None,
-            prompt_column=config.prompt_column,
-            answer_column=config.answer_column,
-            splits=splits,
-        )
-    for warning in caught:
-        note(str(warning.message))
-    return examples
 
 
 def _refuse_agent_rows(examples: Sequence[Example]) -> None:

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import transformers as hf
 
+from objectives.cli import main
 from objectives.recipes.grpo import GRPOConfig, load_task
 from objectives_envs.text import DataError
 from tests.lm.models import tiny_tokenizer
@@ -38,6 +39,30 @@ def test_a_reward_for_few_prompts_is_kept_and_looking_for_them_uses_none_up(trai
     both, alone = train("--reward", *rewards, "--reward-weights", 1, 0).metrics, train().metrics
     assert math.isnan(both["reward_only_one_prompt"][0])
     assert both["grad_norm"] == alone["grad_norm"]
+
+
+def test_what_a_reward_logs_is_averaged_over_each_step(train):
+    metrics = train("--reward", f"{REWARDS}:logs").metrics
+    assert metrics["tests/passed"] == [0.5, 1.5, 2.5]
+    assert metrics["logged_reward"] == [9] * 3 != metrics["reward"]
+
+
+def test_an_answer_that_lists_alternatives_is_refused_under_a_built_in_reward(tmp_path):
+    data = jsonl(tmp_path / "a.jsonl", [{"prompt": f"q{n}", "answer": ["a", "b"]} for n in range(5)])
+    with pytest.raises(DataError, match="the answer lists several texts"):
+        load_task(GRPOConfig(data=data))
+    assert load_task(GRPOConfig(data=data, reward=f"{REWARDS}:sevens")).train
+
+
+@pytest.mark.parametrize(("saved_as", "options"), [("cp1251", []), ("utf-8", ["--eval-encoding", "utf-8"])])
+def test_a_code_page_is_read_once_it_is_named(train, tmp_path, capsys, saved_as, options):
+    (data := tmp_path / "a.csv").write_text("prompt\nТверь\nОмск\n", encoding="cp1251")
+    (test := tmp_path / "b.csv").write_text("prompt\nМосква\n", encoding=saved_as)
+    train("--data", data, status=1)
+    assert "--encoding" in capsys.readouterr().err
+    run = train("--data", data, "--eval-data", test, "--encoding", "windows-1251", "--steps", 1, *options)
+    assert main(["resume", str(run.path), "--steps", "2"]) == 0
+    assert json.loads((run.path / "answers.jsonl").read_bytes())["prompt"] == "Москва"
 
 
 @pytest.mark.parametrize("options", [{"teacher": "any"}, {"reward": f"{REWARDS}:sevens"}], ids=str)
