@@ -127,6 +127,12 @@ def _reinforce_plus_plus(module: Any) -> None:
         del module._centre
 
 
+@_upgrades("objectives.lm._shortcuts.Shortcuts")
+def _shortcuts(shortcuts: Any) -> None:
+    if vars(shortcuts).pop("returns_head_output", False):
+        vars(shortcuts)["squash"] = sys.modules[type(shortcuts).__module__].Squash()
+
+
 @_upgrades("objectives.lm.TokenScorer")
 def _token_scorer(scorer: Any) -> None:
     if not hasattr(scorer, "_likeliest"):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from objectives.lm._inputs import Inputs
-from objectives.lm._lengths import Lengths
-from objectives.lm._readers import CachedReader, StandIn, run_whole
+from objectives.lm._lengths import LengthLimits
+from objectives.lm._readers import CachedReader, HeadFunction, run_whole
 from objectives.lm._sequences import NOWHERE, Sequences
 from objectives.lm._shortcuts import calls_other_ranks
 
@@ -27,7 +27,7 @@ class Prompts:
         self._distinct, self._of_row = tokens.unique(dim=0, return_inverse=True)
 
     def reader(self, rows: Tensor) -> CachedReader:
-        """One that has read these rows."""
+        """Return a reader that has read these rows."""
         return self._reader.branch(self._of_row[rows])
 
     @cached_property
@@ -57,10 +57,10 @@ class Call:
         return self.text.predicts[self.grid]
 
     def predicted(self) -> Tensor:
-        """The chosen tokens that the call gives logits for. This is the only shift."""
+        """Return the indices of the chosen tokens that the call predicts. Only here are tokens shifted."""
         return self.grid[self.predicts()] + 1
 
-    def run(self, model: nn.Module, head: StandIn) -> Tensor:
+    def run(self, model: nn.Module, head: HeadFunction) -> Tensor:
         tokens, where = self.text.ids[self.grid], self.predicts()
         if self.begin is None:
             logits, self.output = run_whole(model, tokens, where, head, **self.arguments)
@@ -73,18 +73,18 @@ class Planner:
     """Chooses the cheapest calls that are known to be right.
 
     Attributes:
-        shares: Whether prompts may run once, through the cache.
-        packs: Whether sequences may share a row.
-        whole: Whether the tokens after a sequence's last chosen one must run too.
+        share_prompts: Whether prompts may run once, through the cache.
+        keep_packed: Whether sequences may share a row.
+        run_to_end: Whether the tokens after a sequence's last chosen one must run too.
     """
 
     model: nn.Module
     text: Sequences
     inputs: Inputs
-    lengths: Lengths
-    shares: bool
-    packs: bool
-    whole: bool
+    limits: LengthLimits
+    share_prompts: bool
+    keep_packed: bool
+    run_to_end: bool
 
     def calls(self) -> list[Call]:
         text = self.text
@@ -96,9 +96,11 @@ class Planner:
                 "sequences, so it is not known whose it is. Leave such a batch padded."
             )
         sizes = text.ends - text.starts
-        self.lengths.check(int(sizes.max()))
-        kinds = self.lengths.kinds(sizes)
-        calls = [call for kind in kinds.unique() for call in self._calls(kinds == kind, short=not kind)]
+        self.limits.check(int(sizes.max()))
+        regimes = self.limits.rope_regimes(sizes)
+        calls = [
+            call for regime in regimes.unique() for call in self._calls(regimes == regime, short=not regime)
+        ]
         if len(calls) > 1 and calls_other_ranks(self.model):
             raise ValueError(
                 f"This model's rotary embedding changes with the length, so sequences of {int(sizes.min())} "
@@ -110,25 +112,27 @@ class Planner:
     def _calls(self, among: Tensor, short: bool) -> list[Call]:
         text, which = self.text, among.nonzero()[:, 0]
         fast = short and not self.inputs
-        ends = text.last_chosen if fast and not self.whole else text.ends
+        ends = text.last_chosen if fast and not self.run_to_end else text.ends
         starts, ends = text.starts[which], ends[which]
-        if text.is_packed and fast and self.packs:
+        if text.is_packed and fast and self.keep_packed:
             grid = _packed_grid(starts, ends, text.row[starts])
-            if grid.shape[1] < self.lengths.limit:
+            if grid.shape[1] < self.limits.max_columns:
                 return [Call(text, grid, {"position_ids": text.position[grid], "attention_mask": None})]
-        if fast and self.shares and not self.whole and not text.is_packed:
-            middles = text.first_chosen[which] - 1
-            if self.lengths.is_short(max(int((middles - starts).max()), 1) + int((ends - middles).max())):
-                return self._after_prompts(starts, middles, ends)
+        if fast and self.share_prompts and not self.run_to_end and not text.is_packed:
+            prompt_ends = text.first_chosen[which] - 1
+            if self.limits.is_short(
+                max(int((prompt_ends - starts).max()), 1) + int((ends - prompt_ends).max())
+            ):
+                return self._after_prompts(starts, prompt_ends, ends)
         if calls_other_ranks(self.model) or (self.inputs and not text.is_packed):
             return [self._padded(starts, ends)]
-        return [self._padded(starts[rows], ends[rows]) for rows in _of_like_length(ends - starts)]
+        return [self._padded(starts[rows], ends[rows]) for rows in _group_by_length(ends - starts)]
 
-    def _after_prompts(self, starts: Tensor, middles: Tensor, ends: Tensor) -> list[Call]:
-        prompts = Prompts(self.model, self.text.ids[_grid(starts, middles, pad_left=True)])
+    def _after_prompts(self, starts: Tensor, prompt_ends: Tensor, ends: Tensor) -> list[Call]:
+        prompts = Prompts(self.model, self.text.ids[_grid(starts, prompt_ends, pad_left=True)])
         return [
-            Call(self.text, _grid(middles[rows], ends[rows]), begin=partial(prompts.reader, rows))
-            for rows in _of_like_length(ends - middles)
+            Call(self.text, _grid(prompt_ends[rows], ends[rows]), begin=partial(prompts.reader, rows))
+            for rows in _group_by_length(ends - prompt_ends)
         ]
 
     def _padded(self, starts: Tensor, ends: Tensor) -> Call:
@@ -141,14 +145,14 @@ class Planner:
 
 
 def _grid(starts: Tensor, ends: Tensor, pad_left: bool = False) -> Tensor:
-    """A row for each range, and at least one column."""
+    """Return a padded row of indices for each range. There is at least one column."""
     width = max(int((ends - starts).max()), 1)
     grid = (ends - width if pad_left else starts)[:, None] + torch.arange(width, device=starts.device)
     return grid.masked_fill((grid < starts[:, None]) | (grid >= ends[:, None]), NOWHERE)
 
 
 def _packed_grid(starts: Tensor, ends: Tensor, rows: Tensor) -> Tensor:
-    """The ranges one after the other, in their `rows`."""
+    """Return the indices of the ranges one after the other, each range in its row of `rows`."""
     lengths = ends - starts
     shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
     indices = shifts + torch.arange(len(shifts), device=starts.device)
@@ -156,8 +160,8 @@ def _packed_grid(starts: Tensor, ends: Tensor, rows: Tensor) -> Tensor:
     return pad_sequence(list(indices.split(counts.tolist())), batch_first=True, padding_value=NOWHERE)
 
 
-def _of_like_length(lengths: Tensor) -> list[Tensor]:
-    """Indices in groups, cut wherever that saves more padding than another call costs."""
+def _group_by_length(lengths: Tensor) -> list[Tensor]:
+    """Group the indices by length, splitting wherever that saves more padding than another call costs."""
     cost = _CPU_CALL if lengths.is_cpu else _ACCELERATOR_CALL
     groups, uncut = [], [lengths.argsort(descending=True, stable=True)]
     while uncut:

@@ -12,16 +12,16 @@ from torch.utils.checkpoint import checkpoint
 from objectives._utils.numerics import widen
 from objectives.functional.token_scores import Softmax, logits_at_once, sliced_softmax
 from objectives.lm._patches import replaced_forward, without_dropout
-from objectives.lm._policy import Policy
-from objectives.lm._readers import StandIn, transformer_of
+from objectives.lm._readers import HeadFunction, transformer_of
+from objectives.lm._settings import SamplingSettings
 from objectives.lm._shortcuts import Shortcuts, Squash
 
-Run = Callable[[StandIn], Tensor]
+Run = Callable[[HeadFunction], Tensor]
 """Runs the model with a stand-in for its head, and gives what it returns as logits at N positions."""
 
 
 class Scored(NamedTuple):
-    """Of N positions: `log_probs` at `ids`, `[N, K]`; `entropy` and `value`, `[N, 1]`, or `[N, 0]` if off."""
+    """The scores of N positions. `entropy` and `value` are `[N, 1]`, or `[N, 0]` if they are turned off."""
 
     ids: Tensor
     log_probs: Tensor
@@ -36,7 +36,7 @@ class Head:
         self,
         model: nn.Module,
         shortcuts: Shortcuts,
-        policy: Policy,
+        settings: SamplingSettings,
         entropy: bool,
         likeliest: int,
         value_head: nn.Module | None,
@@ -46,10 +46,15 @@ class Head:
         self.project = self.layer.forward
         self.linear = type(self.layer).forward is nn.Linear.forward and "forward" not in vars(self.layer)
         self.squash = shortcuts.after_head(model)
-        self.policy, self.entropy, self.likeliest, self.value_head = policy, entropy, likeliest, value_head
+        self.settings, self.entropy, self.likeliest, self.value_head = (
+            settings,
+            entropy,
+            likeliest,
+            value_head,
+        )
 
     def score(self, run: Run, ids: Tensor) -> Scored:
-        """The scores of `ids`, `[N, K]`, whose first column holds the chosen tokens."""
+        """Return the scores of `ids`, `[N, K]`, whose first column holds the chosen tokens."""
         if self.squash is None:
             all_ids, columns = self._from_the_models_logits(run, ids)
         else:
@@ -85,18 +90,18 @@ class Head:
             seen.append(hidden)
             return self.project(hidden)
 
-        found = self.policy.score(run(stand_in), ids, entropy=self.entropy, likeliest=self.likeliest)
+        found = self.settings.score(run(stand_in), ids, entropy=self.entropy, likeliest=self.likeliest)
         return found.ids, self._columns(found, seen[-1] if seen else None)
 
     def _softmax(self, hidden: Tensor, ids: Tensor, squash: Squash) -> Softmax:
         wanted: dict[str, Any] = {"entropy": self.entropy, "likeliest": self.likeliest}
-        if self.linear and squash.cap is None and not self.policy.truncates:
-            temperature = self.policy.temperature / squash.scale
+        if self.linear and squash.cap is None and not self.settings.truncates:
+            temperature = self.settings.temperature / squash.scale
             return sliced_softmax(hidden, self.layer.weight, self.layer.bias, ids, temperature, **wanted)
 
         def score(hidden: Tensor, ids: Tensor) -> Softmax:
             with without_dropout(self.layer):  # also when this runs again, during backward
-                return self.policy.score(squash(widen(self.project(hidden))), ids, **wanted)
+                return self.settings.score(squash(widen(self.project(hidden))), ids, **wanted)
 
         # Each piece costs a whole gradient of the head's weights, so it may be a fair share of their size.
         vocabulary = self.transformer.config.get_text_config().vocab_size
@@ -122,7 +127,7 @@ class Head:
 
 
 def new_value_head(model: nn.Module) -> nn.Linear:
-    """In full precision, and small, so that the first values are near 0 however wide the model is."""
+    """Build a value head in full precision. Its small weights give first values near 0 at any width."""
     transformer = transformer_of(model)
     layer = transformer.get_output_embeddings()
     dtype = torch.promote_types(transformer.dtype, torch.float32)

@@ -29,7 +29,7 @@ def input_names(model: nn.Module) -> list[str]:
 
 @dataclass(frozen=True)
 class Inputs:
-    """By name. A ragged entry has, for each row, what the model takes for that row alone, or `None`."""
+    """The extra entries by name. A ragged one holds, for each row, that row's own tensor or `None`."""
 
     per_token: dict[str, Tensor]
     per_row: dict[str, Tensor | list[Tensor | None]]
@@ -38,7 +38,7 @@ class Inputs:
         return bool(self.per_token or self.per_row)
 
     def at(self, rows: Tensor, columns: Tensor) -> dict[str, Tensor]:
-        """The model's arguments for these rows `[R]`, with their tokens taken from `columns`, `[R, W]`."""
+        """Return the model's arguments for `rows`, `[R]`, with tokens taken from `columns`, `[R, W]`."""
         found = {name: entry[rows[:, None], columns] for name, entry in self.per_token.items()}
         for name, entry in self.per_row.items():
             if isinstance(entry, Tensor):

@@ -24,61 +24,62 @@ _LIMITS = (
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """What a short trial of the model cannot show.
+class LengthLimits:
+    """The lengths at which a model changes its behaviour. A trial on a few tokens cannot show them.
 
     Attributes:
-        limit: Left padding and packing are right in rows of fewer columns than this.
-        switches: Past each of these lengths, all positions of a call get other frequencies (LongRoPE).
-        stretch: Past this length, the frequencies differ for every length (dynamic NTK scaling).
+        max_columns: Left padding and packing are right in rows of fewer columns than this.
+        longrope_after: Past each of these lengths, all positions of a call get other frequencies (LongRoPE).
+        dynamic_after: Past this length, the frequencies differ for every length (dynamic NTK scaling).
     """
 
-    limit: float
-    switches: tuple[int, ...]
-    stretch: int | None
+    max_columns: float
+    longrope_after: tuple[int, ...]
+    dynamic_after: int | None
 
-    def kinds(self, lengths: Tensor) -> Tensor:
-        """Only sequences of one kind may share a call. It grows with the length, and is 0 for short ones."""
-        kinds = sum((lengths > switch for switch in self.switches), torch.zeros_like(lengths))
-        return kinds if self.stretch is None else kinds + (lengths - self.stretch).clamp(min=0)
+    def rope_regimes(self, lengths: Tensor) -> Tensor:
+        """Number the rotary frequencies of each length, from 0. Only equal numbers may share a call."""
+        regimes = sum((lengths > start for start in self.longrope_after), torch.zeros_like(lengths))
+        return regimes + (0 if self.dynamic_after is None else (lengths - self.dynamic_after).clamp(min=0))
 
     def is_short(self, width: int) -> bool:
-        return width < self.limit and not self.kinds(torch.tensor(width))
+        return width < self.max_columns and not self.rope_regimes(torch.tensor(width))
 
     def check(self, longest: int) -> None:
-        """Refuse a length after which `forget` would not work."""
-        if self.stretch is not None and longest > self.stretch and _minor_version() < (5, 13):
+        """Refuse a length after which `reset_rope` would not work."""
+        if self.dynamic_after is not None and longest > self.dynamic_after and _minor_version() < (5, 13):
             raise ValueError(
                 f"A sequence may have {longest} tokens, and this model's dynamic RoPE scaling starts "
-                f"after {self.stretch}. Before Transformers 5.13 it then scores all shorter ones wrongly. "
-                "Upgrade Transformers, or shorten the sequences."
+                f"after {self.dynamic_after}. Before Transformers 5.13 it then scores all shorter ones "
+                "wrongly. Upgrade Transformers, or shorten the sequences."
             )
 
     @torch.no_grad()
-    def forget(self, model: nn.Module) -> None:
-        """Dynamic scaling keeps the frequencies of its longest call until it sees a short one."""
-        if self.stretch is not None:
+    def reset_rope(self, model: nn.Module) -> None:
+        """Run one token, since dynamic scaling keeps its longest call's frequencies until a short call."""
+        if self.dynamic_after is not None:
             token = torch.zeros(1, 1, dtype=torch.long, device=transformer_of(model).device)
             run_whole(model, token, token.bool())
 
 
-def lengths_of(model: nn.Module) -> Lengths:
+def length_limits(model: nn.Module) -> LengthLimits:
     config = transformer_of(model).config.get_text_config()
     virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)  # prompt tuning
     ropes = _ropes(config)
     limits = [getattr(config, name, None) for name in _LIMITS]
     # Early in Transformers 5, Ministral 3 scales its queries by their column.
     limits += [rope["original_max_position_embeddings"] for rope in ropes if rope.get("llama_4_scaling_beta")]
-    switches = [
+    longrope_after = [
         rope["original_max_position_embeddings"] - virtual
         for rope in ropes
         if rope.get("rope_type") == "longrope" or "long_mscale" in rope
     ]
     dynamic = any("dynamic" in rope.get("rope_type", "") for rope in ropes)
-    return Lengths(
-        limit=min((n for n in limits if isinstance(n, int | float) and n > 0), default=math.inf) - virtual,
-        switches=tuple(switches),
-        stretch=config.max_position_embeddings - virtual if dynamic else None,
+    lowest = min((n for n in limits if isinstance(n, int | float) and n > 0), default=math.inf)
+    return LengthLimits(
+        max_columns=lowest - virtual,
+        longrope_after=tuple(longrope_after),
+        dynamic_after=config.max_position_embeddings - virtual if dynamic else None,
     )
 
 

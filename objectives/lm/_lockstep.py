@@ -1,4 +1,4 @@
-"""Under FSDP, each call of a model is a collective: a rank that is done must still take part."""
+"""Under FSDP all ranks must call a model equally often, so one that has finished makes empty calls."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from objectives.lm._shortcuts import calls_other_ranks
 
 @contextlib.contextmanager
 def in_lockstep(model: nn.Module) -> Iterator[None]:
-    """Inside, each rank may call `model` as often as it needs, without gradient."""
+    """Within this context, each rank may call `model` as often as it needs, without gradient."""
     groups = _sharing_groups(model) if calls_other_ranks(model) else []
     if not groups:
         yield

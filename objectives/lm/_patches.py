@@ -35,8 +35,8 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def running(model: nn.Module) -> Iterator[None]:
-    """Around the calls of a whole model: no dropout, and afterwards it shows the parameters that it had."""
+def calling_model(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off while a model is called, and afterwards give an FSDP2 model its shards back."""
     with without_dropout(model):
         yield
     if not torch.is_grad_enabled():

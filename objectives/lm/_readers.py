@@ -16,14 +16,14 @@ from objectives.lm._patches import replaced_forward
 
 PAD = -1
 
-StandIn = Callable[[Tensor], Tensor]
+HeadFunction = Callable[[Tensor], Tensor]
 """Stands in for the model's head: maps hidden states `[N, H]` to any `[N, *]`."""
 
 
 def run_whole(
-    model: nn.Module, tokens: Tensor, where: Tensor, head: StandIn | None = None, **arguments: Any
+    model: nn.Module, tokens: Tensor, where: Tensor, head: HeadFunction | None = None, **arguments: Any
 ) -> tuple[Tensor, Any]:
-    """The logits `[N, V]` where `where` is true, and the model's output, for rows padded on the right."""
+    """Run rows that are padded on the right. Return the logits `[N, V]` at `where`, and the whole output."""
     ids = tokens.clamp(min=0)
     # No real token sees the padding after it, and without a mask attention takes its fastest kernel.
     arguments = {"attention_mask": torch.ones_like(ids), **arguments}
@@ -37,7 +37,7 @@ class PlainReader:
         self.model = model
         self.text: Tensor | None = None
 
-    def read(self, tokens: Tensor, where: Tensor, head: StandIn | None = None) -> Tensor:
+    def read(self, tokens: Tensor, where: Tensor, head: HeadFunction | None = None) -> Tensor:
         """Append `tokens` `[B, T]` to the rows, and return the logits `[N, V]` where `where` is true."""
         self.text = _append(self.text, tokens)
         where = nn.functional.pad(where, (self.text.shape[1] - tokens.shape[1], 0))
@@ -60,7 +60,7 @@ class CachedReader:
         self.cache: Any = None
         self.real: Tensor | None = None
 
-    def read(self, tokens: Tensor, where: Tensor, head: StandIn | None = None) -> Tensor:
+    def read(self, tokens: Tensor, where: Tensor, head: HeadFunction | None = None) -> Tensor:
         self.real = _append(self.real, (tokens != PAD).long())
         inputs = {"input_ids": tokens.clamp(min=0), "attention_mask": self.real, self.cache_name: self.cache}
         if "position_ids" in self.arguments:
@@ -75,7 +75,7 @@ class CachedReader:
         self.cache.reorder_cache(rows)
 
     def branch(self, rows: Tensor) -> "CachedReader":
-        """Another reader that goes on with these rows. The cache must hold only keys and values."""
+        """Return a reader that goes on with these rows. The cache must hold only keys and values."""
         other = copy.copy(self)
         other.cache = copy.copy(self.cache)
         other.cache.layers = [copy.copy(layer) for layer in self.cache.layers]
@@ -84,7 +84,7 @@ class CachedReader:
 
 
 def transformer_of(model: nn.Module) -> Any:
-    """The Hugging Face model itself, also from inside a wrapper such as PEFT's."""
+    """Return the Hugging Face model itself, also from inside a wrapper such as PEFT's."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if isinstance(module, PreTrainedModel):
             if module.get_output_embeddings() is not None and not module.config.is_encoder_decoder:
@@ -97,7 +97,7 @@ def transformer_of(model: nn.Module) -> Any:
 
 
 def packed_columns(keep: Tensor, side: Literal["left", "right"]) -> Tensor:
-    """Columns for `gather` that move each row's kept entries to one side, in order. At least one column."""
+    """Return columns for `gather`, at least one, that move each row's kept entries to one side, in order."""
     width = max(int(keep.sum(1).max()), 1)
     if side == "left":
         return (~keep).argsort(dim=1, stable=True)[:, :width]
@@ -114,7 +114,7 @@ def _append(earlier: Tensor | None, later: Tensor) -> Tensor:
     return later if earlier is None else torch.cat([earlier, later], dim=1)
 
 
-def _call(model: nn.Module, where: Tensor, head: StandIn | None, **arguments: Any) -> tuple[Tensor, Any]:
+def _call(model: nn.Module, where: Tensor, head: HeadFunction | None, **arguments: Any) -> tuple[Tensor, Any]:
     """Run the model with only the wanted positions passing through its head.
 
     Whatever the model does before or after its head, such as scaling or soft-capping, it still does.

@@ -11,10 +11,12 @@ NOWHERE = -1
 
 
 class Sequences:
-    """Made from `text` with `PAD` in it, and flags for the `chosen` tokens and where a sequence `begins`.
+    """A flat list of the tokens in `text`, `[B, T]`, without those that are `PAD`.
+
+    `chosen` marks the tokens that the policy chose, and `begins` the first token of each sequence.
 
     Attributes:
-        ids, row, column, sequence, position: For each token.
+        ids, row, column, sequence, position: Each token's id, and its place in the batch and its sequence.
         predicts: For each token, whether the next one is chosen.
         starts, ends, first_chosen, last_chosen: Indices of tokens, for each sequence that has a chosen one.
         is_packed: Whether any row has several such sequences.

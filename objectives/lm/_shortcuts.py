@@ -1,4 +1,4 @@
-"""Which fast paths are right for a model, found by trying them on a few tokens."""
+"""Finding the fast paths that are right for a model, by trying them on a few tokens."""
 
 import warnings
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from objectives._utils.internals import output_is_hooked
-from objectives.lm._patches import checkpointed_layers, running
+from objectives.lm._patches import calling_model, checkpointed_layers
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, run_whole, transformer_of
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
@@ -19,7 +19,7 @@ _WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
 
 @dataclass(frozen=True)
 class Squash:
-    """logits = cap · tanh(scale · x / cap), or scale · x without a cap."""
+    """What a model does to its head's output x: cap · tanh(scale · x / cap), or scale · x without a cap."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -33,25 +33,23 @@ class Shortcuts:
     """What a trial of the model showed.
 
     Attributes:
-        returns_head_output: The model does nothing to the logits after its head.
         caches: Left-padded rows can be continued from a cache whose rows were repeated.
         caches_keys_and_values: That cache holds nothing that is overwritten, so gradients pass through it.
-        squash: What the model does to the logits after its head, if that is to scale or to cap them.
+        squash: How the model turns its head's output into logits. None if it does more than scale or cap.
         packs_under: The attention kernel with which `position_ids` kept packed sequences apart, if any.
     """
 
-    returns_head_output: bool
     caches: bool
     caches_keys_and_values: bool
     squash: Squash | None
     packs_under: str | None
 
     def after_head(self, model: nn.Module) -> Squash | None:
-        """What turns the head's output into the logits, if that is known."""
+        """Return what turns the head's output into the logits, or None if that is not known."""
         head = transformer_of(model).get_output_embeddings()
         if output_is_hooked(head) and not isinstance(head, FSDPModule):  # a hook expects logits
             return None
-        return Squash() if self.returns_head_output else self.squash
+        return self.squash
 
     def can_share_prompts(self, model: nn.Module) -> bool:
         if transformer_of(model).dtype is torch.float64:
@@ -76,16 +74,14 @@ def _attention_kernel(model: nn.Module) -> str:
 @torch.no_grad()
 def find_shortcuts(model: Any) -> Shortcuts:
     prompts = torch.tensor([[PAD, PAD, PAD, 5, 3], [4, 7, 3, 6, 5]], device=transformer_of(model).device)
-    with running(model), torch.autocast(prompts.device.type, enabled=False):
+    with calling_model(model), torch.autocast(prompts.device.type, enabled=False):
         _check_causal(model, prompts)
         expected = _continue(PlainReader(model), prompts)
         cache = _working_cache(model, prompts, expected)
         layers = {type(layer) for layer in getattr(cache, "layers", [None])}
         only_attention = layers <= {DynamicLayer, DynamicSlidingWindowLayer}
-        squash = _find_squash(model, prompts, vocabulary=expected.shape[1])
         return Shortcuts(
-            returns_head_output=squash == Squash(),
-            squash=squash,
+            squash=_find_squash(model, prompts, vocabulary=expected.shape[1]),
             caches=cache is not None,
             caches_keys_and_values=only_attention,
             packs_under=_attention_kernel(model) if only_attention and _packs(model, prompts) else None,
@@ -148,7 +144,7 @@ def _agree(model: nn.Module, found: Tensor, expected: Tensor) -> bool:
 
 
 def _find_squash(model: Any, prompts: Tensor, vocabulary: int) -> Squash | None:
-    """Send known numbers on from the head. The tiny one shows a scale, and the huge one a cap."""
+    """Replace the head's output with known numbers. A tiny one reveals the scale, and a huge one the cap."""
     tiny, huge = 2.0**-40, 2.0**40
     dtype = torch.promote_types(transformer_of(model).dtype, torch.float32)
     marker = torch.linspace(-99.9, 99.9, vocabulary, dtype=dtype, device=prompts.device).repeat(2, 1)

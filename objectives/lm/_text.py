@@ -13,7 +13,7 @@ from objectives.lm._sequences import Sequences
 
 
 def read_sequences(batch: TensorDictBase, layout: Tokens, model: nn.Module) -> tuple[Sequences, Tensor]:
-    """The batch's sequences, and the mask `[B, T]` of its chosen tokens."""
+    """Return the batch's sequences, and the mask `[B, T]` of its chosen tokens."""
     dense_entry(batch, layout.tokens)  # so that ragged rows are refused by this name
     positions = layout.positions_in(batch)
     # Transformers' own packed batches have no mask. In any other, a missing one would hide left padding.
@@ -34,7 +34,7 @@ def read_sequences(batch: TensorDictBase, layout: Tokens, model: nn.Module) -> t
 
 
 def read_text(batch: TensorDictBase, key: NestedKey, mask_key: NestedKey | None, model: nn.Module) -> Tensor:
-    """The token ids `[B, T]`, with `PAD` in place of whatever stands at the padded positions."""
+    """Return the token ids `[B, T]`, with `PAD` in place of whatever stands at the padded positions."""
     tokens = _read(batch, key)
     if tokens.ndim != 2 or tokens.is_floating_point():
         raise ValueError(
@@ -62,7 +62,7 @@ def read_per_token(batch: TensorDictBase, key: NestedKey, tokens_key: NestedKey)
 
 
 def read_ids(batch: TensorDictBase, key: NestedKey, chosen: Tensor, model: nn.Module) -> Tensor:
-    """Several token ids for each position, `[B, T, K]`. Only those of chosen tokens are checked."""
+    """Read several token ids for each position, `[B, T, K]`. Only those of chosen tokens are checked."""
     ids = _read(batch, key)
     if ids.ndim != 3 or ids.shape[:2] != chosen.shape or ids.is_floating_point():
         raise ValueError(

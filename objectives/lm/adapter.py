@@ -1,4 +1,4 @@
-"""From TorchRL's LLM layout, with its tensorclasses and ragged rows, to the dense rows of `Tokens`."""
+"""Converting TorchRL's LLM batches, with their tensorclasses and ragged rows, to the `Tokens` layout."""
 
 from typing import Any
 
@@ -19,18 +19,18 @@ def from_torchrl(
     generation_log_probs: bool = False,
     layout: Tokens = Tokens(),
 ) -> TensorDict:
-    """Convert what an `LLMCollector` or a `TransformersWrapper` wrote, padded or ragged, one row per turn.
+    """Convert a batch from an `LLMCollector` or a `TransformersWrapper` to the `Tokens` layout.
 
-    The chosen tokens are a row's response or, in a scored history, those of its assistant mask. Every entry
-    that is one number per row, such as the reward or `mask_sample`, is carried over. The result has no old
-    log-probs: compute them with `Rescore`.
+    Each turn becomes a row, and its response becomes the chosen tokens. In a history that was scored, the
+    chosen tokens are those of its assistant mask. Every entry that is one number per row, such as the reward
+    or `mask_sample`, is carried over. The result has no old log-probs, so compute them with `Rescore`.
 
     Args:
-        batch: In TorchRL's layout, of any batch shape.
-        tokenizer: The one that the wrapper used. It needs a pad token that is not its end token.
-        group_by: Rows with an equal value here, text or tensor, form a group.
+        batch: A batch in TorchRL's layout, padded or ragged, of any batch shape.
+        tokenizer: The tokenizer that the wrapper used. Its pad token must differ from its end token.
+        group_by: The key of an entry, text or tensor. Rows with the same value there form a group.
         generation_log_probs: Whether to keep the response's log-probs as `generation_log_prob`. Those that
-            `TransformersWrapper` generates are wrong, for the first token and at any temperature but 1.
+            `TransformersWrapper` generates are wrong for the first token, and at any temperature but 1.
         layout: The keys to write.
 
     Returns:
@@ -71,11 +71,13 @@ def _text(
         tokens = torch.cat([prompt, response])
         chosen = torch.arange(len(tokens), device=tokens.device) >= len(prompt)
     else:
-        tokens = _need(row, ("tokens", "full"), "Pass a batch that a TorchRL LLM wrapper has written to.")
-        chosen = _need(row, ("masks", "all_assistant_mask"), 'Generate, or score with input_mode="history".')
+        tokens = _required(row, ("tokens", "full"), "Pass a batch that a TorchRL LLM wrapper has written to.")
+        chosen = _required(
+            row, ("masks", "all_assistant_mask"), 'Generate, or score with input_mode="history".'
+        )
     text = {layout.tokens: tokens, layout.attention_mask: tokens != pad, layout.token_mask: chosen.bool()}
     if generation_log_probs:
-        log_prob = _need(row, ("log_probs", "response"), "Generate with return_log_probs=True.")
+        log_prob = _required(row, ("log_probs", "response"), "Generate with return_log_probs=True.")
         text[layout.generation_log_prob] = torch.nn.functional.pad(log_prob, (len(tokens) - len(log_prob), 0))
     return {key: value[tokens != pad] for key, value in text.items()}
 
@@ -87,7 +89,7 @@ def _group_ids(rows: tuple[TensorDictBase, ...], key: NestedKey) -> Tensor:
     return numbered([labels])
 
 
-def _need(row: TensorDictBase, key: NestedKey, advice: str) -> Tensor:
+def _required(row: TensorDictBase, key: NestedKey, advice: str) -> Tensor:
     value = row.get(key, None)
     if not isinstance(value, Tensor):
         raise KeyError(f"The batch has no {key!r}. {advice}")

@@ -10,7 +10,7 @@ from objectives._utils.keys import Key
 from objectives._utils.numerics import widen
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Mean
-from objectives.lm._patches import running
+from objectives.lm._patches import calling_model
 from objectives.lm._readers import run_whole, transformer_of
 from objectives.scoring.decisions import Decisions
 from objectives.terms.named import NamedTerm
@@ -22,13 +22,13 @@ BALANCE = "balance_loss"
 class BalanceTerm(NamedTerm):
     """The balance loss of a mixture of experts, as `TokenScorer(model, balance_loss=True)` writes it.
 
-    Each token gets the `aux_loss` that the model gives for its sequence alone, so unlike the `aux_loss` of a
-    batch it does not depend on how that is split. Reports `imbalance`, which is `num_experts_per_tok` when
-    all experts are used alike.
+    Each token gets the `aux_loss` that the model gives for its sequence alone. So unlike the `aux_loss` of a
+    whole batch, it does not depend on how the batch is split. The term reports `imbalance`, which equals
+    `num_experts_per_tok` when all experts are used equally.
 
     Args:
-        coef: Usually `model.config.router_aux_loss_coef`.
-        name: In place of `"balance"`. The metric is then `<name>_imbalance`.
+        coef: The term's weight, usually `model.config.router_aux_loss_coef`.
+        name: A name in place of `"balance"`. The metric is then `<name>_imbalance`.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -82,7 +82,7 @@ def check_balance(model: nn.Module) -> None:
     name = type(model).__name__
     advice = f"balance_loss=True needs a mixture of experts with an aux_loss like Mixtral's, but {name}"
     try:
-        with running(model):
+        with calling_model(model):
             _, output = run_whole(model, tokens, tokens == 5, output_router_logits=True)
         own, ours = float(output.aux_loss), float(imbalance(model, output, tokens * 0)[0, 0])
     except (AttributeError, TypeError, RuntimeError) as error:

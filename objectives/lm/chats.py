@@ -23,18 +23,20 @@ def from_chats(
     layout: Tokens = Tokens(),
     **template_options: Any,
 ) -> TensorDict:
-    """A row for each chat, in which every assistant turn and its end token is chosen, and nothing else.
+    """Tokenize chats into a batch with a row for each, to train on the assistant's turns.
 
-    It writes `tokens`, `attention_mask` and `token_mask`, padded on the right. A turn is what the chat
-    template adds after its generation prompt, tool calls included, so it needs no generation markers. A
-    template that rewrites earlier turns is refused: the policy chose those after another text.
+    It writes `tokens`, `attention_mask` and `token_mask`, padded on the right. `token_mask` is true on every
+    assistant turn and its end token. A turn is what the chat template adds after its generation prompt,
+    including tool calls, so the template needs no generation markers.
+
+    A template that rewrites earlier turns is refused, because the policy would have seen a different text.
 
     Args:
         chats: Lists of messages, each with a `role`.
         tokenizer: A Hugging Face tokenizer with a chat template.
         last_turn_only: Choose only each chat's last assistant turn, and leave out what follows it.
         layout: The keys to write.
-        template_options: For `apply_chat_template`, such as `tools` or `enable_thinking`.
+        template_options: Arguments for `apply_chat_template`, such as `tools` or `enable_thinking`.
 
     Returns:
         A batch of size `[len(chats)]`, for the layout `Tokens`.
@@ -91,7 +93,7 @@ class _Template:
         self.render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.special = tuple(sorted({*added, *tokenizer.all_special_tokens} - {""}, key=len, reverse=True))
-        self.closing = re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.special))})+")
+        self.end_pattern = re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.special))})+")
 
     def row(self, chat: Chat, turns: list[int]) -> tuple[Tensor, Tensor]:
         text = self.render(chat)
@@ -111,7 +113,7 @@ class _Template:
         return torch.tensor(encoded["input_ids"], dtype=torch.long), chosen
 
     def _turn(self, chat: Chat, turn: int) -> tuple[str, str]:
-        """The text that the policy was given, and what it added."""
+        """Return the text that the policy was given, and the text that it added."""
         prompt, text = self.render(chat[:turn], add_generation_prompt=True), self.render(chat[: turn + 1])
         if not text.startswith(prompt):
             raise ValueError(
@@ -122,19 +124,19 @@ class _Template:
         answer, content = self._through_end_token(text[len(prompt) :]), chat[turn].get("content")
         if isinstance(content, str) and content.strip() and prompt == self.render(chat[:turn]):
             # The template has no generation prompt, so the turn's header is still in front of the content.
-            header = answer[: max(answer.rfind(content.strip(), 0, len(self._words(answer))), 0)]
+            header = answer[: max(answer.rfind(content.strip(), 0, len(self._strip_end(answer))), 0)]
             prompt, answer = prompt + header, answer[len(header) :]
         return prompt, answer
 
     def _through_end_token(self, turn: str) -> str:
-        """Without what the template puts after the end token: a line break, or the end of the text."""
-        words = self._words(turn)
-        closing = self.closing.match(turn, len(words))
+        """Cut off what the template puts after the end token, such as a line break."""
+        words = self._strip_end(turn)
+        closing = self.end_pattern.match(turn, len(words))
         first, end, _ = (closing[0] if closing else "").partition(self.tokenizer.eos_token or "\0")
         return words + first + end
 
-    def _words(self, turn: str) -> str:
-        """Without the special tokens and the white space at its end."""
+    def _strip_end(self, turn: str) -> str:
+        """Cut off the special tokens and the white space at the end of a turn."""
         while (turn := turn.rstrip()).endswith(self.special):
             turn = turn.removesuffix(next(token for token in self.special if turn.endswith(token)))
         return turn

@@ -10,9 +10,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from objectives.lm._inputs import input_names
-from objectives.lm._lengths import Lengths, lengths_of
+from objectives.lm._lengths import LengthLimits, length_limits
 from objectives.lm._lockstep import in_lockstep
-from objectives.lm._patches import running
+from objectives.lm._patches import calling_model
 from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, packed_columns, transformer_of
 from objectives.lm._text import read_text
 from objectives.lm.scorer import TokenScorer
@@ -27,22 +27,24 @@ class _Draw(NamedTuple):
 
 
 class TokenSampler(TensorDictModuleBase):
-    """Answers prompts by sampling from the very distribution that `scorer` scores.
+    """Answers prompts by sampling from the same distribution that `scorer` scores.
 
-    It reads `prompt` and `prompt_mask`, `[B, P]`, and writes `tokens`, `attention_mask`, `token_mask` and
-    `generation_log_prob`, `[B, P + max_new_tokens]`. An answer includes its end token, and `ended`,
-    `[B, 1]`, says whether it has one. Equal prompts run once, and finished rows leave the batch. The
-    sampling settings in the model's `generation_config` are not used: the scorer's are. Under FSDP2, all
-    ranks that share the weights must call it together.
+    It reads `prompt` and `prompt_mask`, `[B, P]`. It writes `tokens`, `attention_mask`, `token_mask` and
+    `generation_log_prob`, which are `[B, P + max_new_tokens]`. An answer includes its end token, and `ended`,
+    `[B, 1]`, says whether it has one.
+
+    The temperature, `top_k` and `top_p` are the scorer's, and those in the model's `generation_config` are
+    ignored. Under FSDP2, all ranks that share the weights must call the sampler together.
 
     Args:
-        scorer: Gives the model, the temperature, any truncation, and the keys to write.
-        max_new_tokens: The longest answer.
-        end_tokens: The ids that end an answer. By default all those in the model's `generation_config`.
-        greedy: Take the likeliest token, for evaluation.
+        scorer: The model, its sampling settings, and the keys to write.
+        max_new_tokens: The most tokens in an answer.
+        end_tokens: The ids that end an answer. By default, those in the model's `generation_config`. That
+            may lack the chat template's end-of-turn token, which the `end_tokens` of a `TextEnv` include.
+        greedy: Whether to take the likeliest token, as for an evaluation.
         generator: A source of randomness on the model's device, in place of torch's global one.
-        prompt_key: Where the prompts' token ids are.
-        prompt_mask_key: Where their mask is, false on padding.
+        prompt_key: The key of the prompts' token ids.
+        prompt_mask_key: The key of their mask, which is false on padding.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -90,10 +92,10 @@ class TokenSampler(TensorDictModuleBase):
         text = torch.nn.functional.pad(prompts, (0, self.max_new_tokens), value=PAD)
         dtype = torch.promote_types(transformer_of(self.scorer.model).dtype, torch.float32)
         log_prob = torch.zeros_like(text, dtype=dtype)
-        lengths = lengths_of(self.scorer.model)
-        with running(self.scorer.model), in_lockstep(self.scorer.model):
-            for rows in self._groups(prompts, lengths):
-                draws = self._draws(prompts[rows], rows, lengths)
+        limits = length_limits(self.scorer.model)
+        with calling_model(self.scorer.model), in_lockstep(self.scorer.model):
+            for rows in self._groups(prompts, limits):
+                draws = self._draws(prompts[rows], rows, limits)
                 for column, draw in zip(range(start, text.shape[1]), draws, strict=False):
                     text[draw.rows, column], log_prob[draw.rows, column] = (
                         draw.tokens,
@@ -133,22 +135,22 @@ class TokenSampler(TensorDictModuleBase):
                 )
         return prompts
 
-    def _groups(self, prompts: Tensor, lengths: Lengths) -> list[Tensor]:
-        """The rows that run together: all, or those that need no padding if a row may grow long."""
+    def _groups(self, prompts: Tensor, limits: LengthLimits) -> list[Tensor]:
+        """Return the rows that run together: all of them, or those of one length if a row may grow long."""
         sizes = (prompts != PAD).sum(1)
         longest = int(sizes.max()) + self.max_new_tokens - 1 if len(sizes) else 0
-        lengths.check(longest)
-        if longest and lengths.is_short(longest):
+        limits.check(longest)
+        if longest and limits.is_short(longest):
             return [torch.arange(len(prompts), device=prompts.device)]
         return [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
 
-    def _draws(self, text: Tensor, rows: Tensor, lengths: Lengths) -> Iterator[_Draw]:
-        lengths.forget(self.scorer.model)
+    def _draws(self, text: Tensor, rows: Tensor, limits: LengthLimits) -> Iterator[_Draw]:
+        limits.reset_rope(self.scorer.model)
         end_tokens = text.new_tensor(self.end_tokens)
         text = text.gather(1, packed_columns(text != PAD, "right"))
         reader, logits = self._begin(text)
         while True:
-            log_probs = self.scorer._policy().log_softmax(logits)
+            log_probs = self.scorer._settings().log_softmax(logits)
             tokens = self._choose(log_probs)
             yield _Draw(rows, tokens[:, 0], log_probs.gather(1, tokens)[:, 0])
             text = torch.cat([text, tokens], 1)
@@ -158,13 +160,13 @@ class TokenSampler(TensorDictModuleBase):
             if len(writing) < len(rows):
                 rows, text = rows[writing], text[writing]
                 reader.select(writing)
-            if lengths.kinds(torch.tensor([text.shape[1] - 1, text.shape[1]])).diff():
+            if limits.rope_regimes(torch.tensor([text.shape[1] - 1, text.shape[1]])).diff():
                 reader, logits = self._begin(text)  # The cache holds keys of the earlier frequencies.
             else:
                 logits = reader.read(text[:, -1:], last_column(text[:, -1:]))
 
     def _begin(self, text: Tensor) -> tuple[CachedReader | PlainReader, Tensor]:
-        """A reader that has read `text`, and the logits of each row's next token."""
+        """Return a reader that has read `text`, and the logits of each row's next token."""
         cached = self.scorer.share_prompts and self.scorer._shortcuts.caches
         reader = CachedReader(self.scorer.model) if cached else PlainReader(self.scorer.model)
         text, text_of_row = text.unique(dim=0, return_inverse=True)

@@ -13,9 +13,9 @@ from objectives.batch.layout import Tokens
 from objectives.lm._calls import Call, Planner
 from objectives.lm._head import Head, check_sharded_alike, new_value_head
 from objectives.lm._inputs import input_names, read_inputs
-from objectives.lm._lengths import lengths_of
-from objectives.lm._patches import running
-from objectives.lm._policy import Policy
+from objectives.lm._lengths import length_limits
+from objectives.lm._patches import calling_model
+from objectives.lm._settings import SamplingSettings
 from objectives.lm._shortcuts import find_shortcuts
 from objectives.lm._text import read_ids, read_sequences
 from objectives.lm.balance import BALANCE, check_balance, imbalance
@@ -24,29 +24,33 @@ _TEACHER_IDS, _TEACHER_LOG_PROB, _STUDENT = "teacher_topk_ids", "teacher_topk_lo
 
 
 class TokenScorer(TensorDictModuleBase):
-    """Writes the log-prob of each chosen token, as if its sequence were alone, and 0 at other positions.
+    """Scores the tokens that a policy chose, with a Hugging Face causal language model.
 
-    It reads `tokens`, `attention_mask` and `token_mask`, all `[B, T]`, with padding on any side. Dropout is
-    off during the call, whatever the model's mode. Logits are computed at the chosen positions only, and
-    rows that have the same prompt run it once. A `TokenSampler` draws from this same distribution.
+    It reads `tokens`, `attention_mask` and `token_mask`, all `[B, T]`, and writes `log_prob`, which is 0
+    where `token_mask` is false. Each sequence is scored as if it were alone, wherever its padding is. Dropout
+    is off during the call, whatever mode the model is in. A `TokenSampler` draws from the same distribution.
 
-    These are read if they are there: `position_ids`, which mark packed sequences; entries that the model's
-    `forward` takes, such as `pixel_values`; and `teacher_topk_ids`, `[B, T, K]`, whose log-probs under the
-    softmax over all tokens are written as `topk_log_prob`. They are in `optional_in_keys`, and in the
-    `in_keys` of a loss.
+    It also reads three kinds of entry if the batch has them. They are listed in `optional_in_keys`, and in
+    the `in_keys` of a loss.
+
+    - `position_ids` mark the sequences of a packed row.
+    - Entries that the model's `forward` takes, such as `pixel_values`, are passed on to it.
+    - `teacher_topk_ids`, `[B, T, K]`, are scored too, under the softmax over all tokens. The result is
+      written as `topk_log_prob`.
 
     Args:
-        model: Any Hugging Face causal language model, also one wrapped by PEFT.
-        temperature: Divides the logits. It is a plain attribute, which may be changed.
+        model: Any Hugging Face causal language model. It may be wrapped by PEFT.
+        temperature: What the logits are divided by. You may change this attribute later.
         top_k: Keep only this many of the likeliest tokens.
         top_p: Keep only the likeliest tokens that together reach this probability.
         entropy: Whether to write `entropy` too.
         value_head: Whether to write `state_value` too, the value before each chosen token. It comes from
             `self.value_head`, a new linear layer on the hidden state that predicts the token.
-        balance_loss: Whether to write a mixture of experts' `balance_loss` too, for `BalanceTerm`.
+        balance_loss: Whether to write the `balance_loss` of a mixture of experts too, for `BalanceTerm`.
         teacher_top_k: Makes this scorer a teacher. It then runs without gradient, and also writes that many
             of the likeliest tokens as `teacher_topk_ids` and `teacher_topk_log_prob`, `[B, T, K]`.
-        share_prompts: Whether to use the key-value cache, where the model allows. It changes only the cost.
+        share_prompts: Whether rows with the same prompt run it once, through the key-value cache, where the
+            model allows that. It changes the cost, and not the result.
         layout: The keys to read and write.
 
     Examples:
@@ -75,7 +79,7 @@ class TokenScorer(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
-        self._policy()
+        self._settings()
         if teacher_top_k is not None:
             check_count("teacher_top_k", teacher_top_k)
         self._shortcuts = find_shortcuts(model)
@@ -88,25 +92,25 @@ class TokenScorer(TensorDictModuleBase):
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         text, chosen = read_sequences(batch, self.layout, self.model)
-        asked = None
+        teacher_ids = None
         if not self._likeliest and _TEACHER_IDS in batch:
-            asked = read_ids(batch, _TEACHER_IDS, chosen, self.model)
+            teacher_ids = read_ids(batch, _TEACHER_IDS, chosen, self.model)
         planner = Planner(
             self.model,
             text,
             read_inputs(batch, self._inputs if len(text.starts) else [], chosen.shape),
-            lengths_of(self.model),
-            shares=self.share_prompts and self._shortcuts.can_share_prompts(self.model),
-            packs=self._shortcuts.can_pack(self.model),
-            whole=self._balance,
+            length_limits(self.model),
+            share_prompts=self.share_prompts and self._shortcuts.can_share_prompts(self.model),
+            keep_packed=self._shortcuts.can_pack(self.model),
+            run_to_end=self._balance,
         )
         trains = torch.is_grad_enabled() and not self._likeliest
-        with torch.set_grad_enabled(trains), refusing_sharded_tensordicts(self), running(self.model):
+        with torch.set_grad_enabled(trains), refusing_sharded_tensordicts(self), calling_model(self.model):
             if trains and self.value_head is not None:
                 check_sharded_alike(self.model, self.value_head)
-            planner.lengths.forget(self.model)
+            planner.limits.reset_rope(self.model)
             calls = planner.calls()
-            parts = [self._score(call, asked) for call in calls]
+            parts = [self._score(call, teacher_ids) for call in calls]
         tokens = torch.cat([call.predicted() for call in calls])
         for key in parts[0]:
             flat = torch.cat([part[key] for part in parts])
@@ -114,16 +118,16 @@ class TokenScorer(TensorDictModuleBase):
             batch.set(key, zeros.index_put((text.row[tokens], text.column[tokens]), flat))
         return batch
 
-    def _score(self, call: Call, asked: Tensor | None) -> dict[NestedKey, Tensor]:
-        """Each entry, as a flat list over the tokens that the call predicts."""
+    def _score(self, call: Call, teacher_ids: Tensor | None) -> dict[NestedKey, Tensor]:
+        """Return each entry, as a flat list over the tokens that the call predicts."""
         text, tokens = call.text, call.predicted()
         ids = text.ids[tokens, None]
-        if asked is not None:
-            ids = torch.cat([ids, asked[text.row[tokens], text.column[tokens]]], 1)
+        if teacher_ids is not None:
+            ids = torch.cat([ids, teacher_ids[text.row[tokens], text.column[tokens]]], 1)
         if self._balance:
             call.arguments["output_router_logits"] = True
         head = Head(
-            self.model, self._shortcuts, self._policy(), self._entropy, self._likeliest, self.value_head
+            self.model, self._shortcuts, self._settings(), self._entropy, self._likeliest, self.value_head
         )
         found = head.score(partial(call.run, self.model), ids)
 
@@ -136,12 +140,12 @@ class TokenScorer(TensorDictModuleBase):
             entries[BALANCE] = imbalance(self.model, call.output, text.sequence[call.grid])[call.predicts()]
         if self._likeliest:
             entries |= {_TEACHER_IDS: found.ids[:, 1:], _TEACHER_LOG_PROB: found.log_probs[:, 1:]}
-        if asked is not None:
+        if teacher_ids is not None:
             entries[_STUDENT] = found.log_probs[:, 1:]
         return entries
 
-    def _policy(self) -> Policy:
-        return Policy(self.temperature, self.top_k, self.top_p)
+    def _settings(self) -> SamplingSettings:
+        return SamplingSettings(self.temperature, self.top_k, self.top_p)
 
     def _declare(self) -> None:
         layout, teaches = self.layout, bool(self._likeliest)

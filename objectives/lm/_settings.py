@@ -11,7 +11,7 @@ from objectives.functional.token_scores import Softmax, check_temperature
 
 
 @dataclass(frozen=True)
-class Policy:
+class SamplingSettings:
     temperature: float
     top_k: int | None
     top_p: float | None
@@ -28,7 +28,7 @@ class Policy:
         return self.top_k is not None or (self.top_p is not None and self.top_p < 1)
 
     def log_softmax(self, logits: Tensor, keep: Tensor | None = None) -> Tensor:
-        """The log-probs `[N, V]`. Tokens in `keep`, `[N, 1]`, are never cut, so their ratio stays finite."""
+        """Return log-probs `[N, V]`. The tokens in `keep`, `[N, 1]`, are never cut, so ratios stay finite."""
         logits = widen(logits) / self.temperature
         if self.truncates:
             cut = logits < self._lowest_kept(logits.detach())
@@ -43,7 +43,7 @@ class Policy:
         log_probs = self.log_softmax(logits, keep=ids[:, :1])
         picked = log_probs.gather(1, ids)
         if self.truncates and ids.shape[1] > 1:
-            whole = Policy(self.temperature, None, None).log_softmax(logits)
+            whole = SamplingSettings(self.temperature, None, None).log_softmax(logits)
             picked = torch.cat([picked[:, :1], whole.gather(1, ids[:, 1:])], 1)
         if not entropy:
             return Softmax(picked, ids, None)
