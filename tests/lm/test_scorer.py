@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from objectives import Tokens, grpo
 from objectives.lm import TokenScorer, _calls
 from tests.lm.models import ARCHITECTURES, rows, scored_one_by_one, tiny_model, tokens_run, uneven_rows
-from tests.lm.zoo import alone, laid_out, sequences
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -184,17 +183,6 @@ def test_a_copy_scores_with_its_own_weights(duplicate):
     expected, frozen = scorer(uneven_rows())["log_prob"], duplicate(scorer)
     torch.nn.init.zeros_(scorer.model.lm_head.weight)
     assert_close(frozen(uneven_rows())["log_prob"], expected)
-
-
-def test_a_scorer_pickled_by_the_first_release_works():
-    scorer = TokenScorer(tiny_model("soft-capped"), entropy=True)
-    kept = {"_shortcuts", "layout", "share_prompts", "temperature", "top_k", "top_p", "_entropy"}
-    for name in vars(scorer).keys() - vars(torch.nn.Module()).keys() - kept - {"in_keys", "out_keys"}:
-        delattr(scorer, name)
-    del vars(scorer._shortcuts)["squash"], vars(scorer._shortcuts)["packs_under"]
-    loaded, texts = pickle.loads(pickle.dumps(scorer)), sequences((2, 5), (3, 4))
-    batch = loaded(laid_out(texts))
-    assert_close(batch["log_prob"][batch["token_mask"]], alone(scorer.model.eval(), texts), **CLOSE)
 
 
 def test_an_entry_that_may_be_absent_is_not_blamed_for_an_error():

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from objectives.functional import products
-from objectives.lm import score_tokens, token_scores
+from objectives.functional import products, token_scores
+from objectives.lm import score_tokens
 from tests.lm.precision import errors, plainly, sliced
 from tests.lm.watch import LargestTensor, ProductDtypes
 
