@@ -135,7 +135,7 @@ class Rollouts:
         A reward may apply to only some prompts, so further ones are tried first. They are not used up.
         """
         several = batch.get(("next", "rewards"), {}).keys()
-        silent = {f"the reward {name}": ("next", "rewards", name) for name in several}
+        silent: dict[str, Any] = {f"the reward {name}": ("next", "rewards", name) for name in several}
         silent = silent or {"--reward": ("next", "reward")}
         batches = math.ceil(_PROMPTS_TO_TRY / self._config.prompts_per_step)
         place = self.env.state_dict()
