@@ -3,7 +3,7 @@ PYTHON ?= python3
 DEV := .venv/bin
 WORKERS ?= -n 2 --dist worksteal
 PYTEST := $(DEV)/python -m pytest $(WORKERS)
-BENCHMARKS := ppo_loss gae token_log_probs grpo_step ppo_training growth
+BENCHMARKS := ppo_loss ppo_update gae token_log_probs grpo_step ppo_training growth
 VERSIONS ?= lowest newest
 VERSIONS_DIR ?= .venv-versions
 

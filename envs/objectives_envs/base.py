@@ -59,6 +59,7 @@ class BatchEnv(EnvBase):
     """
 
     episode_return: Tensor
+    step_limit: int | None = None  # the longest episode, if the environment declares it
     carries_recurrent_state = True  # so an actor with memory needs no transforms here
 
     def __init__(self, num_envs: int, *, device: torch.device | str, observation: dict[str, Any]) -> None:

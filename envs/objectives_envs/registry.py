@@ -52,12 +52,18 @@ def make_env(
         env = VmasBatch(name.removeprefix("vmas:"), num_envs, device=device, **kwargs)
     else:
         _require("gymnasium", "train", str(name))
-        make = functools.partial(_make_by_id, name) if isinstance(name, str) else name
-        first = make(**copy.deepcopy(kwargs))
-        copies = itertools.chain([first], (make(**copy.deepcopy(kwargs)) for _ in itertools.count()))
+        make = functools.partial(make_copy, name, kwargs)
+        first = make()
+        copies = itertools.chain([first], iter(make, None))
         env = _batch_class(first)(functools.partial(next, copies), num_envs, device=device, flatten=flatten)
     env.set_seed(seed)
     return env
+
+
+def make_copy(name: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+    """Make one Gymnasium or PettingZoo environment, from a Gymnasium id or a function."""
+    make = functools.partial(_make_by_id, name) if isinstance(name, str) else name
+    return make(**copy.deepcopy(kwargs))
 
 
 def _batch_class(env: Any) -> type[GymBatch] | type[ZooBatch]:

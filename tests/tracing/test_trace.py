@@ -137,14 +137,6 @@ def test_what_is_replayed(name):
     assert compare(lambda: Regression(**REPLAYED[name])) == (11, [])
 
 
-def test_a_rare_branch_on_a_flag_runs_the_step_itself():
-    def make():
-        return Regression(lambda _, x: x * 0 if (x[0] > 1).any() else x)
-
-    replayed, warned = compare(make)
-    assert 0 < replayed < 11 and not warned
-
-
 def count_in_attribute(self, x):
     self.calls = getattr(self, "calls", 0) + 1
     return x * (2 if self.calls % 9 == 0 else 1)
@@ -233,12 +225,19 @@ def test_what_the_iterable_changes_takes_effect():
 
 
 class Varied(Regression):
-    def __init__(self, vary):
-        super().__init__()
+    def __init__(self, vary, **options):
+        super().__init__(**options)
         self.vary = vary
 
     def minibatches(self):
         return [self.vary(index, each) for index, each in enumerate(super().minibatches())]
+
+
+def test_a_rare_branch_on_a_flag_runs_the_step_itself():
+    def vary(index, minibatch):
+        return minibatch.set("x", minibatch["x"] * (1000 if index == 7 else 1))
+
+    assert compare(lambda: Varied(vary, extra=lambda _, x: x * 0 if x.max() > 50 else x)) == (10, [])
 
 
 def test_minibatches_that_differ_in_more_than_their_size_are_told_apart():

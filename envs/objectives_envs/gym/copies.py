@@ -3,7 +3,7 @@
 import abc
 import collections
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from objectives_envs.base import BatchEnv
+from objectives_envs.gym.wrappers import running_statistics, step_limit
 
 _MOST_REPLAYED = 10_000  # steps of an episode
 _TRIMMED_EVERY = 100
@@ -34,6 +35,7 @@ class Copies(BatchEnv):
             raise ValueError("The function returns the same environment twice. Make a new one at each call.")
         super().__init__(len(copies), device=device, observation=observation)
         self._copies, self._rows = copies, range(len(copies))
+        self.step_limit = step_limit(copies[0])
         self._taken: collections.deque[_Step] = collections.deque(maxlen=_MOST_REPLAYED)
         self._clock = 0
         self._began: list[tuple[int, Any]] = [(0, None)] * len(copies)  # the clock, and `_next_start`
@@ -53,6 +55,10 @@ class Copies(BatchEnv):
     @abc.abstractmethod
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
         """For each copy, whether its masks allow the actions."""
+
+    def running_statistics(self, make: Callable[[], Any]) -> dict[str, str]:
+        """Name the wrappers that normalise ``"observations"`` or ``"rewards"``. `make` returns a new copy."""
+        return running_statistics(self._copies[0], make)
 
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         outcome = self._play(tensordict, self._rows)

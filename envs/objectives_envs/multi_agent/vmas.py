@@ -59,7 +59,7 @@ class VmasBatch(BatchEnv):
         self.full_action_spec = Composite(agents=Composite(action=action).expand(shape), shape=(num_envs,))
         rewards = Composite(reward=Unbounded((*shape, 1)), shape=shape)
         self.full_reward_spec = Composite(agents=rewards, shape=(num_envs,))
-        self._world, self._seen = world, seen
+        self._world, self._seen, self.step_limit = world, seen, max_steps
         self._descriptions = describe_space(Box(first.low, first.high), "agents.action", bounds=True)
         self._set_seed(int(torch.randint(2**31, ())))
 

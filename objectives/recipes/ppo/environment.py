@@ -18,10 +18,28 @@ from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.errors import first_line
 from objectives_envs import make_env
 from objectives_envs.base import failure_of
+from objectives_envs.gym.copies import Copies
+from objectives_envs.registry import make_copy
+
+_CONSEQUENCES = {
+    "observations": "the trained policy would later see other numbers",
+    "rewards": "the reported returns would not be the task's",
+}
 
 
-def build_env(config: PPOConfig, *, num_envs: int, device: torch.device, seed: int | None = None) -> EnvBase:
-    """The environment of ``--env``."""
+def build_env(
+    config: PPOConfig,
+    *,
+    num_envs: int,
+    device: torch.device,
+    seed: int | None = None,
+    rewards_matter: bool = True,
+) -> EnvBase:
+    """Build `num_envs` copies of the environment that ``--env`` names, as one TorchRL batch.
+
+    A wrapper that normalises by running statistics is refused, since nothing could save those. Pass
+    ``rewards_matter=False`` to accept one that changes only the rewards.
+    """
     name, kwargs = (
         getattr(config.env, "__name__", config.env),
         json.loads(cast(str, config.env_kwargs or "{}")),
@@ -29,12 +47,22 @@ def build_env(config: PPOConfig, *, num_envs: int, device: torch.device, seed: i
     source, flatten = _env_source(config.env), config.network == "mlp"
     try:
         env = make_env(source, num_envs=num_envs, device=device, seed=seed, kwargs=kwargs, flatten=flatten)
+        statistics = (
+            env.running_statistics(lambda: make_copy(source, kwargs)) if isinstance(env, Copies) else {}
+        )
     except ModuleNotFoundError:
         raise
     except ValueError as error:
         raise RunError(first_line(error)) from error
     except Exception as error:  # whatever the user's function raises, or an argument that it lacks
         raise RunError(f"cannot make {name}: {type(error).__name__}: {first_line(error)}") from error
+    for what, wrapper in statistics.items():
+        if rewards_matter or what == "observations":
+            env.close()
+            raise RunError(
+                f"the wrapper {wrapper} changes {what} by running statistics, which a run cannot save, so "
+                f"{_CONSEQUENCES[what]}. Remove it from {name}: --normalize-{what} does that job by default."
+            )
     if config.recipe == "mappo" and not has_agents(env):
         raise RunError(f"{name} has a single agent. Train it with ppo, or use --env vmas:SCENARIO.")
     return env

@@ -16,17 +16,19 @@ from objectives.recipes.ppo.environment import build_env, reporting_failures
 from objectives.recipes.ppo.policy import Acting, build_actors, build_policy
 from objectives.recipes.run import RunError, choose_device
 from objectives.recipes.run.checkpoint import require_checkpoint
+from objectives.recipes.run.errors import note
 from objectives.recipes.run.files import read_json
 
-_MAX_EPISODE_STEPS = 10_000  # some environments have no limit of their own
+MOST_STEPS = 100_000  # of an episode, unless the environment declares more; some never end
 
 
 @torch.no_grad()
 def episode_returns(env: EnvBase, policy: Callable[[TensorDictBase], TensorDictBase]) -> torch.Tensor:
-    """The return of one episode in each of `env`'s copies, under the policy's likeliest actions.
+    """Play one episode in each of `env`'s copies with the policy's likeliest actions, and return the returns.
 
-    `env` is one of `objectives_envs`. Taking each copy's first episode keeps short ones from counting more
-    often. The result has the shape ``[num_envs]``.
+    `env` is one of `objectives_envs`. Only each copy's first episode counts, or short episodes would count
+    more often. The result has the shape ``[num_envs]``. It is NaN for an episode that has not ended after
+    100,000 steps, or after the environment's own limit if that is higher.
 
     >>> from objectives.recipes.ppo import make_actor
     >>> from objectives_envs import make_env
@@ -37,23 +39,29 @@ def episode_returns(env: EnvBase, policy: Callable[[TensorDictBase], TensorDictB
     state = env.reset()
     returns, finished = torch.zeros_like(state["episode_return"]), torch.zeros_like(state["done"])
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        for _ in range(_MAX_EPISODE_STEPS):
+        for _ in range(max(MOST_STEPS, getattr(env, "step_limit", None) or 0)):
             step, state = env.step_and_maybe_reset(policy(state))
             returns = torch.where(finished, returns, step["next", "episode_return"])
             finished |= step["next", "done"]
             if finished.all():
                 break
-    return returns.squeeze(-1)
+    return returns.where(finished, torch.nan).squeeze(-1)
 
 
 def measure(config: PPOConfig, policy: Acting, *, name: str = "eval_return") -> dict[str, float]:
-    """The mean return and its standard error, on episodes that depend only on ``--seed``."""
+    """Evaluate `policy`, and return the mean return and its standard error. ``--seed`` fixes the episodes."""
     env = build_env(config, num_envs=config.eval_episodes, device=policy.version.device, seed=config.seed)
     modes = [(module, module.training) for module in policy.modules()]
     with contextlib.closing(env), reporting_failures("in the evaluation, "):
         returns = episode_returns(env, policy.eval())
     for module, training in modes:
         module.training = training
+    if unfinished := int(returns.isnan().sum()):
+        note(
+            f"{name} is unknown: {unfinished} of {len(returns)} episodes did not end in {MOST_STEPS:,} "
+            "steps, or paid NaN. To end them, wrap the environment in a TimeLimit, or for a Gymnasium id "
+            """pass --env-kwargs '{"max_episode_steps": 1000}'."""
+        )
     error = returns.std().item() / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
     return {name: returns.mean().item(), f"{name}_stderr": error}
 
@@ -89,7 +97,9 @@ def load_policy(
     saved = {name: value for name, value in read_json(folder / "config.json").items() if name not in given}
     config = dataclasses.replace(PPOConfig.from_json(saved), out=None, **given)
     checkpoint = require_checkpoint(folder)
-    with contextlib.closing(build_env(config, num_envs=1, device=choose_device(device))) as one:
+    with contextlib.closing(
+        build_env(config, num_envs=1, device=choose_device(device), rewards_matter=False)
+    ) as one:
         policy = build_policy(config, one, build_actors(config, one))
         policy.translator, policy.example = one.translator(), one.observation_spec.zero()
     try:

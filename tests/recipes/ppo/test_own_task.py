@@ -19,6 +19,7 @@ from tests.envs.tasks import ROCKFALL, VAULT, Echo, Masked, Rockfall
 from tests.envs.test_zoo_batch import Scripted
 from tests.recipes.ppo.helpers import faulty, flags, rows, tiny
 from tests.recipes.ppo.test_loop import crash_in
+from tests.recipes.ppo.test_true_returns import Curriculum
 
 RELEASED = Path(__file__).parent / "flattened"
 
@@ -267,7 +268,7 @@ def test_normalised_values_keep_the_critics_loss_small_under_large_rewards(tmp_p
 
 
 def test_episodes_that_pay_other_rewards_when_played_again_restart(tmp_path, monkeypatch, capsys):
-    config = tiny(tmp_path, env=lambda: gymnasium.wrappers.NormalizeReward(Echo()), checkpoint_seconds=0)
+    config = tiny(tmp_path, env=lambda: Curriculum(Echo()), checkpoint_seconds=0)
     crash_in(1, config, monkeypatch)
     train(config, resume=True)
     assert "in flight restart" in capsys.readouterr().err
