@@ -2,6 +2,9 @@
 
 import re
 
+_REASONING = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+_OPENS = re.compile(rf"<{_REASONING}>|\[THINK\]|<\|channel\|>analysis", re.IGNORECASE)
+_CLOSES = re.compile(rf"</{_REASONING}>|\[/THINK\]|<\|channel\|>final<\|message\|>", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]")
 _MARKS = [
     re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE),
@@ -11,8 +14,13 @@ _MARKS = [
 ]
 
 
+def after_reasoning(text: str) -> str:
+    """The text after the last ``</think>``. Reasoning that is never closed is dropped too."""
+    return _OPENS.split(_CLOSES.split(text)[-1])[0]
+
+
 def marked_answer(text: str) -> str | None:
-    r"""What stands in the last ``\boxed{}`` or ``<answer>``, or after the last ``####``. None without one."""
+    r"""The content of the last ``\boxed{}`` or ``<answer>``, or what follows the last ``####``, or None."""
     text = text.strip()
     found = [(match.start(1), match[1]) for mark in _MARKS for match in mark.finditer(text)]
     opened: list[int | None] = []

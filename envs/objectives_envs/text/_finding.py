@@ -1,0 +1,194 @@
+"""Finding the result in a text: its formula, without the words around it, and its unit."""
+
+import re
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from fractions import Fraction
+
+from objectives_envs.text._notation import plain, with_slashes
+from objectives_envs.text._units import UNIT, measure, nouns
+
+_FUNCTION = r"(?:sqrt|log|ln|exp|(?:arc)?(?:sin|cos|tan)h?|cot|csc|mod|pi)(?![a-z])"
+_SIGN = r"[\d^_+*/={}]"
+# Letters are variables if there is one, or if a few touch a sign. Otherwise they are words.
+_LETTERS = (
+    rf"(?<![A-Za-zÀ-ɏ'])(?:{_FUNCTION}|(?:(?![aAI] [A-Za-z]{{2}}|by)(?:[A-Za-z]|[abcxyz]{{2,3}})"
+    rf"|(?<={_SIGN})[A-Za-z]{{2,3}}|[A-Za-z]{{2,3}}(?=[\^_+*/]))(?![A-Za-zÀ-ɏ']))"
+)
+_ATOM = (
+    r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|\\[{}\\|]|\d++(?:[.,:]\d++)*+|(?<![\w.])\.\d+"
+    rf"|[-+*/^_=<>≈≠≤≥±×÷·√∛∞∪!|&%°$€£¥₹α-ωΩ()\[\]{{}}]|{_LETTERS}"
+)
+_IN_BRACKETS = rf",(?=(?: ?(?:(?![(\[])(?:{_ATOM})|,)){{1,40}}?(?<=[)\]}}]))"
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "万": 10**4, "lakh": 10**5, "million": 10**6}
+_SCALES |= {"crore": 10**7, "亿": 10**8, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
+_SCALE = rf"(?: ?(?i:{'|'.join(_SCALES)})s?(?![a-z]))*"
+_FORMULA = re.compile(rf"(?:{_ATOM})(?: ?(?:{_ATOM}|{_IN_BRACKETS}))*+(?:(?<=/){UNIT}|{_SCALE}(?: ?{UNIT})?)")
+_UNIT_AT_END = re.compile(
+    rf"(?:(?<=[\d}})π])|(?<=pi))({_SCALE})(?:(?: |-(?=[a-z]{{3}}))?({UNIT}))?"
+    r"(?:/(?!pi|[abcxyz]+\Z)(?:[a-z]{2,})?)?\Z"
+)
+_EQUALS = re.compile(r"(?<![<>!])[=≈](?![^{}]{0,99}\})")
+_DECIMAL = re.compile(
+    r"([-+]?) ?(?:([1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?)|(\d+(?:[.,]\d+)?|\.\d+))"
+    r"(?:(?:[eE]| ?(?:\\times|\\cdot|[×·x*]) ?10 ?\^ ?[{(]?)([-+]?\d{1,3})[})]?)?(?:st|nd|rd|th)?"
+)
+# Words that make the number beside them something other than the result.
+_DENIED_BEFORE = re.compile(
+    r"(?:\bnot|n't|\bnot (?:be|equal(?: to)?)|\bthan|\bplus|\d (?:times|over)|(?:divided|multiplied) by"
+    r"|\d out of|(?:root|half|power|square|cube) of|\btwice|不是|\b[A-E]\)?,? or)[ (]*\Z",
+    re.IGNORECASE,
+)
+_DENIED_AFTER = re.compile(
+    r"[ -]?(?:(?:\w+ )?and[ -](?:a|one|two|three)[ -](?:half|third|quarter)|squared|cubed|factorial|halves"
+    r"|(?:third|fourth|fifth|eighth|tenth|hundredth)s|or (?:more|less|fewer)|is (?:not|wrong|incorrect))",
+    re.IGNORECASE,
+)
+_JOINER = re.compile(r"([ a-z]{0,20}?) ?(,|;|,? ?\b(?:and|or)|) ?")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a text gives as its result.
+
+    Attributes:
+        written: The formula as it is written, with its unit, or the whole list that it ends.
+        formula: The formula without its unit. It is empty if the text gives no single result.
+        scale: The factor of a word such as "million".
+        unit: The power of each unit of measure.
+        counts: The stems of the words that say what is counted, such as "pears".
+    """
+
+    written: str = ""
+    formula: str = ""
+    scale: int = 1
+    unit: dict[str, int] = field(default_factory=dict)
+    counts: set[str] = field(default_factory=set)
+
+    @property
+    def sides(self) -> list[str]:
+        """The sides of an equation, or else the formula alone."""
+        return [side.strip() for side in _EQUALS.split(self.formula)]
+
+    @property
+    def number(self) -> Fraction | None:
+        """The value of the last side, if that is a number in decimal or scientific notation."""
+        if not (match := _DECIMAL.fullmatch(self.sides[-1][:1000])) or len(self.sides[-1]) > 1000:
+            return None
+        digits = match[2].replace(",", "") if match[2] else match[3].replace(",", ".")
+        return Fraction(Decimal(f"{match[1]}{digits}e{match[4] or 0}")) * self.scale
+
+    @property
+    def value(self) -> Fraction | None:
+        """Like `number`, but a fraction has a value too, and 50% is 1/2."""
+        side = with_slashes(self.sides[-1])
+        value = Fraction(side) if re.fullmatch(r"-?\d{1,9}/[1-9]\d{0,8}", side) else self.number
+        return value / 100 if value and "%" in self.unit else value
+
+    def agrees_in_unit(self, other: "Result") -> bool:
+        if not (self.unit or self.counts) or not (other.unit or other.counts):
+            return True
+        return self.unit == other.unit and bool(self.unit or self.counts & other.counts)
+
+
+def known_result(answer: str) -> Result:
+    """Read a known answer. Only a clear unit is split off, so `2m` and `12 Angry Men` stay whole."""
+    text = plain(answer).removesuffix(".").strip()
+    bare = re.sub(rf" \(({UNIT})\)\Z", r" \1", text)
+    if match := _FORMULA.match(bare):
+        result, rest = _read(match), bare[match.end() :]
+        is_styled = bool(re.search(r"\\(?:text|mathrm|mbox)", answer))
+        is_clear = is_styled or bare != text or re.fullmatch(r"[-+\d.,e]+ \S+", match[0])
+        has_letter = re.search(r"(?<![A-Za-z\\°])[A-Za-z](?![A-Za-z])", match[0].removeprefix(result.formula))
+        words = r"[a-z ]*" if is_styled or result.unit else r"(?: [a-z]{3,})?"
+        is_tail = re.fullmatch(rf"{words}|[A-Za-z][A-Za-z ./-]*\)" if match[0][-1] == "(" else words, rest)
+        is_title = re.search(r" (?!Cel|Fah|Kel)[A-Z][a-z]{2}", match[0])
+        if is_tail and not is_title and re.search(r"\d|\\pi", result.formula) and (is_clear or not has_letter):
+            return replace(result, written=text)
+    return Result(text, text)
+
+
+def given_result(text: str, *, is_marked: bool, wants_number: bool) -> Result:
+    """Read the last formula of a completion. A marked answer must hold no other."""
+    is_prose = not is_marked or re.match(r"\s*[A-Za-z]{2,} [\w$]", text)
+    text = plain(re.sub(r"(?m)^ *[-*] +|!+(?=\s|\Z)", " ", text) if is_prose else text)
+    formulas = [m for m in _FORMULA.finditer(text) if _is_result(m, wants_number and bool(is_prose))]
+    if not is_prose and (
+        len(formulas) != 1 or re.search(r"[^\w\s.,:()。]", text.replace(formulas[0][0], ""))
+    ):
+        return Result(text, "" if "," in text and "=" in text else text)
+    if not formulas or (is_marked and len(formulas) > 1):
+        return Result()
+    last = first = formulas.pop()
+    while formulas and _are_listed(formulas[-1], first):
+        first = formulas.pop()
+    if _DENIED_BEFORE.search(text, max(first.start() - 30, 0), first.start()):
+        return Result()
+    if first is not last:
+        listing = text[first.start() : last.end()].strip()
+        return Result(listing) if _is_open_choice(first, last) else replace(_read(last), written=listing)
+    result = _read(last, is_prose=not is_marked)
+    return result if is_prose else replace(result, written=text)
+
+
+def _is_result(match: re.Match[str], wants_number: bool) -> bool:
+    if wants_number:
+        return bool(re.search(r"\d", match[0]))
+    is_at_end = len(match.string) - match.end() <= 1 and re.search(r"\w", match[0])
+    return bool(is_at_end or re.search(r"[\dπ∞]|\\[a-z]|\w ?[-+*/^=<>] ?\w", match[0]))
+
+
+def _read(match: re.Match[str], *, is_prose: bool = False) -> Result:
+    written, rest = _trimmed(match[0], is_prose), match.string[match.end() : match.end() + 60]
+    if _DENIED_AFTER.match(rest):
+        return Result()
+    formula, scale, unit = written, 1, {}
+    if (end := _UNIT_AT_END.search(written, max(len(written) - 100, 0))) and not _is_variable(end):
+        formula, unit = written[: end.start()], measure(end[2] or "")
+        for word in re.findall("|".join(_SCALES), end[1].lower()):
+            scale *= _SCALES[word]
+    if money := re.findall(r"[$€£¥₹]", formula):
+        formula, unit = re.sub(r"[$€£¥₹] ?", "", formula), measure(money[-1])
+    return Result(written, formula.strip(), scale, unit, set() if unit else nouns(rest))
+
+
+def _is_variable(end: re.Match[str]) -> bool:
+    """Whether a letter that could be a unit belongs to the formula, as in `x^2 h`, `300K` or `1990s`."""
+    if not re.fullmatch(r"[A-Za-z](?:\W.*)?", end[2] or ""):
+        return False
+    before = _EQUALS.split(end.string[: end.start()])[-1].strip()
+    if end[0].startswith(" "):
+        return not _DECIMAL.fullmatch(before) and bool(re.search(r"(?<![A-Za-z\\])[A-Za-z]", before))
+    return not _DECIMAL.fullmatch(before) or bool(re.search(r"(?:\d0s|[KT]|\dm\^.*)\Z", end.string))
+
+
+def _trimmed(formula: str, is_prose: bool) -> str:
+    """Drop the signs and brackets that belong to the sentence."""
+    formula = re.sub(r"\A(?:[ =≈)|]*[=≈)]|\([A-Ea-e]\)(?= \d)) ?", "", formula).rstrip(" (-=")
+    if formula.count(")") + formula.count("]") > formula.count("(") + formula.count("["):
+        formula = formula.removesuffix(")").removesuffix("]").rstrip()
+    elif formula.count("(") > formula.count(")") + formula.count("]"):
+        formula = formula.removeprefix("(")
+    if is_prose:  # Numbers that only a space or a table's bars set apart are separate.
+        formula = re.sub(r"\A(?:[\d.]++ (?=\d)(?!\d+/))+|\A.*\| (?=[^|]+ \|\Z)| \|\Z", "", formula)
+    return re.sub(r"\A\(([^(),]+)\)\Z", r"\1", formula).strip()
+
+
+def _are_listed(first: re.Match[str], second: re.Match[str]) -> bool:
+    """Whether two formulas make one list or choice ("7 or 8"), or one amount ("3 hours 5 minutes")."""
+    if not (gap := _JOINER.fullmatch(first.string, first.end(), second.start())):
+        return False
+    a, b = _read(first), _read(second)
+    if gap[1].strip() and not (a.counts and a.counts == b.counts and " " not in gap[1].strip()):
+        return False
+    if "or" in gap[2]:  # unless the second says the same in another way
+        return (a.value is None or a.value != b.value) and (a.unit == b.unit or not a.unit or not b.unit)
+    if gap[2] in (",", ";"):
+        return (a.unit, a.counts) == (b.unit, b.counts)
+    return bool(gap[2]) or bool(a.unit and b.unit)
+
+
+def _is_open_choice(first: re.Match[str], last: re.Match[str]) -> bool:
+    """Equations for different things, as in "x = 2, y = 3", are steps, and the last gives the result."""
+    a, b = _read(first).sides, _read(last).sides
+    return len(b) == 1 or a[0] == b[0]
