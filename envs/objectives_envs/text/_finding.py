@@ -12,14 +12,14 @@ _FUNCTION = r"(?:sqrt|log|ln|exp|(?:arc)?(?:sin|cos|tan)h?|cot|csc|mod|pi)(?![a-
 _SIGN = r"[\d^_+*/={}]"
 # Letters are variables if there is one, or if a few touch a sign. Otherwise they are words.
 _LETTERS = (
-    rf"(?<![A-Za-zÀ-ɏ'])(?:{_FUNCTION}|(?:(?![aAI] [A-Za-z]{{2}}|by)(?:[A-Za-z]|[abcxyz]{{2,3}})"
+    rf"(?<![A-Za-zÀ-ɏ'])(?:{_FUNCTION}|(?:(?![aAI] [A-Za-z]{{2}}|by|.(?:-[a-z]{{4}}|&[A-Z]))(?:[A-Za-z]|[abcxyz]{{2,3}})"
     rf"|(?<={_SIGN})[A-Za-z]{{2,3}}|[A-Za-z]{{2,3}}(?=[\^_+*/]))(?![A-Za-zÀ-ɏ']))"
 )
 _ATOM = (
     r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|\\[{}\\|]|\d++(?:[.,:]\d++)*+|(?<![\w.])\.\d+"
     rf"|[-+*/^_=<>≈≠≤≥±×÷·√∛∞∪!|&%°$€£¥₹α-ωΩ()\[\]{{}}]|{_LETTERS}"
 )
-_IN_BRACKETS = rf",(?=(?: ?(?:(?![(\[])(?:{_ATOM})|,)){{1,40}}?(?<=[)\]}}]))"
+_IN_BRACKETS = rf",(?=(?: ?(?:(?![(\[])(?>{_ATOM})|,)){{1,40}}?(?<=[)\]}}]))"
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "万": 10**4, "lakh": 10**5, "million": 10**6}
 _SCALES |= {"crore": 10**7, "亿": 10**8, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
 _SCALE = rf"(?: ?(?i:{'|'.join(_SCALES)})s?(?![a-z]))*"
@@ -34,16 +34,20 @@ _DECIMAL = re.compile(
     r"(?:(?:[eE]| ?(?:\\times|\\cdot|[×·x*]) ?10 ?\^ ?[{(]?)([-+]?\d{1,3})[})]?)?(?:st|nd|rd|th)?"
 )
 # Words that make the number beside them something other than the result.
-_DENIED_BEFORE = re.compile(
-    r"(?:\bnot|n't|\bnot (?:be|equal(?: to)?)|\bthan|\bplus|\d (?:times|over)|(?:divided|multiplied) by"
-    r"|\d out of|(?:root|half|power|square|cube) of|\btwice|不是|\b[A-E]\)?,? or)[ (]*\Z",
+_DENIED_BEFORE = re.compile(r"(?i)(?:\bnot(?: be| equal(?: to)?)?|n't|不是|\b[A-E]\)?,? or)[ (]*\Z")
+_OPERATOR_BEFORE = re.compile(
+    r"(?:\bthan|\bplus|\btwice|\bbase|\d (?:times|over|out of|point)|(?:divided|multiplied) by"
+    r"|(?:root|half|power|square|cube) of) \Z",
     re.IGNORECASE,
 )
+_PARTS = r"(?:half|halve|third|(?:four|fif|six|seven|eigh|nin|ten|hundred)th)"
 _DENIED_AFTER = re.compile(
-    r"[ -]?(?:(?:\w+ )?and[ -](?:a|one|two|three)[ -](?:half|third|quarter)|squared|cubed|factorial|halves"
-    r"|(?:third|fourth|fifth|eighth|tenth|hundredth)s|or (?:more|less|fewer)|is (?:not|wrong|incorrect))",
+    rf"[ -]?(?:(?:\w+ )?and[ -](?:a|one|two|three|four)[ -](?:{_PARTS}|quarter)s?|{_PARTS}s|squared|cubed"
+    r"|factorial|to the (?:power|\w+th)|plus|minus|times [b-z]|mil|grand|below zero|or (?:more|less|fewer)"
+    r"|is (?:not|wrong|incorrect))\b",
     re.IGNORECASE,
 )
+_LONE_LETTER = re.compile(r"(?<![A-Za-z\\°])[A-Za-z](?![A-Za-z])")
 _JOINER = re.compile(r"([ a-z]{0,20}?) ?(,|;|,? ?\b(?:and|or)|) ?")
 
 
@@ -94,16 +98,21 @@ class Result:
 def known_result(answer: str) -> Result:
     """Read a known answer. Only a clear unit is split off, so `2m` and `12 Angry Men` stay whole."""
     text = plain(answer).removesuffix(".").strip()
-    bare = re.sub(rf" \(({UNIT})\)\Z", r" \1", text)
+    bare, in_brackets = re.subn(
+        rf"(?<=[\d}}]) \( ?({UNIT}|(?=.*[A-Za-z]{{3}})[A-Za-z ./-]+)\)\Z", r" \1", text
+    )
     if match := _FORMULA.match(bare):
         result, rest = _read(match), bare[match.end() :]
-        is_styled = bool(re.search(r"\\(?:text|mathrm|mbox)", answer))
-        is_clear = is_styled or bare != text or re.fullmatch(r"[-+\d.,e]+ \S+", match[0])
-        has_letter = re.search(r"(?<![A-Za-z\\°])[A-Za-z](?![A-Za-z])", match[0].removeprefix(result.formula))
-        words = r"[a-z ]*" if is_styled or result.unit else r"(?: [a-z]{3,})?"
-        is_tail = re.fullmatch(rf"{words}|[A-Za-z][A-Za-z ./-]*\)" if match[0][-1] == "(" else words, rest)
-        is_title = re.search(r" (?!Cel|Fah|Kel)[A-Z][a-z]{2}", match[0])
-        if is_tail and not is_title and re.search(r"\d|\\pi", result.formula) and (is_clear or not has_letter):
+        if (
+            in_brackets and result.formula and match.end() >= text.rindex(" (")
+        ):  # as in "14 (pears)" or "3 (dozen)"
+            return replace(result, written=text, scale=1)
+        unit = match[0].removeprefix(result.formula)
+        is_styled = re.search(r"\\(?:text|mathrm|mbox)", answer)
+        is_clear = is_styled or re.fullmatch(r"[-+\d.,e]+ \S+", match[0]) or not _LONE_LETTER.search(unit)
+        is_tail = re.fullmatch(r"[a-z ]*" if is_styled or result.unit else r"(?: [a-z]{3,})?", rest)
+        is_title = re.search(r" (?!Cel|Fah|Kel)[A-Z][a-z]{2}|\d(?:st|nd|rd|th) ", bare)
+        if is_clear and is_tail and not is_title and re.search(r"\d|\\pi", result.formula):
             return replace(result, written=text)
     return Result(text, text)
 
@@ -111,7 +120,7 @@ def known_result(answer: str) -> Result:
 def given_result(text: str, *, is_marked: bool, wants_number: bool) -> Result:
     """Read the last formula of a completion. A marked answer must hold no other."""
     is_prose = not is_marked or re.match(r"\s*[A-Za-z]{2,} [\w$]", text)
-    text = plain(re.sub(r"(?m)^ *[-*] +|!+(?=\s|\Z)", " ", text) if is_prose else text)
+    text = plain(re.sub(r"(?m)^ *[-*] +|(?<![\\!])!+(?=\s|\Z)", " ", text) if is_prose else text)
     formulas = [m for m in _FORMULA.finditer(text) if _is_result(m, wants_number and bool(is_prose))]
     if not is_prose and (
         len(formulas) != 1 or re.search(r"[^\w\s.,:()。]", text.replace(formulas[0][0], ""))
@@ -122,7 +131,8 @@ def given_result(text: str, *, is_marked: bool, wants_number: bool) -> Result:
     last = first = formulas.pop()
     while formulas and _are_listed(formulas[-1], first):
         first = formulas.pop()
-    if _DENIED_BEFORE.search(text, max(first.start() - 30, 0), first.start()):
+    before = text[: first.start()][-30:]
+    if _DENIED_BEFORE.search(before) or (_OPERATOR_BEFORE.search(before) and not _EQUALS.search(last[0])):
         return Result()
     if first is not last:
         listing = text[first.start() : last.end()].strip()
@@ -171,7 +181,7 @@ def _trimmed(formula: str, is_prose: bool) -> str:
         formula = formula.removeprefix("(")
     if is_prose:  # Numbers that only a space or a table's bars set apart are separate.
         formula = re.sub(r"\A(?:[\d.]++ (?=\d)(?!\d+/))+|\A.*\| (?=[^|]+ \|\Z)| \|\Z", "", formula)
-    return re.sub(r"\A\(([^(),]+)\)\Z", r"\1", formula).strip()
+    return re.sub(r"\A\(([^(),]+)\)\Z|\A\{((?:[^{},]|\{[^{}]*\})++)\}\Z", r"\1\2", formula).strip()
 
 
 def _are_listed(first: re.Match[str], second: re.Match[str]) -> bool:
@@ -185,7 +195,7 @@ def _are_listed(first: re.Match[str], second: re.Match[str]) -> bool:
         return (a.value is None or a.value != b.value) and (a.unit == b.unit or not a.unit or not b.unit)
     if gap[2] in (",", ";"):
         return (a.unit, a.counts) == (b.unit, b.counts)
-    return bool(gap[2]) or bool(a.unit and b.unit)
+    return bool(gap[2]) or bool(a.unit and b.unit and second[0][0].isdigit())
 
 
 def _is_open_choice(first: re.Match[str], last: re.Match[str]) -> bool:

@@ -16,6 +16,7 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     ".+": _unfolded("%s"),
     "[−–‐]": "-",
     "⁄": "/",
+    r"<<[^<>=]*=[^<>=]*>>": "",  # GSM8K's notes for a calculator
     "’": "'",
     r"(?<!\\)\\[()\[\]]|\$\$": "",
     r"(?<!\\)\$((?:\\\$|[^$\n]){1,500}?)(?<!\\)\$(?!\d)": r"\1",  # Any other dollar sign is money.
@@ -32,11 +33,11 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\\mu +(?=[a-zA-Z])": "μ",
     r"\\Omega": "Ω",
     r"(?<=[\w)])\*\*(?=-?\d)(?![^*\n]{0,40}\*\*(?!\d))": "^",
-    r"\*\*|`|(?<![\w)}])\*([^\s*][^*\n]{0,99})\*(?![\w(])": r"\1",
+    r"\*\*|__|`|(?<![\w)}])\*([^\s*][^*\n]{0,99})\*(?![\w(])": r"\1",
     " +": " ",
+    r"(?<=\d)\.(?=/)|(?<![\d:.])0(?=\d:\d\d)": "",  # as in -1./2 and 03:30
     r"(?i)\b(?:negative|minus) (?=[$\d.\\])|负(?=\d)": "-",
     r"(?i)(?<=\d) ?\(?([ap])\.m\b\.?\)?": r" \1m",
-    r"<<[^<>=]*=[^<>=]*>>": "",  # GSM8K's notes for a calculator
     r"(?<=\d) ?\^\{? ?(st|nd|rd|th) ?\}?": r"\1",
     r"(?<![\w.,/^])[1-9]\d{0,2}(?: \d{3}(?![\d/]))+": lambda number: number[0].replace(" ", ""),
 }

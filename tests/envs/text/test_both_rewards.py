@@ -31,7 +31,7 @@ It costs $3.50. | 3.5 (dollars)
 12 ft² | 12 (square feet)
 \boxed{\frac{3}{4}} | 3/4 (cups of flour)
 \boxed{1\frac{1}{2}} | 1 1/2 (hours)
-At 3:30 PM. | 3:30 (p.m.)
+At 03:30 PM. | 3:30 (p.m.)
 5 kilograms | 5 kg
 5 KG | 5 kg
 5 | 5 kg
@@ -78,6 +78,14 @@ Answer:18 ✅ | 18
 (B) 18 | 18
 He is an 18-year-old. | 18
 It takes 18 in all | 18 (minutes)
+140 minutes + 20 minutes = 160 minutes | 160
+10 divided by 2 = 5 | 5
+She got 762 M&Ms. | 762
+He sold 288 t-shirts. | 288 (t-shirts)
+Tom is 20 years old. | 20 (years old)
+\boxed{32} | 32 (CDs)
+\boxed{3} | 3 (dozen)
+\boxed{{106^\circ}} | 106^\circ
 """
 WRONG = r"""
 <think>Maybe \boxed{12}? No.</think> It is 15. | 12
@@ -98,6 +106,11 @@ minus 5 degrees | 5
 5 1/2 | 5
 5½ | 5
 5 squared | 5
+5 and two fifths | 5
+5 plus two | 5
+5 degrees below zero | 5
+20 | 20th century
+12 | 12 Angry Men (film)
 2 thirds | 2
 It is not 5. | 5
 It isn't 5. | 5
@@ -122,6 +135,7 @@ the 1990s | 1990
 5 km/h | 5 m/s
 5 mW | 5 MW
 5 cents | 5 (dollars)
+5 grams | 5 (kilograms of sand)
 €5 | $5
 5 minutes | 5 (hours)
 20°F | 20°C
@@ -178,6 +192,7 @@ RIGHT_AS_MATHEMATICS = r"""
 \boxed{1.5} | 1 1/2 (hours)
 \boxed{\frac{1}{2} \times 10^{-9}} | 5e-10
 \boxed{10^{5}} | 1e5
+\boxed{-0.5} | -1./2
 \boxed{101} | 101_2
 \boxed{2:4} | 1:2
 The line is y = 2x + 7. | 2x-y+7=0
