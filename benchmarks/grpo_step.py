@@ -63,7 +63,7 @@ class Ours:
         self.advantage = loop.build_advantage(config, None, self.layout, run)
         self.loss = loop.build_loss(config, self.model.scorer, None, self.layout).to(run.device)
         optimizer = torch.optim.Adam(self.loss.parameters(), lr=config.lr, fused=True)
-        self.clip_and_step = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
+        self.guard = GuardedStep(optimizer, max_grad_norm=config.max_grad_norm)
         if config.compile:
             self.model.compile()
 
@@ -76,8 +76,9 @@ class Ours:
         self.rollouts.metrics(self.advantage(batch), step)
         with self.model.autocast():
             out = accumulate(self.loss, batch, max_tokens=self.model.micro_batch_tokens)
-        summarize([{**out, "grad_norm": self.clip_and_step(out["total"])}])
-        self.clip_and_step.check(self.loss, [batch])
+        summarize([{**out, "grad_norm": self.guard.clip(out["total"])}])
+        self.guard.step()
+        self.guard.check(self.loss, [batch])
         self.lengths += batch["attention_mask"].sum(1).tolist()
 
     def clipped_gradient(self, sampled: dict[str, Any]) -> torch.Tensor:
