@@ -15,9 +15,12 @@ from typing import Any, NoReturn
 from objectives._utils.extras import require
 from objectives.recipes.run import Interrupted, RunConfig, RunError
 from objectives.recipes.run.checkpoint import require_checkpoint
+from objectives.recipes.run.config import flag
 from objectives.recipes.run.errors import note
 from objectives.recipes.run.files import read_json, without_nan
+from objectives.recipes.run.folder import read_options
 from objectives.recipes.run.threads import using_threads
+from objectives.recipes.run.watchdog import watching
 
 # A recipe is a module with `train(config, *, resume)` and `evaluate(config)`, and the class of its options.
 # Each is imported only when it is asked for, since each needs extras of its own.
@@ -34,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("torchrl").setLevel(os.environ.get("RL_LOGGING_LEVEL", "WARNING"))
     try:
         arguments = _parser().parse_args(argv)
-        result = arguments.command(arguments)
+        with watching():  # from the start, since only one rank may be unable to read the run's folder
+            result = arguments.command(arguments)
     except Interrupted as stop:
         note(str(stop))
         return 128 + stop.signal_number
@@ -89,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     resume = commands.add_parser("resume", help="continue a run from its last checkpoint")
     resume.add_argument("--frames", type=int, metavar="N", help="a new total for ppo or mappo")
     resume.add_argument("--steps", type=int, metavar="N", help="a new total for grpo")
+    resume.add_argument("--ray-address", metavar="HOST:PORT", help="in place of the run's own")
     resume.set_defaults(command=_resume)
     evaluate = commands.add_parser("evaluate", help="measure the policy in a run's last checkpoint")
     evaluate.set_defaults(command=_evaluate)
@@ -96,6 +101,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
         command.add_argument("--device", help="in place of the run's own")
         command.add_argument("--threads", type=int, metavar="N", help="in place of the run's own")
+        command.add_argument("--trust-code", action="store_true", help="run the code that the folder names")
+        for name in ("--env", "--network"):
+            command.add_argument(name, metavar="FILE.py:FUNCTION", help="your own copy of the run's code")
+        command.add_argument(
+            "--reward", nargs="+", action="extend", help="your own copy of the run's rewards"
+        )
     evaluate.add_argument("--seed", type=int, help="in place of the run's own, for other episodes")
     return parser
 
@@ -126,17 +137,21 @@ def _parse_options(recipe: str, options: list[str]) -> RunConfig:
 
 
 def _saved_config(arguments: argparse.Namespace) -> RunConfig:
-    path = arguments.folder / "config.json"
-    saved = read_json(path)
-    if str(saved.get("recipe")) not in _RECIPES:
-        raise RunError(f"{path} names the recipe {saved.get('recipe')!r}, not one of {', '.join(_RECIPES)}.")
-    config = _config_class(saved["recipe"]).from_json(saved)
-    names = ("device", "threads", "seed", "frames", "steps")
-    changes = {name: v for name in names if (v := getattr(arguments, name, None)) is not None}
-    for name in changes.keys() - {field.name for field in dataclasses.fields(config)}:
-        raise RunError(f"a {config.recipe} run has no --{name}. Its length is set by {_length_flag(config)}.")
-    return dataclasses.replace(config, out=arguments.folder, **changes)
+    folder, recipe = arguments.folder, read_options(arguments.folder).get("recipe")
+    if str(recipe) not in _RECIPES:
+        raise RunError(
+            f"{folder / 'config.json'} names the recipe {recipe!r}, not one of {', '.join(_RECIPES)}."
+        )
+    kind = _config_class(str(recipe))
+    ignored, options = ("command", "folder", "trust_code"), {field.name for field in dataclasses.fields(kind)}
+    given = {name: v for name, v in vars(arguments).items() if v is not None and name not in ignored}
+    for name in given.keys() - options:
+        advice = f" Its length is set by {_length_flag(kind)}." if name in ("frames", "steps") else ""
+        raise RunError(f"a {recipe} run has no {flag(name)}.{advice}")
+    if arguments.command is _evaluate and "ray_address" in options:
+        given["ray_address"] = None  # it joins no cluster, so it need not trust one
+    return kind.from_folder(folder, trust_code=arguments.trust_code, **given)
 
 
-def _length_flag(config: RunConfig) -> str:
+def _length_flag(config: RunConfig | type[RunConfig]) -> str:
     return "--steps" if hasattr(config, "steps") else "--frames"

@@ -1,8 +1,9 @@
-"""Opens the pickles of earlier releases. No other module of the library knows how those looked.
+"""Opens the pickles and state_dicts of earlier releases. No other module knows how those looked.
 
-A pickle names the module of each class, and holds each object's attributes. So there are three tables:
-`MOVED` for a class that is now elsewhere, `ADDED` for an attribute that old objects lack, and `UPGRADES` for
-any other change. `objectives` imports this module, and so a plain `torch.load` uses them.
+A pickle names the module of each class, and holds each object's attributes. `MOVED` is for a class that is
+now elsewhere, `ADDED` for an attribute that old objects lack, `UPGRADES` for any other change of an object,
+and `STATE_DICTS` for a change of its state_dict. `objectives` imports this module, so a plain `torch.load`
+uses these tables.
 
 Classes are named by a path from which they can be imported today. This module imports none of them, since
 some need an extra. It attaches a class's upgrade when the module in that path has been imported.
@@ -10,6 +11,7 @@ some need an extra. It attaches a class's upgrade when the module in that path h
 
 import copy
 import functools
+import math
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -17,6 +19,8 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+import torch
 
 
 class Dropped:
@@ -49,6 +53,7 @@ MOVED = {
     # The networks of `make_actor` and `make_critic`.
     "objectives.recipes.ppo.body.*": "objectives.networks.body.*",
     "objectives.recipes.ppo.encoders.*": "objectives.networks.encoders.*",
+    "objectives.recipes.ppo.heads._unscaled_if_absent": f"{__name__}._unscaled_if_absent",
     "objectives.recipes.ppo.heads.*": "objectives.networks.heads.*",
     "objectives.recipes.ppo.memory.*": "objectives.networks.memory.*",
     "objectives.recipes.ppo.networks.ActorNetwork": "objectives.networks.actor.ActorNetwork",
@@ -155,6 +160,18 @@ def _agent_slots(holder: Any) -> None:
             vars(holder)[new] = vars(holder).pop(old)
 
 
+def _unscaled_if_absent(head: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The first release scaled no dimension of an action if one lacked a bound, and saved no scaling."""
+    endless = torch.full(head.shape, math.inf)
+    for name, value in head._scaling(-endless, endless).items():
+        if name in head.state_dict():
+            state.setdefault(prefix + name, value)
+
+
+STATE_DICTS: dict[str, Callable[..., None]] = {"objectives.networks.heads.NormalHead": _unscaled_if_absent}
+"""For each class, a function that changes a state_dict in place before a module of that class loads it."""
+
+
 def _drop(instance: Any, *names: str) -> None:
     for name in names:
         vars(instance).pop(name, None)
@@ -187,12 +204,25 @@ def _upgrade_when_unpickled(kind: Any, path: str) -> None:
     kind.__setstate__ = __setstate__
 
 
+def _upgrade_when_loading(kind: Any, upgrade: Callable[..., None]) -> None:
+    load = kind._load_from_state_dict
+
+    def _load_from_state_dict(self: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        upgrade(self, state, prefix)
+        load(self, state, prefix, *others)
+
+    kind._load_from_state_dict = _load_from_state_dict
+
+
 def _attach(module: ModuleType) -> None:
     if module.__name__ in map(_module_of, MOVED):
         vars(module)["__getattr__"] = functools.partial(_find_moved, module.__name__)
-    for path in {*ADDED, *UPGRADES}:
+    for path in {*ADDED, *UPGRADES, *STATE_DICTS}:
         if _module_of(path) == module.__name__:
-            _upgrade_when_unpickled(getattr(module, path.rpartition(".")[2]), path)
+            kind = getattr(module, path.rpartition(".")[2])
+            _upgrade_when_unpickled(kind, path)
+            if path in STATE_DICTS:
+                _upgrade_when_loading(kind, STATE_DICTS[path])
 
 
 class _Importer(MetaPathFinder, Loader):
@@ -214,7 +244,7 @@ class _Importer(MetaPathFinder, Loader):
         _attach(module)
 
 
-_MODULES = {_module_of(path) for path in (*MOVED, *ADDED, *UPGRADES)}
+_MODULES = {_module_of(path) for path in (*MOVED, *ADDED, *UPGRADES, *STATE_DICTS)}
 for _imported in _MODULES & sys.modules.keys():
     _attach(sys.modules[_imported])
 sys.meta_path.insert(0, _Importer())

@@ -89,13 +89,11 @@ class NormalHead(Head):
         super().__init__(features, tuple(low.shape))
         self.log_scale = nn.Parameter(torch.zeros(self.shape))
         self.register_buffer("bounds", torch.stack([low, high]), persistent=False)
-        # Version 0.1 scaled no dimension if one lacked a bound. Its weights come without these entries.
+        # If only some dimensions have bounds, the scaling is part of the state_dict.
         is_saved = not _is_bounded(low, high).all() and bool(self.bounds.abs().min() < _NO_BOUND)
         for name, value in self._scaling(low, high).items():
             self.register_buffer(name, value.to(device), persistent=is_saved)
         self._is_unit = not is_saved and bool((self.centre == 0).all() and (self.radius == 1).all())
-        if is_saved:
-            self.register_load_state_dict_pre_hook(_unscaled_if_absent)
 
     @staticmethod
     def _scaling(low: Tensor, high: Tensor) -> dict[str, Tensor]:
@@ -151,12 +149,6 @@ def _is_bounded(low: Tensor, high: Tensor) -> Tensor:
 
 def _is_range(low: Tensor, high: Tensor) -> Tensor:
     return _is_bounded(low, high) & (low < high)
-
-
-def _unscaled_if_absent(head: NormalHead, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    endless = torch.full(head.shape, math.inf)
-    for name, value in head._scaling(-endless, endless).items():
-        state.setdefault(prefix + name, value)
 
 
 def make_head(spec: specs.TensorSpec, features: int, *, tanh: bool) -> Head:

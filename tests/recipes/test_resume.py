@@ -6,8 +6,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
-from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -27,11 +25,6 @@ from tests.recipes.test_run import Crash, ToyConfig, crash, rows, train
 def edit(folder, **options):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | options))
-
-
-def forget_options(folder):
-    """Make the checkpoint one that does not record its options."""
-    save_checkpoint(folder, {k: v for k, v in load_checkpoint(folder).items() if k != "options"})
 
 
 def hang_through_two_interrupts():
@@ -98,10 +91,7 @@ def test_a_finished_run_goes_on_as_if_it_had_been_longer(finished, tmp_path_fact
     assert "NaN" not in printed and json.loads(printed)["eval_return_stderr"] is None
 
 
-@pytest.mark.parametrize("records_options", [True, False])
-def test_an_edited_option_takes_effect(finished, records_options):
-    if not records_options:
-        forget_options(finished)
+def test_an_edited_option_takes_effect(finished):
     edit(finished, frames=192, kl_coef=0.25, lr=0.125)
     assert main(["resume", str(finished)]) == 0
     assert [row["kl_coef"] for row in helpers.rows(finished)] == [0.5, 0.5, 0.25]
@@ -165,12 +155,7 @@ def test_the_random_state_of_a_run_on_a_gpu_loads_without_one():
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Newer(ToyConfig):
-    former_defaults: ClassVar[Mapping] = {"make": "old"}
     make: object = "new"
-
-
-def test_a_folder_that_lacks_an_option_gets_its_former_default():
-    assert (Newer.from_json({}).make, Newer.from_json(Newer().to_json()).make) == ("old", "new")
 
 
 def test_a_function_is_saved_by_a_name_that_imports_it():

@@ -185,8 +185,8 @@ def test_loading_a_checkpoint_runs_no_code(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({"format": 2}, tmp_path / "checkpoint.pt")
-    with pytest.raises(RunError, match="has format 2"):
+    torch.save({"format": 3}, tmp_path / "checkpoint.pt")
+    with pytest.raises(RunError, match="has format 3"):
         load_checkpoint(tmp_path)
 
 

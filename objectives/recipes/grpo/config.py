@@ -33,7 +33,6 @@ class GRPOConfig(RunConfig):
         *("eval_prompts", "prompts_per_step", "group_size", "collector"),
         *("chat_template_kwargs", "template_columns"),
     )
-    former_defaults: ClassVar[Mapping[str, Any]] = {**RunConfig.former_defaults, "dtype": "float32"}
 
     checkpoint_seconds: float = 600.0
     """The time between checkpoints. 0 saves after every step."""

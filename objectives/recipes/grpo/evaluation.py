@@ -93,6 +93,7 @@ def evaluate(config: GRPOConfig) -> dict[str, Any]:
         >>> train(config)["eval_return"] == evaluate(config)["eval_return"]
         True
     """
+    config = config.as_trained()
     assert config.out is not None
     checkpoint = require_checkpoint(config.out)
     task, reward = load_task(config, any_eval_data=True), load_reward(config.reward)

@@ -49,8 +49,10 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
         32
     """
     with Run(config, resume=resume) as run, reporting_task_errors():
+        config = run.config
         config.check_sharing(run.world_size)
         task, reward = load_task(config), load_reward(config.reward)
+        run.require_same("the held-out data", [(each.prompt, each.answer) for each in task.held_out])
         model = LanguageModel(config, run.device)
         rollouts = run.closing(open_rollouts(model, task.train, reward, run))
         evaluation = Evaluation(model, task.held_out, reward, run.process_group)

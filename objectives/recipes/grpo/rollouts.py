@@ -35,6 +35,7 @@ class Rollouts:
     def __init__(self, model: LanguageModel, examples: Sequence[Example], reward: Rewards, run: Run) -> None:
         self._model, self._run, self._data = model, run, digest(examples)
         self._config = config = model.config
+        run.require_same("the training data", self._data)
         self.env = model.make_env(
             examples,
             reward,

@@ -114,7 +114,7 @@ def _check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
     """Refuse held-out prompts that the run did not begin with, since it may have trained on them."""
 
     def words(prompt: object) -> list[str]:
-        return re.findall(r"\w+", str(prompt))
+        return re.findall(r"\w+", re.sub(r"'[^']*': None", "", str(prompt)))  # a null adds nothing
 
     answers_before = folder / "answers_before.jsonl"
     try:
@@ -122,7 +122,7 @@ def _check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
     except (OSError, ValueError, KeyError):  # the file is a report, which its owner may delete or edit
         return
     if list(map(words, before)) != [words(example.prompt) for example in task.held_out]:
-        edited_options(config, require_checkpoint(folder).get("options", {}))  # names one that is the cause
+        edited_options(config, require_checkpoint(folder)["options"])  # names one that is the cause
         where = f"--data {config.data}" if config.eval_data is None else f"--eval-data {config.eval_data}"
         raise RunError(
             f"{where} has changed: the held-out prompts are not those in {answers_before}. {_RESTORE}"

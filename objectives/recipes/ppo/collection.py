@@ -21,10 +21,12 @@ from objectives.recipes.ppo.environment import build_env, reporting_failures, re
 from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
-from objectives.recipes.run.collectors import LEAN
 from objectives.recipes.run.errors import first_line, note
 from objectives_envs.base import BatchEnv
 from objectives_envs.gym.batch import GymBatch
+
+# The done flags say where trajectories end; ids would make the host wait for the device at each step.
+_LEAN = {"track_traj_ids": False, "use_buffers": False, "auto_register_policy_transforms": False}
 
 
 class LocalCollection:
@@ -40,7 +42,7 @@ class LocalCollection:
             self._start = functools.partial(_plain_rollouts, env, policy, config.frames_per_batch)
         else:
             self._start = functools.partial(
-                Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **LEAN
+                Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **_LEAN
             )
         self._run = run
         self._begin()
@@ -55,12 +57,13 @@ class LocalCollection:
         return require_finite(rollout, self._env, steps_before=self._run.iteration * rollout.shape[-1])
 
     def state_dict(self) -> dict[str, Any]:
-        episodes = {"in_flight": self._env.save_episodes()} if isinstance(self._env, BatchEnv) else {}
-        return {**self._env.state_dict(), **episodes, "meanings": self._env.describe_spaces()}
+        episodes = self._env.save_episodes() if isinstance(self._env, BatchEnv) else None
+        return {**self._env.state_dict(), "in_flight": episodes, "spaces": self._env.describe_spaces()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = {name: value for name, value in state.items() if name != "meanings"}
-        if "in_flight" in state and (lost := self._env.restore_episodes(state.pop("in_flight"))):
+        state = {name: value for name, value in state.items() if name != "spaces"}
+        episodes = state.pop("in_flight")
+        if episodes is not None and (lost := self._env.restore_episodes(episodes)):
             note(f"{lost} episodes in flight restart, since playing them again led elsewhere.")
         self._env.load_state_dict(state)
         self._begin()  # a collector holds the last observation that it saw
@@ -121,7 +124,7 @@ class WorkerCollection:
         """They are in shared memory. ``update_policy_weights_`` would wait for ever on a dead worker."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"meanings": self._env.describe_spaces()}  # workers start afresh, with new seeds
+        return {"in_flight": None, "spaces": self._env.describe_spaces()}  # workers start afresh
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
@@ -152,7 +155,7 @@ class RayCollection(WorkerCollection):
                 frames_per_batch=self._config.frames_per_batch,
                 total_frames=torch.iinfo(torch.int64).max,
                 device="cpu",
-                collector_kwargs=[dict(LEAN) for _ in env_makers],
+                collector_kwargs=[dict(_LEAN) for _ in env_makers],
                 remote_configs={"num_cpus": 1},
                 weight_updater=updater,
             )

@@ -4,10 +4,9 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from objectives.recipes.run import RunConfig, RunError
-from objectives.recipes.run.files import read_json
 
 if TYPE_CHECKING:
     Named = str | Callable[..., Any]
@@ -31,7 +30,6 @@ class PPOConfig(RunConfig):
     recipe: ClassVar[str] = "ppo"
     fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
     fixed += ("network", "memory", "normalize_values", "init_from")
-    former_defaults: ClassVar[Mapping[str, Any]] = {**RunConfig.former_defaults, "network": "mlp"}
 
     env: Named = "golf"
     """golf (built in), a Gymnasium id, vmas:SCENARIO, or a function: file.py:function or module:function."""
@@ -136,17 +134,8 @@ class PPOConfig(RunConfig):
             raise RunError(f"{sizes} --slice-length ({self.slice_length}).")
         if self.env_kwargs is not None:  # as text, so that a resumed run gets the very same
             object.__setattr__(self, "env_kwargs", _json_object(self.env_kwargs))
-        if self.network == "auto" and self.out is not None and _was_flattened(self.out):
-            object.__setattr__(self, "network", "mlp")
         if isinstance(self.network, str) and self.network not in NETWORKS and ":" not in self.network:
             raise RunError(f"--network must be auto, mlp, cnn or file.py:function, but is {self.network!r}.")
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
-        """The inverse of `to_json`. The saved ``out`` has no say in it: by now another run may be there."""
-        config = super().from_json(saved | {"out": None})
-        object.__setattr__(config, "out", saved.get("out") and Path(saved["out"]))
-        return config
 
     @property
     def slice_steps(self) -> int:
@@ -213,11 +202,3 @@ def _json_object(given: Json) -> str:
     raise RunError(
         f"""--env-kwargs must be a JSON object, such as '{{"size": 5}}', but is {given} ({problem})."""
     )
-
-
-def _was_flattened(folder: Path) -> bool:
-    """A program that resumes a run from before ``--network`` builds its config without that option."""
-    try:
-        return read_json(folder / "config.json").get("network", "mlp") == "mlp"
-    except RunError:
-        return False

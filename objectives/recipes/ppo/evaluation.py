@@ -1,7 +1,6 @@
 """Measuring a policy, and reading one back from its run folder."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,6 @@ from objectives.recipes.ppo.policy import Acting, build_actors, build_policy
 from objectives.recipes.run import RunError, choose_device
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import note
-from objectives.recipes.run.files import read_json
 
 MOST_STEPS = 100_000  # of an episode, unless the environment declares more; some never end
 
@@ -70,14 +68,16 @@ def load_policy(
     folder: str | Path,
     *,
     device: str = "cpu",
-    env: Callable[..., Any] | None = None,
-    network: Callable[..., Any] | None = None,
+    env: str | Callable[..., Any] | None = None,
+    network: str | Callable[..., Any] | None = None,
+    trust_code: bool = False,
 ) -> Acting:
     """The policy in a run's last checkpoint. Its `act` maps the environment's observations to its actions.
 
     Args:
-        env: The run's function, if ``config.json`` cannot name it, as for a lambda.
-        network: Likewise.
+        env: Your own copy of the run's environment, as a function or a name. A lambda has to be given again.
+        network: Your own copy of the run's network.
+        trust_code: Import the code that the folder names, although you have not trained with it.
 
     Returns:
         A TensorDict module in eval mode, with its normalisers inside, and with `act`, `reset` and `export`.
@@ -92,14 +92,11 @@ def load_policy(
     ['aim', 'club', 'power']
     >>> folder.cleanup()
     """
-    folder = Path(folder)
     given: dict[str, Any] = {name: f for name, f in {"env": env, "network": network}.items() if f is not None}
-    saved = {name: value for name, value in read_json(folder / "config.json").items() if name not in given}
-    config = dataclasses.replace(PPOConfig.from_json(saved), out=None, **given)
-    checkpoint = require_checkpoint(folder)
-    with contextlib.closing(
-        build_env(config, num_envs=1, device=choose_device(device), rewards_matter=False)
-    ) as one:
+    config = PPOConfig.from_folder(folder, trust_code=trust_code, ray_address=None, **given)
+    checkpoint = require_checkpoint(Path(folder).expanduser())
+    one = build_env(config, num_envs=1, device=choose_device(device), rewards_matter=False)
+    with contextlib.closing(one):
         policy = build_policy(config, one, build_actors(config, one))
         policy.translator, policy.example = one.translator(), one.observation_spec.zero()
     try:
@@ -127,7 +124,8 @@ def evaluate(config: PPOConfig) -> dict[str, Any]:
     True
     >>> folder.cleanup()
     """
+    config = config.as_trained()
     assert config.out is not None
-    functions = {name: value for name in ("env", "network") if callable(value := getattr(config, name))}
-    policy = load_policy(config.out, device=config.device, **functions)
+    network = None if config.network == "auto" else config.network
+    policy = load_policy(config.out, device=config.device, env=config.env, network=network)
     return {**measure(config, policy), "frames": int(policy.version) * config.frames_per_batch}

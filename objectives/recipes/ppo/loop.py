@@ -44,6 +44,7 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
     >>> folder.cleanup()
     """
     with Run(config, resume=resume) as run:
+        config = run.config
         share = config.share_of(run.world_size)  # the sizes that fall to this process
         env = run.closing(build_env(config, num_envs=share.num_envs, device=run.device, seed=run.seed))
         actors = build_actors(share, env)  # one for each group of alike agents

@@ -11,7 +11,7 @@ from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import note
-from objectives.recipes.run.files import read_json
+from objectives.recipes.run.folder import read_options
 
 _CRITIC = "terms.critic."
 
@@ -31,7 +31,7 @@ def init_from(
             f"the policy in {folder} does not fit this run. It needs the same observations and actions, and "
             "the same --network, --memory, --hidden and --normalize-observations."
         ) from error
-    _require_same_spaces(folder, saved["per_rank"][0].get("env", {}).get("meanings"), env.describe_spaces())
+    _require_same_spaces(folder, saved["per_rank"][0]["env"]["spaces"], env.describe_spaces())
     policy.version.zero_()
     losses = [name for name in shared if name.endswith("loss")]
     wanted = [(shared[name], saved["shared"].get(name, {}), _CRITIC) for name in losses]
@@ -44,12 +44,12 @@ def init_from(
 
 
 def _checkpoint_of(folder: Path, config: PPOConfig) -> dict[str, Any]:
-    theirs = read_json(folder / "config.json")
+    theirs = read_options(folder)
     if theirs.get("recipe") not in ("ppo", "mappo"):
         raise RunError(
             f"--init-from needs a run of ppo or mappo, but {folder} is one of {theirs.get('recipe')}."
         )
-    if theirs.get("tanh", False) != config.tanh:  # the weights would fit, and mean other actions
+    if theirs.get("tanh", PPOConfig.tanh) != config.tanh:  # the weights would fit, and mean other actions
         raise RunError(f"{folder} was trained with --{'no-' * config.tanh}tanh. Give this run the same.")
     return require_checkpoint(folder)
 

@@ -10,9 +10,10 @@ import torch
 
 from objectives.recipes.run.errors import RunError, first_line, note
 from objectives.recipes.run.files import atomic_write
+from objectives.recipes.run.folder import read_options
 from objectives.recipes.run.snapshot import on_host
+from objectives.recipes.run.upgrade import FORMAT, require_known_format, upgraded_checkpoint
 
-FORMAT = 1
 LATEST = "checkpoint.pt"
 PREVIOUS = "checkpoint.previous.pt"
 # What numpy's arrays and scalars of numbers are pickled with. Its generators keep their state in them.
@@ -34,8 +35,10 @@ def load_checkpoint(folder: Path, *, set_aside_damaged: bool = False) -> dict[st
     """Read the folder's last good checkpoint onto the CPU, or return None if it never had one.
 
     No code is unpickled. ``["shared"][name]`` is the state of a part that was given to `Run.start`.
-    A run that goes on should pass `set_aside_damaged`, or its next save would keep the damaged file as
-    the previous checkpoint, in place of the good one.
+
+    Args:
+        set_aside_damaged: Rename a damaged ``checkpoint.pt``. A run that goes on needs this, or its next
+            save would keep the damaged file as the previous checkpoint, in place of the good one.
     """
     problems = []
     for path in (folder / LATEST, folder / PREVIOUS):
@@ -78,6 +81,5 @@ def _read(path: Path) -> dict[str, Any]:
         raise _Damaged(first_line(error)) from error
     if not isinstance(state, dict) or "format" not in state:
         raise _Damaged("it has no format version")
-    if state["format"] != FORMAT:
-        raise RunError(f"{path} has format {state['format']}, not {FORMAT}. Upgrade tdobjectives to read it.")
-    return state
+    require_known_format(path, state["format"])
+    return upgraded_checkpoint(state, lambda: read_options(path.parent))

@@ -11,7 +11,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from objectives.recipes.run.errors import RunError
+from objectives.recipes.run.folder import read_options
 from objectives.recipes.run.functions import name_of, with_full_path
+from objectives.recipes.run.trust import require_trusted
+from objectives.recipes.run.upgrade import former_defaults
+from objectives.recipes.run.watchdog import TIMEOUT
 
 _LARGEST = 3.4e38  # of float32, in which most options end up
 _MOST_THREADS = 1024  # far more would abort the process
@@ -25,8 +29,6 @@ class RunConfig:
     recipe: ClassVar[str]
     # The options that a resumed run must keep. An edit of any other takes effect.
     fixed: ClassVar[tuple[str, ...]] = ("seed",)
-    # For a config.json that lacks an option: the value, as JSON, that does what its run did.
-    former_defaults: ClassVar[Mapping[str, Any]] = {"threads": 0}
 
     out: Path | None = None
     """The run folder. By default, a new one under runs/."""
@@ -40,6 +42,8 @@ class RunConfig:
     """Where to log, besides metrics.csv."""
     checkpoint_seconds: float = 60.0
     """The time between checkpoints. 0 saves after every iteration."""
+    rank_timeout: float = TIMEOUT
+    """Under torchrun, stop when another process has given no sign of life for this many seconds."""
     progress: bool = True
     """Show a progress bar."""
 
@@ -49,9 +53,10 @@ class RunConfig:
             if isinstance(value, str | os.PathLike) and _is_path(field.type):
                 object.__setattr__(self, field.name, Path(value).expanduser())
             if isinstance(value, float) and _LARGEST < abs(value) < math.inf:
-                raise RunError(f"{_flag(field.name)} must be at most {_LARGEST}, but is {value}.")
+                raise RunError(f"{flag(field.name)} must be at most {_LARGEST}, but is {value}.")
         self.require_between("seed", low=0, high=2**31 - 1)
         self.require_between("checkpoint_seconds", low=0)
+        self.require_between("rank_timeout", low=1)
         self.require_between("threads", low=0, high=_MOST_THREADS)
 
     @property
@@ -64,7 +69,7 @@ class RunConfig:
         for name in names:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
-                raise RunError(f"{_flag(name)} must be above 0, but is {value}.")
+                raise RunError(f"{flag(name)} must be above 0, but is {value}.")
 
     def require_between(self, *names: str, low: float, high: float = math.inf) -> None:
         """Refuse any of these options that is set, and is not a finite number from `low` to `high`."""
@@ -72,7 +77,7 @@ class RunConfig:
             value = getattr(self, name)
             if value is not None and not (math.isfinite(value) and low <= value <= high):
                 allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
-                raise RunError(f"{_flag(name)} must be {allowed}, but is {value}.")
+                raise RunError(f"{flag(name)} must be {allowed}, but is {value}.")
 
     def to_json(self) -> dict[str, Any]:
         """The recipe's name and options. Paths are absolute, so that a run resumes from any folder.
@@ -84,17 +89,54 @@ class RunConfig:
         return {"recipe": self.recipe, **options}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
-        """The inverse of `to_json`."""
-        hints, saved = typing.get_type_hints(cls), {**cls.former_defaults, **saved}
-        options = {name: _revive(name, saved[name], hints.get(name)) for name in saved if name != "recipe"}
+    def from_json(cls, saved: dict[str, Any], /, **given: Any) -> Self:
+        """The inverse of `to_json`, with `given` in place of saved options. It trusts any code."""
+        hints, names = (
+            typing.get_type_hints(cls),
+            [name for name in saved if name not in ("recipe", "format")],
+        )
+        options = {name: _revive(name, saved[name], hints.get(name)) for name in names}
         try:
-            return cls(**options)
+            return cls(**options | given)
         except TypeError as error:
             raise RunError(f"config.json does not fit the {cls.recipe} recipe: {error}.") from error
 
+    @classmethod
+    def from_folder(cls, folder: str | Path, *, trust_code: bool = False, **given: Any) -> Self:
+        """Read the options of the run in `folder`, which becomes ``out``.
 
-def _flag(name: str) -> str:
+        Args:
+            trust_code: Accept code that the folder names, although you have not trained with it.
+            given: Options in place of the folder's.
+
+        Raises:
+            RunError: If the folder names code that is not trusted.
+        """
+        folder = Path(folder).expanduser()
+        saved = {name: value for name, value in read_options(folder).items() if name not in given}
+        config = cls.from_json(saved, **given, out=folder)
+        if not trust_code:
+            require_trusted(folder, {name: v for name, v in config.to_json().items() if name not in given})
+        return config
+
+    def as_trained(self) -> Self:
+        """These options, with the defaults that held when the run in ``out`` began.
+
+        A program that resumes a run of an earlier release does not set the options that came later.
+        """
+        if self.out is None or not (self.out / "config.json").exists():
+            return self
+        stored, defaults = read_options(self.out), {f.name: f.default for f in dataclasses.fields(self)}
+        kept = {
+            name: former
+            for name, former in former_defaults(stored).items()
+            if name in defaults and getattr(self, name) == defaults[name] and stored.get(name) == former
+        }
+        return dataclasses.replace(self, **kept)
+
+
+def flag(name: str) -> str:
+    """How the command spells an option."""
     return "--" + name.replace("_", "-")
 
 

@@ -1,18 +1,38 @@
-"""Choosing a run's folder, and keeping other runs out of it."""
+"""A run's folder: its name, its options, and the lock that keeps other runs out."""
 
 import contextlib
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from objectives.recipes.run.checkpoint import LATEST
 from objectives.recipes.run.errors import RunError
-from objectives.recipes.run.files import reporting_write_errors
+from objectives.recipes.run.files import read_json, reporting_write_errors, write_json
+from objectives.recipes.run.upgrade import FORMAT, require_known_format, upgraded_options
 
-_RUN_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", "model", LATEST)
+_RUN_FILES = (
+    "config.json",
+    "metrics.csv",
+    "summary.json",
+    "curve.png",
+    "policy.pt",
+    "model",
+    "checkpoint.pt",
+)
+
+
+def read_options(folder: Path) -> dict[str, Any]:
+    """The recipe's name and the options in ``config.json``, in today's format."""
+    saved = read_json(folder / "config.json")
+    require_known_format(folder / "config.json", saved.pop("format", 1))
+    return upgraded_options(saved)
+
+
+def write_options(folder: Path, options: Mapping[str, Any]) -> None:
+    write_json(folder / "config.json", {"format": FORMAT, **options, "out": str(folder.resolve())})
 
 
 def new_folder_name(recipe: str) -> Path:

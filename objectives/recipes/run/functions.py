@@ -9,17 +9,20 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from objectives.recipes.run.errors import RunError, first_line
 
+_CODE_OPTIONS = ("env", "network", "reward")
 _importing: list[Path] = []
 
 
 def import_function(name: str, flag: str) -> Any:
-    """The function that `name`, the value of the option `flag`, stands for."""
+    """Import the function that `name` stands for. `flag` is the option that an error message names."""
     where, _, function = name.rpartition(":")
     if not where or not function:
         raise RunError(f"{flag} must be module:function or file.py:function, but is {name!r}.")
@@ -31,6 +34,31 @@ def import_function(name: str, flag: str) -> Any:
         return functools.reduce(getattr, function.split("."), module)
     except Exception as error:  # whatever the user's module raises
         raise RunError(f"cannot import {flag} {name}: {type(error).__name__}: {first_line(error)}") from error
+
+
+def code_in(options: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each option that names a user's code, with that name. Gymnasium's ``module:id`` imports code too."""
+    values = {option: options.get(option) for option in _CODE_OPTIONS}
+    return [
+        (option, name)
+        for option, value in values.items()
+        for name in (value if isinstance(value, list) else [value])
+        if isinstance(name, str) and ":" in name and (option, name.rpartition(":")[0]) != ("env", "vmas")
+    ]
+
+
+def source_of(name: str) -> Path | None:
+    """The file or package that `name` leads to from here. Nothing is imported."""
+    where = name.rpartition(":")[0]
+    if (file := _file_of(where)) or where.endswith(".py"):
+        return file
+    package = where.partition(".")[0]
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := PathFinder.find_spec(package, [str(Path.cwd()), *sys.path]) or importlib.util.find_spec(
+            package
+        ):
+            return Path(spec.origin or next(iter(spec.submodule_search_locations or ())))
+    return None
 
 
 def with_full_path(name: str) -> str:

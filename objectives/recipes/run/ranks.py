@@ -1,7 +1,11 @@
 """The processes of a run: one, or as many as ``torchrun`` started."""
 
+import contextlib
 import inspect
+import ipaddress
 import os
+import socket
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +14,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from objectives._utils.distributed import Group, list_over, rank, stack_over, world_size
-from objectives.recipes.run.errors import RunError, first_line
+from objectives.recipes.run.errors import Interrupted, RunError, first_line
 from objectives.recipes.run.snapshot import on_host
+from objectives.recipes.run.watchdog import Watchdog
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that ``--device`` names. Under ``torchrun``, a plain "cuda" is this process's own GPU."""
+    """Return the device that ``--device`` names. Under ``torchrun``, "cuda" is this process's own GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     own = f"{name}:{os.environ.get('LOCAL_RANK', 0)}" if name != "cpu" and name.isidentifier() else name
@@ -29,7 +34,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def replicate(loss: nn.Module, group: Group) -> nn.Module:
-    """`loss`, wrapped in DDP if there are several ranks."""
+    """Wrap `loss` in DDP if there are several ranks. Pass `Run.process_group` as `group`."""
     if group is None:
         return loss
     # Buffers are equal on all ranks already, so DDP need not send them. Its option for that was renamed.
@@ -39,15 +44,9 @@ def replicate(loss: nn.Module, group: Group) -> nn.Module:
 
 
 class Ranks:
-    """Joins the other processes, if there are any. `group` is None for a process on its own."""
+    """This process among the others. `group` is None for a process on its own."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        if hasattr(module := torch.get_device_module(device), "set_device"):  # MPS has only one
-            module.set_device(device)
-        self._joined = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-        if self._joined:
-            dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
+    def __init__(self) -> None:
         self.group = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
         self.rank, self.size = rank(self.group), world_size(self.group)
 
@@ -60,12 +59,57 @@ class Ranks:
         """The largest of each value over the ranks: how they agree to save or to stop."""
         return stack_over(torch.tensor(values), self.group).amax(0).tolist()
 
-    def lost_contact(self, error: BaseException | None) -> bool:
-        """Whether `error` is what a collective raises when another rank has gone."""
-        from_gloo = isinstance(error, RuntimeError) and ("gloo" in str(error) or "by peer" in str(error))
-        return self.group is not None and (from_gloo or isinstance(error, dist.DistError))
+    def require_same(self, values: Mapping[str, Any]) -> None:
+        """Refuse to go on if any of `values` differs between the ranks. Its key names it in the message."""
+        first, *others = self.gather(values)
+        for other, theirs in enumerate(others, 1):
+            for name in {**first, **theirs}:
+                if first.get(name) != theirs.get(name):
+                    raise RunError(
+                        f"{name} differs between rank 0 and rank {other} ({first.get(name)!r:.60} and "
+                        f"{theirs.get(name)!r:.60}). Give every machine the same command and the same files."
+                    )
 
-    def leave(self) -> None:
-        """Close the process group, if this object opened it."""
-        if self._joined:
-            dist.destroy_process_group()
+
+@contextlib.contextmanager
+def joined(device: torch.device, watchdog: Watchdog | None) -> Iterator[Ranks]:
+    """Form a process group with the ranks that `watchdog` watches, if there is one."""
+    if hasattr(module := torch.get_device_module(device), "set_device"):  # MPS has only one
+        module.set_device(device)
+    if watchdog is None:
+        yield Ranks()
+        return
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    backends, addresses = zip(*watchdog.meet("start", (backend, _own_address())), strict=True)
+    if len(set(backends)) > 1:
+        raise RunError(f"only some ranks have a GPU, so they cannot talk ({backends}). Pass --device.")
+    if backend == "gloo" and len(set(addresses)) > 1:
+        _require_reachable()
+    dist.init_process_group(backend, store=watchdog.store, rank=watchdog.rank, world_size=watchdog.size)
+    try:
+        yield Ranks()
+    except Interrupted:
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()  # not after an error: under NCCL it would wait for the other ranks
+
+
+def _own_address() -> str | None:
+    """The address from which this machine reaches the first one. None stands for loopback."""
+    family, *_, first = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(first)  # sends nothing
+        address = route.getsockname()[0]
+    return None if ipaddress.ip_address(address).is_loopback else address
+
+
+def _require_reachable() -> None:
+    """Gloo listens at the address of the host name, or else on loopback."""
+    host, address = socket.gethostname(), "127.0.0.1"
+    with contextlib.suppress(OSError):
+        address = str(socket.getaddrinfo(host, None)[0][4][0])
+    if ipaddress.ip_address(address).is_loopback and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        raise RunError(
+            f'the host name "{host}" leads to {address}, which the other machines cannot reach. Set '
+            "GLOO_SOCKET_IFNAME to the interface that joins them, such as eth0, or correct /etc/hosts."
+        )

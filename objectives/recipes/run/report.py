@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,21 +31,16 @@ class MetricsTable:
         with reporting_write_errors(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns, lineterminator="\n").writerow(cells)
 
-    def sync(self) -> None:
-        """Put the rows on the disk, so that no checkpoint is ever ahead of them."""
-        with reporting_write_errors(self.path), self.path.open("ab") as file:
-            os.fsync(file.fileno())
-
     def read(self) -> list[dict[str, str]]:
         """All the rows."""
         with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
             rows = csv.DictReader(file)
             if rows.fieldnames and "iteration" not in rows.fieldnames:
                 raise RunError(f'{self.path} has no column "iteration". Save it with commas, in UTF-8.')
-            return list(rows)
+            return [{_as_text(name): cell for name, cell in row.items() if name} for row in rows]
 
     def _rewrite(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._columns = list(dict.fromkeys(name for row in rows for name in row if name))
+        self._columns = list(dict.fromkeys(name for row in rows for name in row))
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns, extrasaction="ignore", lineterminator="\n")
         if rows:
@@ -77,6 +71,7 @@ class Report:
 
     def add(self, row: Mapping[str, float]) -> None:
         """Record one iteration."""
+        row = {_as_text(name): value for name, value in row.items()}
         self.table.append(row)
         known = {name: value for name, value in row.items() if not math.isnan(value)}
         if self._logger is not None:
@@ -102,6 +97,14 @@ class Report:
         self._bar.close()
         if self._logger is not None:
             self._logger.close()
+
+
+def _as_text(name: str) -> str:
+    """A column's name, which may hold a user's text, in a form that no spreadsheet takes for a formula."""
+    printable = "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in name
+    )
+    return f"'{printable}" if printable.lstrip().startswith(("=", "+", "-", "@")) else printable
 
 
 def _open_logger(config: RunConfig, folder: Path) -> Logger | None:

@@ -13,7 +13,13 @@ from objectives._utils.devices import random_states, set_random_states
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import RunError, first_line
 
-_ARGUMENTS = ("out", "steps", "frames", "threads")  # of `resume`, and never why a checkpoint does not fit
+_ARGUMENTS = (
+    "out",
+    "steps",
+    "frames",
+    "threads",
+    "device",
+)  # of `resume`, and never why a checkpoint does not fit
 
 
 class Stateful(Protocol):
@@ -48,9 +54,9 @@ class RandomState(GlobalRNGState):
             set_random_states({self._device: own})
 
 
-def edited_options(config: RunConfig, trained_with: Mapping[str, Any]) -> list[str]:
+def edited_options(config: RunConfig, before: Mapping[str, Any]) -> list[str]:
     """The options that differ from a checkpoint's. One that cannot change in a run is refused."""
-    before, now = {**config.former_defaults, **trained_with}, config.to_json()
+    now = config.to_json()
     edited = [name for name in now if name in before and now[name] != before[name] and name not in _ARGUMENTS]
     for name in edited:
         if name in config.fixed and (now[name] is None or not _has_moved(before[name])):
@@ -61,8 +67,8 @@ def edited_options(config: RunConfig, trained_with: Mapping[str, Any]) -> list[s
     return edited
 
 
-def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: list[str] | None) -> None:
-    """Load each part. `edited` is None for a checkpoint that does not record its options.
+def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: list[str]) -> None:
+    """Load each part. `edited` names the options that differ from the checkpoint's.
 
     A learning rate and a KL coefficient are both options and state. Where the option was edited, it wins.
     """
@@ -70,8 +76,8 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
         if name not in saved and isinstance(part, KL):  # a penalty that was off until now
             continue
         groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
-        rates = [(group["lr"], _rate_was_edited(group, edited)) for group in groups]
-        coefs = [(kl, kl.coef.clone()) for kl in _penalties(part, edited)]
+        rates = [group["lr"] for group in groups]
+        coefs = [(kl, kl.coef.clone()) for kl in _penalties(part) if "kl_coef" in edited]
         try:
             part.load_state_dict(saved[name])
         except (KeyError, RuntimeError, ValueError) as error:
@@ -79,10 +85,12 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
             raise RunError(
                 f"the checkpoint's {name} does not fit config.json ({first_line(error)}). Undo {what} there."
             ) from error
-        for group, (rate, wins) in zip(getattr(part, "param_groups", []), rates, strict=False):
-            if not wins and isinstance(rate, torch.Tensor):  # a captured graph reads that very tensor
+        for group, rate in zip(getattr(part, "param_groups", []), rates, strict=False):
+            if "lr" not in edited and isinstance(
+                rate, torch.Tensor
+            ):  # a captured graph reads that very tensor
                 rate.fill_(float(group["lr"]))
-            if wins or isinstance(rate, torch.Tensor):
+            if "lr" in edited or isinstance(rate, torch.Tensor):
                 group["lr"] = rate
         for kl, coef in coefs:
             kl.coef.copy_(coef)
@@ -94,11 +102,5 @@ def _has_moved(option: object) -> bool:
     return path.is_absolute() and not path.exists()
 
 
-def _rate_was_edited(group: dict[str, Any], edited: list[str] | None) -> bool:
-    # A scheduler leaves "initial_lr". Without one, a rate that differs from the option was edited.
-    return "initial_lr" not in group if edited is None else "lr" in edited
-
-
-def _penalties(part: Stateful, edited: list[str] | None) -> list[KL]:
-    found = [m for m in part.modules() if isinstance(m, KL)] if isinstance(part, torch.nn.Module) else []
-    return [kl for kl in found if (kl.adapt is None if edited is None else "kl_coef" in edited)]
+def _penalties(part: Stateful) -> list[KL]:
+    return [m for m in part.modules() if isinstance(m, KL)] if isinstance(part, torch.nn.Module) else []

@@ -1,6 +1,7 @@
 """Copies of a run's state: one to hold in case the next iteration fails, and one to write or send."""
 
 import copy
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -35,6 +36,17 @@ def on_host(state: Any) -> Any:
     return copy.deepcopy(state, {id(tensor): tensor.cpu() for tensor in _tensors(state)})
 
 
+def digest(state: Any) -> str:
+    """A hash of `state`, by which ranks compare it."""
+    found = hashlib.sha256()
+    for leaf in _leaves(state):
+        if isinstance(leaf, Tensor):
+            found.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+        else:
+            found.update(repr(leaf).encode())
+    return found.hexdigest()
+
+
 def _steps(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [torch.as_tensor(state["step"]) for state in optimizer.state.values() if "step" in state]
 
@@ -44,8 +56,12 @@ def _place(tensor: Tensor) -> tuple[torch.device, int]:
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
+    return (leaf for leaf in _leaves(value) if isinstance(leaf, Tensor))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+            yield from _leaves(item)
+    else:
+        yield value

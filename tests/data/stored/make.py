@@ -2,9 +2,10 @@
 
     PYTHONPATH=CHECKOUT:CHECKOUT/envs python tests/data/stored/make.py COMMIT
 
-CHECKOUT holds the release's code, and COMMIT is one of `RELEASES`. The result is COMMIT.tar.xz beside this file.
+CHECKOUT holds the release's code, and COMMIT is one of `RELEASES`. It writes COMMIT.tar.xz here.
 """
 
+import copy
 import importlib
 import inspect
 import os
@@ -31,10 +32,13 @@ RELEASES = ("ccad08a", "cdd0c8a")
 WORK = Path("/tmp/stored")  # a run records absolute paths
 DRIFT = "stored_tasks:Drift-v0"
 
-_PPO = "--frames 128 --num-envs 2 --frames-per-batch 32 --minibatch-size 12 --epochs 2 --eval-episodes 2 --hidden 4"
+_PPO = (
+    "--frames 128 --num-envs 2 --frames-per-batch 32 --minibatch-size 12 --epochs 2 --eval-episodes 2 "
+    "--hidden 4"
+)
 _GRPO = (
-    "grpo --model base --data prompts.csv --reward stored_tasks:digits --steps 4 --max-new-tokens 4 --lr 0.02 "
-    "--prompts-per-step 2 --group-size 4 --eval-prompts 3"
+    "grpo --model base --data prompts.csv --reward stored_tasks:digits --steps 4 --max-new-tokens 4 "
+    "--lr 0.02 --prompts-per-step 2 --group-size 4 --eval-prompts 3"
 )
 # Each release stores its own cases and those of the releases before it.
 RUNS = {
@@ -49,12 +53,15 @@ RUNS = {
         "ppo_memory": f"ppo {_PPO} --env CartPole-v1 --memory gru --normalize-values --no-trace",
         "mappo_groups": f'mappo {_PPO} --env stored_tasks.py:Hunt --env-kwargs {{"length":7}} --no-trace',
         "grpo_lora": f"{_GRPO} --lora-rank 2 --kl-coef 0.1",
+        "grpo_windows": f"{_GRPO} --data windows.csv --eval-data unicode.csv",
     },
 }
 
 
 def up_to(release, cases):
-    return {name: case for each in RELEASES[: RELEASES.index(release) + 1] for name, case in cases[each].items()}
+    return {
+        name: case for each in RELEASES[: RELEASES.index(release) + 1] for name, case in cases[each].items()
+    }
 
 
 def language_model():
@@ -130,7 +137,11 @@ def _ppo(actor, critic):
 def _normed(actor, critic):
     norm = o.ValueNorm()
     norm.update(3 * torch.randn(9, 1))
-    terms = [o.PolicyTerm(o.Clip(0.2), coef=0.5, name="gain"), o.ValueTerm(critic, value_norm=norm), o.NLLTerm(0.1)]
+    terms = [
+        o.PolicyTerm(o.Clip(0.2), coef=0.5, name="gain"),
+        o.ValueTerm(critic, value_norm=norm),
+        o.NLLTerm(0.1),
+    ]
     return o.Objective(actor, terms=terms)
 
 
@@ -142,7 +153,7 @@ def modules(release):
     """By name, a function that returns a module and a function that returns a batch for it."""
     first = {
         "ppo": control(_ppo),
-        "ppo_tanh": control(o.ppo, DRIFT, {"tanh": True}),
+        "ppo_tanh": control(o.ppo, "Pendulum-v1", {"tanh": True}),
         "ppo_half_bounded": control(_ppo, DRIFT),
         "ppo_bf16": control(o.ppo, "CartPole-v1", {"bf16": True}, {"bf16": True}),
         "mappo": control(o.mappo, "vmas:dispersion", critic_options={"central": True}),
@@ -191,12 +202,16 @@ def results(module, batch):
     """The entries that `module` writes or returns, with its random draws fixed."""
     torch.manual_seed(1)
     out = module(batch.clone())
-    return {key: entry.detach().clone() for key in module.out_keys if (entry := out.get(key, None)) is not None}
+    return {
+        key: entry.detach().clone() for key in module.out_keys if (entry := out.get(key, None)) is not None
+    }
 
 
 def as_plain(batch):
     """Without TensorDict's own classes, whose pickles are not ours to keep."""
-    parts = {key: as_plain(part) if isinstance(part, TensorDict) else part.clone() for key, part in batch.items()}
+    parts = {
+        key: as_plain(part) if isinstance(part, TensorDict) else part.clone() for key, part in batch.items()
+    }
     return parts, tuple(batch.batch_size)
 
 
@@ -212,9 +227,11 @@ def _store_module(name, case):
     with torch.no_grad():
         for weight in module.parameters():  # so that no ratio is 1, and no fresh module gives these numbers
             weight.add_(0.1 * torch.randn_like(weight))
-    record = {"batch": as_plain(batch), "results": results(module, batch), "state_dict": module.state_dict()}
-    torch.save(record | {"transformers": hf.__version__}, f"modules/{name}.record.pt")
-    torch.save(module, f"modules/{name}.pt")  # after a call, so that it holds its caches
+    results(module, batch)  # so that the pickle holds its caches
+    torch.save(module, f"modules/{name}.pt")
+    record = {"batch": as_plain(batch), "state_dict": copy.deepcopy(module.state_dict())}
+    record |= {"results": results(module, batch), "transformers": hf.__version__}
+    torch.save(record, f"modules/{name}.record.pt")
 
 
 def _store_run(name, arguments):
@@ -227,7 +244,9 @@ def _store_run(name, arguments):
         log(run, metrics)
 
     with mock.patch.object(Run, "log", log_and_stop):
-        status = cli.main(["train", *arguments.split(), "--no-progress", "--device=cpu", f"--out=runs/{name}"])
+        status = cli.main(
+            ["train", *arguments.split(), "--no-progress", "--device=cpu", f"--out=runs/{name}"]
+        )
     assert status == 128 + signal.SIGTERM
     assert cli.main(["resume", str(shutil.copytree(f"runs/{name}", f"finished/{name}"))]) == 0
     for needless in ("checkpoint.previous.pt", "curve.png", "model/README.md"):
@@ -241,10 +260,16 @@ def _store_task():
     symbols = ["<unk>", "<s>", "</s>", *"0123456789+="]
     characters = Tokenizer(models.BPE({s: index for index, s in enumerate(symbols)}, [], unk_token="<unk>"))
     characters.decoder = decoders.Fuse()
-    hf.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="</s>", pad_token="</s>").save_pretrained("base")
+    hf.PreTrainedTokenizerFast(
+        tokenizer_object=characters, eos_token="</s>", pad_token="</s>"
+    ).save_pretrained("base")
     torch.manual_seed(0)
     language_model().save_pretrained("base")
-    Path("prompts.csv").write_text("prompt,answer\n" + "".join(f"{7 * n}+1=,{7 * n + 1}\n" for n in range(25)))
+    Path("prompts.csv").write_text(
+        "prompt,answer\n" + "".join(f"{7 * n}+1=,{7 * n + 1}\n" for n in range(25))
+    )
+    Path("windows.csv").write_text("prompt,answer\n1€+1=,2\n2€+1=,3\n3€+1=,4\n", encoding="windows-1252")
+    Path("unicode.csv").write_text("prompt,answer\n4€+1=,5\n5€+1=,6\n", encoding="utf-8")
 
 
 def _anonymous(member):
@@ -266,7 +291,7 @@ def main(release):
         for name, arguments in up_to(release, RUNS).items():
             _store_run(name, arguments)
         with tarfile.open(here / f"{release}.tar.xz", "w:xz", preset=9) as archive:
-            for name in ("base", "prompts.csv", "modules", "policies", "runs", "finished"):
+            for name in ("base", *map(str, Path().glob("*.csv")), "modules", "policies", "runs", "finished"):
                 archive.add(name, filter=_anonymous)
     finally:
         shutil.rmtree(WORK)

@@ -51,7 +51,13 @@ class Hunt(ParallelEnv):
         seen, over = self.observe(), self.time == self.length
         self.agents = [] if over else self.agents
         rewards = {agent: float(action) for agent, action in actions.items()}
-        return seen, rewards, dict.fromkeys(seen, over), dict.fromkeys(seen, False), {name: {} for name in seen}
+        return (
+            seen,
+            rewards,
+            dict.fromkeys(seen, over),
+            dict.fromkeys(seen, False),
+            {name: {} for name in seen},
+        )
 
 
 def digits(prompt, completion, answer):

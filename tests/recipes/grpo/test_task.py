@@ -19,7 +19,7 @@ from tests.envs.text.test_env import TEMPLATE
 from tests.lm.models import tiny_tokenizer
 from tests.recipes.grpo import rewards
 from tests.recipes.grpo.conftest import REWARDS
-from tests.recipes.test_resume import edit, forget_options
+from tests.recipes.test_resume import edit
 
 LAYOUTS = {
     "gsm8k": lambda n: {"question": f"{n}+1=", "answer": f"{n} and 1 make <<{n}+1>>.\n#### 7"},
@@ -113,12 +113,9 @@ def test_changed_data_is_refused_by_name_and_resaved_data_is_not(train, tmp_path
     assert main([*command, str(run.path)]) == 0
 
 
-@pytest.mark.parametrize("records_options", [True, False])
-def test_an_edited_rate_and_coefficient_take_effect(train, records_options):
+def test_an_edited_rate_and_coefficient_take_effect(train):
     run = train("--kl-coef", 0.5, "--steps", 1)
     before = run.weights
-    if not records_options:
-        forget_options(run.path)
     edit(run.path, kl_coef=0.25, lr=1e-12)
     assert main(["resume", str(run.path), "--steps", "2"]) == 0
     assert run.metrics["kl_coef"] == [0.5, 0.25]

@@ -1,15 +1,11 @@
 import dataclasses
 import itertools
-import json
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 from objectives.recipes.ppo import (
     MAPPOConfig,
-    PPOConfig,
     collection,
     episode_returns,
     evaluate,
@@ -21,8 +17,6 @@ from objectives.recipes.run import Run, RunError, load_checkpoint
 from objectives_envs import GymBatch, make_env
 from tests.envs.test_gym_batch import Counter
 from tests.recipes.ppo.helpers import faulty, rows, tiny
-
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 class Crash(Exception):
@@ -86,16 +80,6 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, trace):
     summary = train(config, resume=True)
     assert rows(config.out) == rows(tmp_path / "whole")
     assert all(summary[name] == expected[name] for name in ("eval_return_before", "eval_return"))
-
-
-def test_a_checkpoint_of_format_1_still_evaluates_and_resumes(tmp_path):
-    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
-    expected = json.loads((folder / "expected.json").read_text())
-    state = make_env("golf").reset().set("observation", torch.tensor(expected["observation"]))
-    assert load_policy(folder)(state)["action", "aim"].tolist()[0] == pytest.approx(expected["aim"], abs=1e-5)
-    saved = json.loads((folder / "config.json").read_text())
-    train(dataclasses.replace(PPOConfig.from_json(saved), out=folder), resume=True)
-    assert rows(folder)[:2] == rows(FORMAT_1) and len(rows(folder)) == 3
 
 
 def test_the_saved_policy_repeats_the_summarys_return(tmp_path):

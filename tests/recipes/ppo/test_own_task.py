@@ -4,7 +4,6 @@ import dataclasses
 import json
 import random
 import shutil
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -20,17 +19,6 @@ from tests.envs.test_zoo_batch import Scripted
 from tests.recipes.ppo.helpers import faulty, flags, rows, tiny
 from tests.recipes.ppo.test_loop import crash_in
 from tests.recipes.ppo.test_true_returns import Curriculum
-
-RELEASED = Path(__file__).parent / "flattened"
-
-
-def released_task():
-    """What the run in `RELEASED` was trained on."""
-    observed = spaces.Dict(image=spaces.Box(0, 255, (3, 3, 1), np.uint8), gear=spaces.Discrete(2))
-    return Echo(observed, spaces.Box(np.float32([0, -np.inf]), np.float32([1000, np.inf])))
-
-
-gymnasium.register("Released-v0", released_task)
 
 
 def buffers_of(config, monkeypatch):
@@ -220,18 +208,6 @@ def test_a_failing_environment_is_named_and_the_last_whole_iteration_saved(tmp_p
     saved = load_checkpoint(tmp_path)
     assert saved["iteration"] == len(rows(tmp_path)) == 2
     assert all(tensor.isfinite().all() for tensor in saved["shared"]["policy"].values())
-
-
-@pytest.mark.parametrize("how", ["command", "python"])
-def test_a_released_run_keeps_its_flat_observation_and_unscaled_actions(tmp_path, how):
-    folder = shutil.copytree(RELEASED, tmp_path / "run")
-    expected = json.loads((folder / "expected.json").read_text())
-    assert load_policy(folder).act(expected["observation"]) == pytest.approx(expected["action"], abs=1e-5)
-    if how == "command":
-        assert main(["resume", str(folder), "--frames", "192"]) == 0
-    else:
-        train(tiny(folder, env=f"{__name__}:Released-v0", tanh=True), resume=True)
-    assert len(rows(folder)) == 3 and load_policy(folder).act(expected["observation"])[0] < 5
 
 
 def test_a_run_starts_from_anothers_weights_but_resumes_from_its_own(tmp_path, capsys):
