@@ -75,6 +75,23 @@ def test_a_compiled_module_gives_up_the_original():
     assert internals.uncompiled(torch.compile(layer, backend="eager")) is internals.uncompiled(layer) is layer
 
 
+def test_the_arguments_that_an_operator_writes_include_batch_norms_statistics():
+    aten = torch.ops.aten
+    assert internals.written_arguments(aten.add_.Tensor) == [(0, "self")]
+    assert internals.written_arguments(aten.view.default) == []
+    assert internals.written_arguments(aten.native_batch_norm.default) == [
+        (3, "running_mean"),
+        (4, "running_var"),
+    ]
+
+
+def test_below_autograd_no_graph_is_built_and_results_are_ordinary_tensors():
+    weight = torch.ones(2, requires_grad=True)
+    with internals.below_autograd():
+        doubled = weight * 2
+    assert not doubled.requires_grad and doubled.add_(1).tolist() == [3, 3]
+
+
 def private(name):
     return name.startswith("_") and not name.endswith("__")
 

@@ -17,7 +17,7 @@ _RAISED_IN = "Raised in the environment's "
 
 
 def failure_of(error: BaseException) -> str | None:
-    """One line on an error that an environment raised, with its step and place. None for any other error."""
+    """Describe an environment's error in one line, with its step and place. Other errors give None."""
     notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_RAISED_IN)]
     if not notes:
         return None
@@ -27,13 +27,13 @@ def failure_of(error: BaseException) -> str | None:
 
 
 class Translator:
-    """Between what an environment itself takes and gives, and a batch of one. Here both are tensors."""
+    """Converts between an environment's own observations and actions, and a TensorDict with one row."""
 
     def __init__(self, groups: list[str], spec: Composite) -> None:
         self._level, self._spec = tuple(groups), spec
 
     def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
-        """The entries that a policy reads."""
+        """Convert an observation into the entries that a policy reads."""
         if action_mask is not None:
             raise ValueError("This policy's environment has no action mask, so it cannot take one.")
         observed = torch.as_tensor(observation, dtype=torch.float32, device=self._spec.device)
@@ -43,7 +43,7 @@ class Translator:
         return TensorDict({(*self._level, "observation"): observed.unsqueeze(0)}, [1])
 
     def decode(self, tensordict: TensorDictBase) -> Any:
-        """The action that a policy has written."""
+        """Convert the action that a policy has written into the environment's own form."""
         return tensordict[*self._level, "action"][0]
 
 
@@ -95,19 +95,19 @@ class BatchEnv(EnvBase):
         """The present observation, in tensors that later steps leave unchanged."""
 
     def translator(self) -> Translator:
-        """What lets a policy act on this environment's own observations. It is for a batch of one."""
+        """Return the converter that lets a policy act on one of this environment's own observations."""
         return Translator(self._groups_of_agents, self.observation_spec)
 
     def describe_spaces(self) -> dict[str, str]:
-        """By entry, in words, what a policy's weights rely on but do not hold, such as an action's bounds."""
+        """Describe what a policy relies on and its weights do not hold, such as an action's bounds."""
         return {}
 
     def save_episodes(self) -> dict[str, Any]:
-        """What `restore_episodes` needs, beside the `state_dict`, to go on with the present episodes."""
+        """Return what `restore_episodes` needs, besides the `state_dict`, to continue these episodes."""
         return {"steps": self._steps_taken, "carried": dict(self._carried)}
 
     def restore_episodes(self, saved: dict[str, Any]) -> int:
-        """Call before `load_state_dict`. Returns how many episodes the next `reset` will fail to continue."""
+        """Call before `load_state_dict`. Returns how many episodes the next `reset` must restart."""
         self._steps_taken = saved["steps"]
         self._carried = {key: entry.to(self.device) for key, entry in saved["carried"].items()}
         return 0
@@ -116,8 +116,8 @@ class BatchEnv(EnvBase):
         reward = outcome[self.reward_key]
         return reward if reward.ndim == 2 else reward.mean(1)
 
-    def _counted(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Take a step, and have an error say which."""
+    def _counted_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Take a step. If it raises, note the step's number on the error."""
         # Not through `Module.__setattr__`, whose checks cost as much as a cheap step.
         object.__setattr__(self, "_steps_taken", self._steps_taken + 1)
         try:
@@ -127,9 +127,9 @@ class BatchEnv(EnvBase):
             raise
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        outcome = self._counted(self._advance, tensordict)
+        outcome = self._counted_step(self._advance, tensordict)
         self.episode_return.add_(self._team_reward(outcome).to(self.device))
-        return self._show({**outcome, "done": outcome["terminated"] | outcome["truncated"]})
+        return self._as_tensordict({**outcome, "done": outcome["terminated"] | outcome["truncated"]})
 
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         rows = None if tensordict is None else tensordict.get("_reset", None)
@@ -139,12 +139,12 @@ class BatchEnv(EnvBase):
         first = self._begin(rows)
         if self._continue_at_reset:
             for key, entry in self._carried.items():
-                first.set(key, entry | _along(rows, entry) if key[-1] == "is_init" else entry)
+                first.set(key, entry | _per_agent(rows, entry) if key[-1] == "is_init" else entry)
         self._continue_at_reset, self._lost = False, None
         return first
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """What a collector calls. It equals the general method, which costs several times a cheap step."""
+        """Step, and reset the copies that have ended. It equals TorchRL's method, and is much faster."""
         written, outcome = tensordict.get("next", None), self._step(tensordict)
         following = self._begin(outcome.get("done"))
         if written is None:
@@ -154,7 +154,7 @@ class BatchEnv(EnvBase):
 
     @property
     def _step_mdp(self) -> Callable[[TensorDictBase], TensorDictBase]:
-        """How a `rollout` that stops at an end gets to the following step. TorchRL's drops the state."""
+        """Make the following step's entries in a `rollout`. TorchRL's own drops the recurrent state."""
         general = super()._step_mdp
         return lambda step: self._carry(step, general(step))
 
@@ -162,17 +162,17 @@ class BatchEnv(EnvBase):
         self._carried = {}
         for level in [(), *zip(self._groups_of_agents)]:
             if (state := step.get(("next", *level, "recurrent_state"), None)) is not None:
-                is_init = _along(step["next", "done"], state)
+                is_init = _per_agent(step["next", "done"], state)
                 if level and (alive := step.get((*level, "mask"), None)) is not None:
                     is_init = is_init | ~alive.unsqueeze(-1)
                 self._carried |= {(*level, "recurrent_state"): state, (*level, "is_init"): is_init}
         return following.update(self._carried)
 
     def _begin(self, rows: Tensor) -> TensorDictBase:
-        self._renew(rows)
-        return self._show({name: torch.zeros_like(rows) for name in FLAGS})
+        self._reset_rows(rows)
+        return self._as_tensordict({name: torch.zeros_like(rows) for name in FLAGS})
 
-    def _renew(self, rows: Tensor) -> None:
+    def _reset_rows(self, rows: Tensor) -> None:
         try:
             self._restart(rows)
         except Exception as error:
@@ -180,11 +180,11 @@ class BatchEnv(EnvBase):
             raise
         self.episode_return.masked_fill_(rows, 0.0)
 
-    def _show(self, entries: dict[Any, Tensor]) -> TensorDictBase:
+    def _as_tensordict(self, entries: dict[Any, Tensor]) -> TensorDictBase:
         entries = {**self._observe(), "episode_return": self.episode_return.clone(), **entries}
         return TensorDict(entries, self.batch_size, device=self.device)
 
 
-def _along(rows: Tensor, entry: Tensor) -> Tensor:
-    """The flags `rows`, ``[num_envs, 1]``, for each agent of `entry`, if it has any."""
+def _per_agent(rows: Tensor, entry: Tensor) -> Tensor:
+    """Expand the flags `rows`, of shape ``[num_envs, 1]``, to the agents of `entry` if it has any."""
     return rows if entry.ndim == 2 else rows.unsqueeze(1).expand(*entry.shape[:2], 1)

@@ -68,7 +68,7 @@ class Golf(BatchEnv):
         self._set_seed(int(torch.randint(2**31, ())))
 
     def scripted_policy(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Write the stroke that sinks the ball unless a gust comes: the mark to measure learning against."""
+        """Write the stroke that sinks the ball unless a gust comes. It shows the best return there is."""
         to_hole, wind, lie = tensordict["observation"].split((2, 2, len(_REACH)), dim=-1)
         club, flight = lie.argmax(-1), to_hole - wind
         share = flight.norm(dim=-1, keepdim=True) / self.reach[club].unsqueeze(-1)

@@ -37,7 +37,7 @@ def make_actor(
     memory: str | None = None,
     group: Group = None,
 ) -> ProbabilisticActor:
-    """A tanh MLP on the encoded ``observation``, with a head for each leaf of the action spec.
+    """Build an actor for `env`: an encoder, a tanh MLP, and a head for each part of the action.
 
     A discrete head reads its part of ``action_mask``, if the environment has one, and never draws what that
     forbids. The agents of a group share the actor.
@@ -100,7 +100,7 @@ def _probabilistic(module: TensorDictModuleBase, network: "ActorNetwork") -> Pro
 
 
 def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict[NestedKey, NestedKey]:
-    """Each masked head's mask. It mirrors the action, or is the only one of the only discrete head."""
+    """Find each discrete head's mask. Its key mirrors the action's, unless there is only one of each."""
     root = key_in(group, "action_mask")
     if root not in env.observation_spec.keys(True):
         return {}
@@ -117,7 +117,7 @@ def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict
 
 
 def body_of(actor: ProbabilisticActor) -> Body | None:
-    """The encoder and memory of an actor from `make_actor`, if it has either."""
+    """Return the encoder and memory of an actor from `make_actor`, or None if it has neither."""
     return actor[0][0] if isinstance(actor[0], TensorDictSequential) else None
 
 
@@ -153,7 +153,7 @@ class ActorNetwork(TensorDictModuleBase):
         return tensordict
 
     def write_arguments(self, features: Tensor, tensordict: TensorDictBase) -> list[dict[str, Tensor]]:
-        """`forward` from these features. It also returns what it wrote, head by head."""
+        """Run the hidden layers and the heads. Write each head's arguments, and also return them."""
         features, found = self.trunk(features), []
         for head, keys, action in zip(self.heads, self.argument_keys, self.action_keys, strict=True):
             found.append(arguments := head(features))

@@ -16,13 +16,13 @@ from objectives.networks.specs import group_of, key_in, leaves_of, observed
 
 
 def needs_body(env: EnvBase, key: NestedKey, network: Network) -> bool:
-    """A plain vector goes straight into the hidden layers."""
+    """Whether the observation needs an encoder. A plain vector goes straight into the hidden layers."""
     spec = observed(env, key)
     return isinstance(spec, Composite) or spec.ndim != 1 or network not in ("auto", "mlp")
 
 
 class Body(TensorDictModuleBase):
-    """Reads the observed entry `key`, and writes a vector of `width` under `out_keys[0]`."""
+    """Encodes the observation under `key`, and writes a vector of `width` numbers under `out_keys[0]`."""
 
     def __init__(self, env: EnvBase, key: NestedKey, network: Network, *, into: str, bf16: bool) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Body(TensorDictModuleBase):
         self._state_shape = (*agents, self.memory.size)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
-        """TorchRL's way to have one of its own environments hand the memory's state on."""
+        """TorchRL calls this to make its own environments pass the memory's state to the next step."""
         states = {} if self.memory is None else {self.memory.state_key: Unbounded(self._state_shape)}
         return TensorDictPrimer(states, expand_specs=True)
 
@@ -54,7 +54,7 @@ class Body(TensorDictModuleBase):
         return tensordict.set(self.out_keys[0], self.features(leaves, tensordict))
 
     def features(self, leaves: Sequence[Tensor], tensordict: TensorDictBase) -> Tensor:
-        """From the observation's tensors. Only the memory reads and writes `tensordict`."""
+        """Encode the observation's tensors. Only the memory reads and writes `tensordict`."""
         decisions = leaves[0].shape[: leaves[0].ndim - len(self._shapes[0])]
         rows = [leaf.reshape(-1, *shape) for leaf, shape in zip(leaves, self._shapes, strict=True)]
         if self._bf16:

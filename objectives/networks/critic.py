@@ -33,7 +33,7 @@ def make_critic(
     actor: ProbabilisticActor | None = None,
     group: Group = None,
 ) -> TensorDictModuleBase:
-    """A tanh MLP from the encoded ``observation`` to ``state_value``, which is per agent if there are agents.
+    """Build a critic for `env`: an encoder and a tanh MLP. With agents, it gives a value for each agent.
 
     Args:
         central: Show the critic the environment's ``state``, or else all agents' observations, as MAPPO does.
@@ -83,7 +83,7 @@ def _count(env: EnvBase, group: Group) -> int:
 
 
 class CriticNetwork(TensorDictModuleBase):
-    """A central one sees its sources side by side, and gives all the agents' values at once."""
+    """Writes the value. A central critic joins all its inputs, and gives all agents' values at once."""
 
     def __init__(
         self, sources: list[NestedKey], into: NestedKey, trunk: nn.Module, layer: nn.Module, *, central: bool

@@ -24,17 +24,17 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def is_image(spec: TensorSpec) -> bool:
-    """Whether ``auto`` gives it a CNN: a grid with channels, or a plane of bytes."""
+    """Whether ``network="auto"`` gives `spec` a CNN. It does for a grid with channels or a plane of bytes."""
     return _is_grid(spec) and (spec.ndim > 2 or spec.dtype is torch.uint8)
 
 
 def has_own_scale(spec: TensorSpec) -> bool:
-    """Whether it is scaled by its bounds. Running moments would tear an image's pixels apart."""
+    """Whether `spec` is an image that is scaled by its bounds. Running moments per pixel would distort it."""
     return is_image(spec) and isinstance(spec, Bounded) and bool((spec.high - spec.low).isfinite().all())
 
 
 def make_encoder(spec: TensorSpec, network: Network) -> tuple[nn.Module, int]:
-    """A module from a list of `spec`'s tensors, each ``[N, ...]``, to ``[N, width]``; and that width."""
+    """Build a module from a list of `spec`'s tensors to ``[N, width]``. Return it and that width."""
     leaves = list(spec.values(True, True)) if isinstance(spec, Composite) else [spec]
     encoder = _Custom(spec, network) if callable(network) else _SideBySide(_built_in(leaves, network))
     with torch.no_grad():
@@ -72,7 +72,7 @@ def _built_in(leaves: list[TensorSpec], network: str) -> list[nn.Module]:
 
 
 def _as_planes(images: Tensor) -> Tensor:
-    """``[N, channels, height, width]``, from channels first or last, and from stacks of frames."""
+    """Reorder images to ``[N, channels, height, width]``. Stacked frames become more channels."""
     if images.ndim == 3:
         return images.unsqueeze(1)
     first, middle, last = images.shape[-3:]
@@ -90,7 +90,7 @@ def _is_grid(spec: TensorSpec) -> bool:
 
 
 class _Scaled(nn.Module):
-    """As floats; an image with bounds lies between -1 and 1, or 0 and 1."""
+    """Casts to float, and scales a bounded image to lie between -1 and 1."""
 
     def __init__(self, spec: TensorSpec) -> None:
         super().__init__()

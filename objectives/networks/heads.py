@@ -20,7 +20,7 @@ _WIDE = 2.0**16  # stretched this far, a tanh is a straight line where the actio
 
 
 class Head(nn.Module, abc.ABC):
-    """Maps features to the arguments of `distribution`, by name. It starts out nearly blind to them."""
+    """Maps features to the arguments of `distribution`. Its initial weights are small."""
 
     distribution: type[Distribution]
     arguments: tuple[str, ...]
@@ -37,7 +37,7 @@ class Head(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def act(self, arguments: dict[str, Tensor], *, explore: bool) -> Tensor:
-        """A sample, or else the likeliest action, without the cost of building the distribution."""
+        """Sample an action, or take the likeliest one, without the cost of building the distribution."""
 
 
 class ChoiceHead(Head):
@@ -74,7 +74,7 @@ class OneHotHead(ChoiceHead):
 
 
 class NormalHead(Head):
-    """A Gaussian whose spread is learned apart from the state. ±1 in the network is `low` and `high`.
+    """A Gaussian whose deviation does not depend on the state. Outputs of ±1 map to `low` and `high`.
 
     A dimension with one bound starts one unit inside it, and one without starts at 0.
     """
@@ -152,7 +152,7 @@ def _is_range(low: Tensor, high: Tensor) -> Tensor:
 
 
 def make_head(spec: specs.TensorSpec, features: int, *, tanh: bool) -> Head:
-    """The head for one decision's `spec`, which has no batch or agent dimension."""
+    """Build the head for an action's `spec`, which has no batch or agent dimension."""
     device, spec = spec.device or torch.device("cpu"), spec.to("cpu")
     if type(spec) is specs.OneHot:
         return OneHotHead(features, torch.full(spec.shape[:-1], spec.n))

@@ -25,7 +25,7 @@ def has_state(env: EnvBase) -> bool:
 
 
 def chosen_group(env: EnvBase, group: Group) -> Group:
-    """`group`, or by default the only one."""
+    """Check that `group` exists and return it. None stands for the environment's only group."""
     groups = groups_of(env)
     if group is None and len(groups) == 1:
         return groups[0]
@@ -35,34 +35,34 @@ def chosen_group(env: EnvBase, group: Group) -> Group:
 
 
 def key_in(group: Group, *names: NestedKey) -> NestedKey:
-    """Where an entry that each agent has is found."""
+    """Return the key of an entry in `group`, or at the root for a single agent."""
     return unravel_key(names if group is None else (group, *names))
 
 
 def group_of(key: NestedKey, env: EnvBase) -> Group:
-    """The group in which the entry `key` is."""
+    """Return the group that holds the entry `key`, or None if it is at the root."""
     return key[0] if isinstance(key, tuple) and key[0] in groups_of(env) else None
 
 
 def one_decision(spec: TensorSpec, key: NestedKey, env: EnvBase) -> TensorSpec:
-    """`spec`, which is that of the entry `key`, without the dimensions of the batch and the agents."""
+    """Drop the dimensions of the batch and the agents from `spec`, the spec of the entry `key`."""
     dims = env.ndim + (group_of(key, env) is not None)
     return spec[(0,) * dims] if dims else spec
 
 
 def observed(env: EnvBase, key: NestedKey) -> TensorSpec:
-    """One decision's spec of the observed entry `key`."""
+    """Return the spec of the observation under `key`, for one agent in one copy."""
     return one_decision(env.observation_spec[key], key, env)
 
 
 def leaves_of(spec: TensorSpec, key: NestedKey) -> dict[NestedKey, TensorSpec]:
-    """The tensors of the entry `key`: itself, or its parts."""
+    """Return the spec of each tensor under `key`, by its full key."""
     if not isinstance(spec, Composite):
         return {key: spec}
     return {unravel_key((key, name)): leaf for name, leaf in spec.items(True, True)}
 
 
 def reward_key(env: EnvBase, group: Group) -> NestedKey:
-    """The group's own reward, or else the environment's only one."""
+    """Return the key of the group's own reward, or else of the environment's only one."""
     own = key_in(group, "reward")
     return own if own in env.reward_keys else env.reward_key

@@ -1,7 +1,7 @@
 """Runs a step, and writes down the tensor operations that it makes, those of ``backward`` included."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,8 @@ class Recording(TorchDispatchMode):
     Attributes:
         problem: Why no replay can stand in for the step, or None.
         results: The names of the tensors in the step's output, of those that it stored in the minibatch,
-            and of the gradients that it left.
+            and of the gradients that it left. `values` has the tensors themselves.
+        parameters: The constants that require a gradient, by their id.
     """
 
     def __init__(self, state: PythonState) -> None:
@@ -132,18 +133,20 @@ class Recording(TorchDispatchMode):
         try:
             spelled = [self._spell(arg, reads) for arg in args]
             spelled += [f"{name}={self._spell(arg, reads)}" for name, arg in kwargs.items()]
-            replayed, written, has_effect, is_random, read_kind = _facts(func)
+            replayed, written, has_effect, tags = _facts(func)
             self._note_writes([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
         except Untraceable as error:
             self.refuse(str(error))
             return func(*args, **kwargs)
-        self._has_had_effect |= is_random
+        self._has_had_effect |= torch.Tag.nondeterministic_seeded in tags
         out = func(*args, **kwargs)
-        if read_kind == "shape" and (func is not _aten.index.Tensor or any(map(_is_mask, args[1]))):
+        if torch.Tag.dynamic_output_shape in tags and (
+            func is not _aten.index.Tensor or any(map(_is_mask, args[1]))
+        ):
             self.refuse(
                 f"the shape of {func}'s result depends on the data. Use torch.where, not a boolean index"
             )
-        elif read_kind == "value":
+        elif torch.Tag.data_dependent_output in tags:
             if type(out) is not bool or self._has_had_effect:
                 self.refuse(_READS)
             self.operations.append(Operation(func, ", ".join(spelled), "_", reads, [], True, out))
@@ -263,24 +266,24 @@ class _HiddenReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Facts(NamedTuple):
+    replayed: Any  # the operator that a replay calls
+    written: Sequence[tuple[int, str]] = ()  # the position and name of each argument that it changes
+    has_effect: bool = False
+    tags: Sequence[torch.Tag] = ()
+
+
 @functools.cache
-def _facts(func: Any) -> tuple[Any, list[tuple[int, str]], bool, bool, str | None]:
-    """The operator to replay, the arguments that it writes, and whether it has an effect, draws or reads."""
+def _facts(func: Any) -> _Facts:
     name = func.overloadpacket.__name__
-    if torch.Tag.inplace_view in func.tags:  # a tensor keeps its shape, since it may stand for several
+    if torch.Tag.inplace_view in func.tags:  # a replay's tensor keeps its shape, as it may stand for several
         if name not in ("squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"):
             raise Untraceable(f"it calls {name}")
-        return getattr(_aten, name[:-1]), [], False, False, None
+        return _Facts(getattr(_aten, name[:-1]))
     written, is_random = written_arguments(func), torch.Tag.nondeterministic_seeded in func.tags
-    kinds = {torch.Tag.data_dependent_output: "value", torch.Tag.dynamic_output_shape: "shape"}
-    read_kind = next((kind for tag, kind in kinds.items() if tag in func.tags), None)
-    is_check = name.startswith(("_assert", "_linalg_check"))
-    return (
-        func,
-        written,
-        bool(written) or is_random or is_check or func.namespace != "aten",
-        is_random,
-        read_kind,
+    may_raise = name.startswith(("_assert", "_linalg_check"))
+    return _Facts(
+        func, written, bool(written) or is_random or may_raise or func.namespace != "aten", func.tags
     )
 
 

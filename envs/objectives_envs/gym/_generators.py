@@ -8,7 +8,7 @@ import torch
 
 
 def generator_state(generator: Any) -> Any:
-    """None for a kind whose state cannot be told."""
+    """Return the generator's state, or None for an unknown kind of generator."""
     match generator:
         case np.random.Generator():
             return generator.bit_generator.state
@@ -22,7 +22,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def restore_generator(env: Any, state: Any) -> None:
-    """In place where it can be, since others may hold the generator. A seeded reset may change its kind."""
+    """Set the state in place, since others may hold the generator. Replace it only if its kind differs."""
     if state is None:
         return
     if _kind(generator_state(env.np_random)) != _kind(state):

@@ -13,7 +13,7 @@ from torchrl.data import Unbounded
 from objectives_envs.base import FLAGS, Translator
 from objectives_envs.gym._generators import generator_state, restore_generator
 from objectives_envs.gym.copies import Copies
-from objectives_envs.gym.results import RESET, STEP, pay, returned
+from objectives_envs.gym.results import RESET, STEP, checked_result, write_reward
 
 if TYPE_CHECKING:
     import gymnasium
@@ -55,7 +55,7 @@ class GymBatch(Copies):
         copies = [make() for _ in range(num_envs)]
         first = copies[0]
         masked = bool(options_of(first.action_space)) and (
-            mask_in(*returned(first.reset(), RESET)) is not None or _action_masks(first) is not None
+            mask_in(*checked_result(first.reset(), RESET)) is not None or _action_masks(first) is not None
         )
         slots = AgentSlots(
             first.observation_space, first.action_space, (num_envs,), flatten=flatten, masked=masked
@@ -74,7 +74,7 @@ class GymBatch(Copies):
         return entries == {"observation", "episode_return", "action"} and self.device.type == "cpu"
 
     def collect(self, act: Callable[[Tensor], dict[str, Tensor]], steps: int) -> TensorDictBase:
-        """The next `steps` steps after a `reset` or an earlier call, as a collector would give them.
+        """Collect `steps` more steps after a `reset` or an earlier call, as TorchRL's collector would.
 
         It makes no TensorDict for each step, which costs more than a cheap simulator.
 
@@ -89,7 +89,7 @@ class GymBatch(Copies):
         now, later, seen = [], [], slots.read()
         for step, paid in enumerate(torch.from_numpy(reward)):
             now.append(entries := seen | act(seen["observation"]))
-            over = self._counted(
+            over = self._counted_step(
                 self._step_into, entries, rows, reward[step], terminated[step], truncated[step]
             )
             self._remember([entries["action"]], [paid])
@@ -98,7 +98,7 @@ class GymBatch(Copies):
             after[step] = so_far
             later.append(seen := slots.read())
             if over:
-                self._renew(torch.from_numpy(terminated[step] | truncated[step]))
+                self._reset_rows(torch.from_numpy(terminated[step] | truncated[step]))
                 seen = slots.read()
         flags = dict(zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True))
         root = _over_time(now, episode_return=before, **dict.fromkeys(FLAGS, np.zeros_like(terminated)))
@@ -128,7 +128,7 @@ class GymBatch(Copies):
             try:
                 observation, reward[row], ended, cut, info = result
             except (TypeError, ValueError):  # these name the fault, and would slow every step
-                pay(reward, row, returned(result, STEP)[1])
+                write_reward(reward, row, checked_result(result, STEP)[1])
                 raise
             if last := ended or cut:
                 terminated[row], truncated[row], over = ended, cut, True
@@ -143,7 +143,7 @@ class GymBatch(Copies):
         seed, ask = start if isinstance(start, int) else None, self._asks[row]
         if again and seed is None:
             restore_generator(self._copies[row], start)
-        observation, info = returned(self._copies[row].reset(seed=seed), RESET)
+        observation, info = checked_result(self._copies[row].reset(seed=seed), RESET)
         self._slots.write(row, observation, info, ask() if ask else None)
 
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
@@ -174,7 +174,7 @@ class GymBatch(Copies):
 
 
 def _over_time(steps: list[dict[str, Tensor]], **arrays: np.ndarray) -> dict[str, Any]:
-    """Copies of ``[num_envs, time, ...]``. The `arrays` have time first."""
+    """Stack the steps into ``[num_envs, time, ...]``. The `arrays` come with time first."""
     stacked = {key: torch.stack([step[key] for step in steps], 1) for key in steps[0]}
     return stacked | {key: torch.from_numpy(array.swapaxes(0, 1).copy()) for key, array in arrays.items()}
 

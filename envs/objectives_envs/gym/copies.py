@@ -42,7 +42,7 @@ class Copies(BatchEnv):
 
     @abc.abstractmethod
     def _next_start(self, row: int) -> Any:
-        """The plain value that decides the copy's next episode: a seed, or a random state."""
+        """Return what decides the copy's next episode: a seed, or a random state."""
 
     @abc.abstractmethod
     def _start(self, row: int, start: Any, *, again: bool) -> None:
@@ -50,7 +50,7 @@ class Copies(BatchEnv):
 
     @abc.abstractmethod
     def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
-        """`_advance`, for these copies only."""
+        """Do what `_advance` does, in these copies only."""
 
     @abc.abstractmethod
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
@@ -68,7 +68,7 @@ class Copies(BatchEnv):
 
     def _remember(self, actions: list[Tensor], rewards: list[Tensor]) -> None:
         self._taken.append((actions, rewards))
-        object.__setattr__(self, "_clock", self._clock + 1)  # as in `_counted`
+        object.__setattr__(self, "_clock", self._clock + 1)  # as in `_counted_step`
         if self._clock % _TRIMMED_EVERY == 0:
             self._trim()
 
@@ -81,7 +81,7 @@ class Copies(BatchEnv):
         return [self._clock - clock for clock, _ in self._began]
 
     def _trim(self) -> None:
-        """Forget the actions that no episode in flight can be played again with."""
+        """Forget the actions that no replay of an unfinished episode needs."""
         longest = max((age for age in self._ages() if age <= len(self._taken)), default=0)
         while len(self._taken) > longest:
             self._taken.popleft()
@@ -93,7 +93,7 @@ class Copies(BatchEnv):
             "starts": [start for _, start in self._began],
             "actions": _stacked(actions for actions, _ in self._taken),
             "rewards": _stacked(rewards for _, rewards in self._taken),
-            "observed": self._show({}).exclude("episode_return").to_dict(),
+            "observed": self._as_tensordict({}).exclude("episode_return").to_dict(),
         }
 
     def restore_episodes(self, saved: dict[str, Any]) -> int:
@@ -106,13 +106,13 @@ class Copies(BatchEnv):
         self._clock, self._began = 0, list(zip((-ages).tolist(), saved["starts"], strict=True))
         same = self._replay(ages, saved["starts"])
         then = TensorDict(saved["observed"], self.batch_size, device=self.device)
-        for key, now in self._show({}).exclude("episode_return").items(True, True):
+        for key, now in self._as_tensordict({}).exclude("episode_return").items(True, True):
             same &= (now == then[key]).reshape(len(same), -1).all(1).numpy(force=True)
         self._continue_at_reset, self._lost = True, torch.from_numpy(~same).to(self.device).unsqueeze(-1)
         return int((~same).sum())
 
     def _replay(self, ages: np.ndarray, starts: list[Any]) -> np.ndarray:
-        """Play the episodes so that they all arrive at the present together. Say which did."""
+        """Replay the episodes so that all reach the present together. Return which ones repeated exactly."""
         going = np.zeros(len(ages), dtype=bool)
         for left, taken in zip(range(len(self._taken), -1, -1), [*self._taken, None], strict=True):
             for row in (ages == left).nonzero()[0].tolist():

@@ -21,7 +21,7 @@ def mask_in(observation: Any, info: Any) -> Any:
 
 
 def options_of(space: spaces.Space) -> dict[tuple[str, ...], np.ndarray]:
-    """For each discrete part, by its path, which of ``[*choices, the most options]`` exist."""
+    """For each discrete part of `space`, flag the options that exist, as ``[*choices, most options]``."""
     if (parts := parts_of(space)) is not None:
         found = {name: options_of(part) for name, (_, part) in parts.items()}
         return {(name, *path): each for name, inner in found.items() for path, each in inner.items()}
@@ -35,7 +35,7 @@ def options_of(space: spaces.Space) -> dict[tuple[str, ...], np.ndarray]:
 
 
 class Masks:
-    """Room for `shape` masks of the action space `space`. True allows an option."""
+    """Holds an array of `shape` masks for the action space `space`. True allows an option."""
 
     def __init__(self, space: spaces.Space, shape: tuple[int, ...]) -> None:
         self._reader, self._dims = _Reader(space), len(shape)
@@ -50,7 +50,7 @@ class Masks:
         self.spec = Composite(flags, shape=shape)["action_mask"]
 
     def write(self, index: Any, mask: Any) -> None:
-        """None allows everything."""
+        """Store one mask. None allows everything."""
         flat, start = self._reader(mask), 0
         for path, exists in self._exists.items():
             allowed, size = self._arrays[path][index], np.count_nonzero(exists)

@@ -77,7 +77,7 @@ class _Parts:
 def observations_of(
     space: spaces.Space, shape: tuple[int, ...], *, flatten: bool, name: str = "observation"
 ) -> _Vectors | _Parts:
-    """Room for `shape` observations of `space`: `write` or `clear` one, `read` a copy of all."""
+    """Make a store for `shape` observations. It can `write` or `clear` one, and `read` a copy of all."""
     if not space.is_np_flattenable:
         raise ValueError(f"The observation space {space} has no fixed size. Wrap it in one that has.")
     if flatten:

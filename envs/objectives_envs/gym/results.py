@@ -8,8 +8,8 @@ RESET = ("observation", "info")
 STEP = ("observation", "reward", "terminated", "truncated", "info")
 
 
-def returned(result: Any, names: tuple[str, ...]) -> Any:
-    """`result`, if it has a value for each of `names`, which is `RESET` or `STEP`."""
+def checked_result(result: Any, names: tuple[str, ...]) -> Any:
+    """Return `result` if it has a value for each of `names`, which is `RESET` or `STEP`."""
     is_sequence = isinstance(result, (tuple, list))
     if is_sequence and len(result) == len(names):
         return result
@@ -20,7 +20,7 @@ def returned(result: Any, names: tuple[str, ...]) -> Any:
     )
 
 
-def pay(rewards: np.ndarray, index: Any, reward: Any) -> None:
+def write_reward(rewards: np.ndarray, index: Any, reward: Any) -> None:
     """Write one agent's reward."""
     try:
         rewards[index] = reward

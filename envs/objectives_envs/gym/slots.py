@@ -14,7 +14,7 @@ from objectives_envs.gym.spaces import action_spec, describe_space, split_action
 
 
 class AgentSlots:
-    """The observations and masks of `shape` agents, and the way back from a policy's actions."""
+    """Holds the observations and masks of `shape` agents, and converts a policy's actions for them."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class AgentSlots:
         last: bool = False,
         ended: bool = False,
     ) -> None:
-        """Without `mask`, it is looked for in the other two. After the `last` step nothing is chosen."""
+        """Store an observation and its mask. If `mask` is None, look in the observation and in `info`."""
         try:
             self._observations.write(index, observation)
         except Misfit:
@@ -58,7 +58,7 @@ class AgentSlots:
             raise ValueError('info has an "action_mask" now, but had none after reset. Give it there too.')
 
     def write_given(self, index: Any, observation: Any, info: Any, mask: Any) -> None:
-        """`write` for what a user passes by hand, who may forget the mask, or bring one that is new."""
+        """Store what a user passes to `act`. A missing mask is refused, and so is an unexpected one."""
         if self.masks is not None and mask is None and mask_in(observation, info) is None:
             raise ValueError(
                 "This environment has an action mask outside its observation. Pass it too: "

@@ -20,14 +20,14 @@ _MAX_INTEGER_CHOICES = 1024
 
 
 class _PartlyBounded(BoundedContinuous):
-    """Some bounds are infinite, between which `Bounded` would draw NaN."""
+    """A spec with some infinite bounds, for which `Bounded.rand` would give NaN."""
 
     def rand(self, shape: torch.Size | None = None) -> torch.Tensor:
         return torch.randn(*(shape or ()), *self.shape, device=self.device).clamp(*self.space)
 
 
 def parts_of(space: spaces.Space) -> dict[str, tuple[Any, spaces.Space]] | None:
-    """Each part of a Dict or a Tuple by the name of its entry, with its own key or position."""
+    """Map the entry name of each part of a Dict or Tuple to its key and space. Other spaces give None."""
     if isinstance(space, spaces.Dict):
         return {str(key): (key, part) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -81,7 +81,7 @@ def split_actions(space: Any, batch: Any) -> list[Any]:
 
 
 def describe_space(space: spaces.Space, name: str, *, bounds: bool) -> dict[str, str]:
-    """For each part by its dotted name, in words, what decides the meaning of a network's numbers for it."""
+    """Describe each part of `space` by its dotted name, with all that a trained network relies on."""
     if (parts := parts_of(space)) is not None:
         found = [describe_space(part, f"{name}.{inner}", bounds=bounds) for inner, (_, part) in parts.items()]
         return {inner: text for each in found for inner, text in each.items()}

@@ -34,7 +34,7 @@ def running_statistics(env: Any, make: Callable[[], Any]) -> dict[str, str]:
         what: type(layer).__name__
         for layer in _layers(env)
         for what, kind in {"observations": NormalizeObservation, "rewards": NormalizeReward}.items()
-        if isinstance(layer, kind) and layer.update_running_mean
+        if isinstance(layer, kind) and getattr(layer, "update_running_mean", True)
     }
     own = [
         type(w).__name__

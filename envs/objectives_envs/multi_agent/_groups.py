@@ -12,7 +12,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 
 from objectives_envs.base import Translator
 from objectives_envs.gym.masks import NothingAllowed
-from objectives_envs.gym.results import pay
+from objectives_envs.gym.results import write_reward
 from objectives_envs.gym.slots import AgentSlots
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -21,7 +21,7 @@ _TAKEN = (*_FLAGS, "next", "state", "params", "collector", "index", "mask", "rew
 
 
 def group_agents(env: Any) -> dict[str, list[Any]]:
-    """Agents are alike if their spaces are equal, and their names too but for a number at the end."""
+    """Group the agents whose spaces are equal, and whose names differ only in a number at the end."""
     kinds: list[tuple[Any, list[Any]]] = []
     for agent in env.possible_agents:
         numbered = re.fullmatch(r"(.*?)[_ -]?\d+", str(agent))
@@ -38,7 +38,7 @@ def group_agents(env: Any) -> dict[str, list[Any]]:
 
 
 class Group:
-    """Alike `agents` in `num_envs` copies of `env`. One that is not there shows zeros, and a false mask."""
+    """Holds alike `agents` in `num_envs` copies of `env`. An absent agent shows zeros and a false mask."""
 
     def __init__(self, env: Any, agents: list[Any], num_envs: int, *, flatten: bool, masked: bool) -> None:
         self.agents, self.shape = agents, (num_envs, len(agents))
@@ -58,8 +58,10 @@ class Group:
         rows = [zip(self.agents, alive, flat, strict=False) for alive in self.alive]
         return [{agent: action for agent, alive, action in row if alive} for row in rows]
 
-    def show(self, row: int, living: set[Any], observations: Mapping, infos: Mapping, masks: Mapping) -> None:
-        """Take in a reset or a step. Those that have just left show their last observation, if it came."""
+    def write_observations(
+        self, row: int, living: set[Any], observations: Mapping, infos: Mapping, masks: Mapping
+    ) -> None:
+        """Store the result of a reset or a step. An agent that has just left keeps its last observation."""
         for slot, agent in enumerate(self.agents):
             if agent in living and agent not in observations:
                 raise ValueError(f"{agent!r} is among the environment's agents, but has no observation.")
@@ -71,10 +73,12 @@ class Group:
                 )
             self.alive[row, slot] = agent in living
 
-    def settle(self, row: int, living: set[Any], rewards: Mapping, ended: Mapping, cut: Mapping) -> None:
-        """Take in a step's outcome, before `show`. An agent that vanishes without a flag is terminated."""
+    def write_outcome(
+        self, row: int, living: set[Any], rewards: Mapping, ended: Mapping, cut: Mapping
+    ) -> None:
+        """Store a step's rewards and flags, before its observations. An agent that vanishes is terminated."""
         for slot, agent in enumerate(self.agents):
-            pay(self._reward, (row, slot), rewards.get(agent, 0.0))
+            write_reward(self._reward, (row, slot), rewards.get(agent, 0.0))
             if self.alive[row, slot] and agent not in living:
                 self._truncated[row, slot] = cut.get(agent, False)
                 self._terminated[row, slot] = ended.get(agent, False) or not cut.get(agent, False)
@@ -85,7 +89,7 @@ class Group:
     def rewards(self) -> torch.Tensor:
         return torch.from_numpy(self._reward.copy())
 
-    def turn_over(self) -> None:
+    def clear_outcome(self) -> None:
         """Forget the last step's outcome, and the agents that left in it."""
         self.slots.clear(~self.alive)
         for array in (self._reward, self._terminated, self._truncated):
@@ -121,7 +125,7 @@ class ZooTranslator(Translator):
                         given = (info or {}).get(agent), (action_mask or {}).get(agent)
                         group.slots.write_given((0, slot), observation[agent], *given)
                         group.alive[0, slot] = True
-            group.turn_over()
+            group.clear_outcome()
             entries[name] = group.read().set("is_init", torch.from_numpy(~self._acted[name]).unsqueeze(-1))
         return entries
 

@@ -11,7 +11,7 @@ from torchrl.data import Composite
 
 from objectives_envs.base import Translator
 from objectives_envs.gym.copies import Copies
-from objectives_envs.gym.results import RESET, STEP, returned
+from objectives_envs.gym.results import RESET, STEP, checked_result
 
 
 class ZooBatch(Copies):
@@ -52,7 +52,7 @@ class ZooBatch(Copies):
 
         copies = [make() for _ in range(num_envs)]
         first = copies[0]
-        observations, infos = returned(first.reset(seed=0), RESET)
+        observations, infos = checked_result(first.reset(seed=0), RESET)
         if not getattr(first, "possible_agents", None):
             raise ValueError("The environment needs possible_agents: a list of all that can ever join.")
         masked = {a: mask_in(observations.get(a), infos.get(a)) is not None for a in first.agents}
@@ -74,30 +74,30 @@ class ZooBatch(Copies):
         self._seeds = np.random.default_rng()
 
     def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
-        self._turn_over()
+        self._clear_outcome()
         chosen = [group.actions(tensordict.get(name)) for name, group in self._groups.items()]
         terminated, truncated = np.zeros((2, len(self._copies), 1), dtype=bool)
         for row in rows:
             copy, actions = self._copies[row], {a: x for each in chosen for a, x in each[row].items()}
-            observations, rewards, ended, cut, infos = returned(copy.step(actions), STEP)
+            observations, rewards, ended, cut, infos = checked_result(copy.step(actions), STEP)
             living = {agent for agent in copy.agents if not (ended.get(agent) or cut.get(agent))}
             for group in self._groups.values():
-                group.settle(row, living, rewards, ended, cut)
+                group.write_outcome(row, living, rewards, ended, cut)
             if not living:
                 truncated[row] = any(group.was_cut(row) for group in self._groups.values())
                 terminated[row] = ~truncated[row]
-            self._take_in(row, living, observations, infos, has_state=not terminated[row])
+            self._write_observations(row, living, observations, infos, has_state=not terminated[row])
         paid = {(name, "reward"): group.rewards() for name, group in self._groups.items()}
         return {**paid, "terminated": torch.from_numpy(terminated), "truncated": torch.from_numpy(truncated)}
 
-    def _take_in(
+    def _write_observations(
         self, row: int, living: set, observations: Mapping, infos: Mapping, *, has_state: bool
     ) -> None:
         if strangers := living - self._agents:
             raise ValueError(f"{strangers.pop()!r} has joined, but is not in possible_agents.")
         masks = _masks_of(self._copies[row]) if living else {}
         for group in self._groups.values():
-            group.show(row, living, observations, infos, masks)
+            group.write_observations(row, living, observations, infos, masks)
         if self._state is not None and has_state:
             self._state.write(row, self._copies[row].state())
 
@@ -108,20 +108,20 @@ class ZooBatch(Copies):
         return int(self._seeds.integers(2**31))  # there is no agreed place for its generator
 
     def _start(self, row: int, start: int, *, again: bool) -> None:
-        observations, infos = returned(self._copies[row].reset(seed=start), RESET)
-        self._take_in(row, set(self._copies[row].agents), observations, infos, has_state=True)
+        observations, infos = checked_result(self._copies[row].reset(seed=start), RESET)
+        self._write_observations(row, set(self._copies[row].agents), observations, infos, has_state=True)
 
     def _restart(self, rows: Tensor) -> None:
         super()._restart(rows)
-        self._turn_over()
+        self._clear_outcome()
 
-    def _turn_over(self) -> None:
+    def _clear_outcome(self) -> None:
         for group in self._groups.values():
-            group.turn_over()
+            group.clear_outcome()
 
     def _replay(self, ages: np.ndarray, starts: list[Any]) -> np.ndarray:
         going = super()._replay(ages, starts)
-        self._turn_over()
+        self._clear_outcome()
         return going
 
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:

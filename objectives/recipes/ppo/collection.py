@@ -69,7 +69,7 @@ class LocalCollection:
         self._begin()  # a collector holds the last observation that it saw
 
     def close(self) -> None:
-        """The environment belongs to the caller."""
+        """Do nothing, since the environment belongs to the caller."""
 
 
 class WorkerCollection:
@@ -121,7 +121,7 @@ class WorkerCollection:
         )
 
     def _announce_weights(self) -> None:
-        """They are in shared memory. ``update_policy_weights_`` would wait for ever on a dead worker."""
+        """The weights are in shared memory already. TorchRL's update would hang on a dead worker."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_flight": None, "spaces": self._env.describe_spaces()}  # workers start afresh
@@ -169,14 +169,14 @@ class RayCollection(WorkerCollection):
 def open_collection(
     config: PPOConfig, env: EnvBase, policy: Acting, run: Run
 ) -> LocalCollection | WorkerCollection:
-    """The collection that ``--collector`` names. ``next`` gives a rollout of ``[envs, time]``."""
+    """Start the collection that ``--collector`` names. ``next`` on it gives a rollout of ``[envs, time]``."""
     if config.collector == "sync":
         return LocalCollection(config, env, policy, run)
     return (RayCollection if config.collector == "ray" else WorkerCollection)(config, env, policy, run)
 
 
 def _is_plain(env: EnvBase, policy: Acting) -> bool:
-    """A subclass may need to see every step, and a memory needs more than the observation."""
+    """Whether `GymBatch.collect` can serve. It cannot for a subclass, or for a policy with memory."""
     return type(env) is GymBatch and env.is_flat and policy.in_keys == ["observation"]
 
 

@@ -69,7 +69,7 @@ def build_env(
 
 
 def _env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
-    """The function that ``--env`` names, if it does. Gymnasium's own ``module:id`` looks the same."""
+    """Import the function that ``--env`` names. Return other names, such as ``module:id``, as they are."""
     if not isinstance(name, str) or ":" not in name or name.startswith("vmas:"):
         return name
     where, _, last = name.rpartition(":")

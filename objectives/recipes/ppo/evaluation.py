@@ -72,7 +72,7 @@ def load_policy(
     network: str | Callable[..., Any] | None = None,
     trust_code: bool = False,
 ) -> Acting:
-    """The policy in a run's last checkpoint. Its `act` maps the environment's observations to its actions.
+    """Load the policy from a run's last checkpoint. Its `act` maps an observation to an action.
 
     Args:
         env: Your own copy of the run's environment, as a function or a name. A lambda has to be given again.
@@ -109,7 +109,7 @@ def load_policy(
 
 
 def evaluate(config: PPOConfig) -> dict[str, Any]:
-    """``objectives evaluate``: measure the last checkpoint of the run in ``config.out``.
+    """Measure the last checkpoint of the run in ``config.out``, as ``objectives evaluate`` does.
 
     Returns:
         ``eval_return``, the mean return of ``config.eval_episodes`` episodes, ``eval_return_stderr``, its

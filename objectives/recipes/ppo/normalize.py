@@ -50,7 +50,7 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor, process_group: Group = None, *, where: Tensor | None = None) -> None:
-        """Merge in the moments of all ranks' `values` (Chan et al., 1979), of those rows `where` true."""
+        """Add the moments of all ranks' `values` (Chan et al., 1979). `where` selects the rows that count."""
         values = (
             (values if where is None else values[where]).reshape(-1, *self.mean.shape).to(self.mean.dtype)
         )
@@ -67,14 +67,14 @@ class Normalizer(nn.Module):
 
 
 def normalizer_for(env: EnvBase, key: NestedKey) -> nn.Module:
-    """For the observed entry `key`: a `Normalizer`, or a list with one for each part. Images get none."""
+    """Build a `Normalizer` for the observation under `key`, or a list with one for each part but images."""
     leaves = leaves_of(observed(env, key), key)
     each = [nn.Identity() if has_own_scale(leaf) else Normalizer(leaf.shape) for leaf in leaves.values()]
     return (each[0] if len(each) == 1 else nn.ModuleList(each)).to(env.device)
 
 
 def per_part(normalizer: nn.Module) -> list[nn.Module]:
-    """What `normalizer_for` gave, as a list."""
+    """Return the result of `normalizer_for` as a list."""
     return list(normalizer) if isinstance(normalizer, nn.ModuleList) else [normalizer]
 
 
@@ -104,7 +104,7 @@ class RewardScaler(nn.Module):
 
 
 class NormalizeRollout(nn.Module):
-    """Normalises one group's observations and rewards in place, and learns from those of the living.
+    """Normalises one group's observations and rewards in place. The living agents update the statistics.
 
     Observations are normalised first and learnt from afterwards, so they are those that the policy saw.
     `state` is for the team's state. None skips any of the three.

@@ -19,7 +19,7 @@ _CRITIC = "terms.critic."
 def init_from(
     config: PPOConfig, env: EnvBase, shared: Mapping[str, Any], normalize: Any, *, resume: bool
 ) -> None:
-    """Load the policy, and if they fit, the critics and their scales. A run's own checkpoint comes first."""
+    """Load the policy of ``--init-from``, and its critics if they fit. A resumed run keeps its own."""
     if config.init_from is None or (resume and config.out is not None and load_checkpoint(config.out)):
         return
     folder, policy = config.init_from, shared["policy"]
@@ -55,7 +55,7 @@ def _checkpoint_of(folder: Path, config: PPOConfig) -> dict[str, Any]:
 
 
 def _require_same_spaces(folder: Path, theirs: Mapping[str, str] | None, ours: Mapping[str, str]) -> None:
-    """The weights would fit other bounds or another first choice, and mean other actions."""
+    """Refuse other bounds or another first choice. The weights would fit, but mean other actions."""
     if theirs is None:
         note(f"{folder} does not record its spaces, so only their sizes are compared with this run's.")
         return
@@ -67,7 +67,7 @@ def _require_same_spaces(folder: Path, theirs: Mapping[str, str] | None, ours: M
 
 
 def _learnt(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Without the running returns, which belong to episodes."""
+    """Select the entries under `prefix`, except the running returns, which belong to episodes."""
     return {k: v for k, v in state.items() if k.startswith(prefix) and not k.endswith("discounted")}
 
 

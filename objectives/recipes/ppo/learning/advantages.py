@@ -36,7 +36,7 @@ def build_advantage(config: PPOConfig, loss: Objective, run: Run) -> nn.Module:
 
 
 class Staleness(nn.Module):
-    """Writes each step's ``policy_age``, the number of updates since the weights that took it.
+    """Writes ``policy_age``: for each step, the number of updates made since the policy took it.
 
     For rollouts from workers it also writes ``generation_log_prob``, which the loss's `Correction` reads, and
     masks the steps that are older than ``--max-age``. Call it before `Rescore` replaces the stored

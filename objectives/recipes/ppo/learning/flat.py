@@ -5,7 +5,7 @@ from torch import nn
 
 
 class FlatParameters:
-    """Makes `module`'s parameters views of `flat`, which is the one to give to the optimiser.
+    """Turns `module`'s parameters into views of one tensor, `flat`. Give that one to the optimiser.
 
     The norm and the optimiser then run one kernel where they would run one for each weight and bias. With
     small networks on a CPU, that is a good part of a step. Move the module to its device first.

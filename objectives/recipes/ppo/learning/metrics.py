@@ -11,7 +11,7 @@ from objectives.recipes.run.epoch import summarize
 
 
 def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, Tensor]:
-    """The mean return of the episodes that ended (NaN if none did) and the steps' age, over all ranks."""
+    """Summarise a rollout over all ranks: the age of its steps, and the mean return or NaN."""
     ended, age = rollout["next", "done"], rollout["policy_age"]
     fresh = rollout.get(("collector", "mask"), torch.ones_like(age, dtype=torch.bool))
     returns = torch.where(ended, rollout["next", "episode_return"], 0.0)
@@ -26,7 +26,7 @@ def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, 
 
 
 def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The only group's metrics. Of several, those of all valid steps, and then each one's under its name."""
+    """Merge the groups' metrics, weighted by their valid steps. With several, add each one's own."""
     if len(groups) == 1:
         return next(iter(groups.values()))
     each = {
@@ -39,7 +39,7 @@ def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Te
 
 
 def epoch_metrics(steps: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """The metrics of an epoch, from those of its minibatches that held a valid step."""
+    """Merge the metrics of an epoch's minibatches. Those without a valid step are left out."""
     return summarize(steps, torch.stack([step["num_valid"] for step in steps]) > 0)
 
 

@@ -48,7 +48,7 @@ class Acting(TensorDictModuleBase):
     def act(
         self, observation: Any, info: Any = None, *, action_mask: Any = None, explore: bool = False
     ) -> Any:
-        """From the environment's own observation to an action that its ``step`` takes.
+        """Choose an action for an observation, both in the form that the environment itself uses.
 
         With PettingZoo, each argument and the result are dictionaries by agent. A policy with memory
         remembers its calls: `reset` it when an episode begins.
@@ -73,7 +73,7 @@ class Acting(TensorDictModuleBase):
         self._remembered = None
 
     def export(self) -> torch.export.ExportedProgram:
-        """The likeliest actions as a program that needs only torch, for batches of any size.
+        """Export the policy as a program that needs only torch, and gives the likeliest actions of a batch.
 
         It maps a dictionary of tensors to another, by the entries' names joined with dots.
         """
@@ -83,7 +83,7 @@ class Acting(TensorDictModuleBase):
 
     @property
     def state_keys(self) -> list[NestedKey]:
-        """The entries in which it remembers."""
+        """The keys of the recurrent states."""
         return [body.memory.state_key for body in self.modules() if isinstance(body, Body) and body.memory]
 
 

@@ -13,7 +13,7 @@ from objectives.networks.heads import NormalHead
 
 
 def export(policy: Any, example: TensorDictBase) -> torch.export.ExportedProgram:
-    """`example` is a batch of one from the policy's environment."""
+    """Export `policy`. `example` is a batch of one observation from its environment."""
     program = _Program(policy)
     entries = torch.cat([example, example]).to(policy.version.device)  # a size of 1 would be fixed
     with torch.no_grad():
@@ -24,7 +24,7 @@ def export(policy: Any, example: TensorDictBase) -> torch.export.ExportedProgram
 
 
 class _Program(nn.Module):
-    """The memory's state comes out under the name by which it goes in."""
+    """The policy on dictionaries of tensors. It returns the memory's next state under its input's name."""
 
     def __init__(self, policy: Any) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class _Program(nn.Module):
 
 
 def _by_name(keys: Iterable[Any]) -> dict[str, Any]:
-    """The keys by their dotted names, in alphabetical order. Two with one name are refused."""
+    """Map each key's dotted name to the key, in alphabetical order. Two keys with one name are refused."""
     named: dict[str, Any] = {}
     for key in sorted(keys, key=_name):
         if (other := named.setdefault(_name(key), key)) != key:
