@@ -191,7 +191,7 @@ class Recording(TorchDispatchMode):
                     raise Untraceable("a tensor of the minibatch requires a gradient. Detach the batch")
                 reads.append(name)
                 return name
-            if value.requires_grad and value.is_leaf and value._base is None:
+            if value.requires_grad and value.is_leaf and not value._is_view():
                 self.parameters[id(value)] = value
             self._held.add(place[0])
             return self._constant_names.get(place) or self._constant(place, value.detach())
