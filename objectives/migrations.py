@@ -108,6 +108,17 @@ def _torchrl_loss(loss: Any) -> None:
     _drop(loss, *[name for name in vars(loss) if name.startswith("_cache")])
 
 
+@_upgrades("objectives.batch.layout.Steps")
+def _steps(layout: Any) -> None:
+    """Format 1 held a reward or a flag under the key as it was typed, which read the step before."""
+    layout.__post_init__()
+
+
+@_upgrades("objectives.filters.Drop")
+def _drop_filter(part: Any) -> None:
+    _drop(part, "reports")
+
+
 @_upgrades("objectives.advantages.Rescore")
 def _rescore(module: Any) -> None:
     _drop(module, "_scorer")

@@ -1,9 +1,8 @@
 """Checks of options, made when a part is built."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from numbers import Real
-from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -11,20 +10,20 @@ from objectives._utils.numerics import Range, sides
 from objectives._utils.numerics import Scalar as Scalar
 
 
+class BatchFault(ValueError):
+    """A refusal that `audit` reports as a finding of the kind `check`."""
+
+    def __init__(self, check: str, message: str) -> None:
+        super().__init__(message)
+        self.check = check
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.check, *self.args)
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name}={value!r} is not known. Use one of {', '.join(map(repr, choices))}.")
-
-
-class Choices:
-    """Refuses a value that is not among `_choices`, whenever an attribute is set."""
-
-    _choices: ClassVar[Mapping[str, Collection[object]]] = {}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._choices:
-            check_choice(name, value, self._choices[name])
-        super().__setattr__(name, value)
 
 
 def check_number(

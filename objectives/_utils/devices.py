@@ -1,7 +1,9 @@
 """What differs between kinds of devices, found out by asking them and not by their names."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +29,24 @@ def precise(value: float | Tensor, device: torch.device | None = None) -> Tensor
 def moved_not_cast(buffer: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """For a module's `_apply`: `buffer` follows `.to(device)`, but stays precise under `.half()`."""
     return precise(buffer, convert(torch.zeros((), device=buffer.device)).device)
+
+
+def on_host(entries: Mapping[Any, Tensor | None]) -> dict[Any, Any]:
+    """The tensors as NumPy arrays, for one wait in all. Those on the host share their memory."""
+    away = {key: entry for key, entry in entries.items() if entry is not None and not entry.is_cpu}
+    found = {key: None if x is None or key in away else x.numpy() for key, x in entries.items()}
+    if away:
+        flat = [entry.reshape(-1).contiguous().view(torch.uint8) for entry in away.values()]
+        parts = torch.cat(flat).cpu().split([len(each) for each in flat])
+        for (key, entry), part in zip(away.items(), parts, strict=True):
+            dtype = torch.empty(0, dtype=entry.dtype, device="cpu").numpy().dtype
+            found[key] = np.frombuffer(part.numpy().tobytes(), dtype).reshape(entry.shape)
+    return found
+
+
+def may_hold_nan(x: Tensor) -> bool:
+    """False only where it is cheap to be sure, which is on the host."""
+    return x.is_floating_point() and not (x.is_cpu and x.sum().isfinite())
 
 
 def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:

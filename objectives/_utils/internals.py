@@ -1,5 +1,6 @@
-"""The private attributes of torch and tensordict that we need. `tests/test_internals.py` watches each."""
+"""The private attributes of torch, tensordict and torchrl that we need. `tests/test_internals.py` watches each."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -8,6 +9,10 @@ from tensordict.nn import ProbabilisticTensorDictModule, composite_lp_aggregate
 from torch import nn
 from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torchrl.data import ReplayBuffer
+
+DROPOUTS = nn.modules.dropout._DropoutNd
+BATCH_NORMS = nn.modules.batchnorm._BatchNorm
 
 
 def lookup(batch: Any, key: Any) -> Any:
@@ -82,3 +87,26 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 def below_autograd() -> Any:
     """A context as fast as `torch.inference_mode`, whose results are ordinary tensors."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+def assert_on_device(condition: torch.Tensor, error: Exception) -> None:
+    """Raises `error` on the host. An accelerator fails with an assertion of its own, and nothing waits."""
+    try:
+        torch._assert_async(condition, str(error.args[0]))
+    except RuntimeError:
+        raise error from None
+
+
+def allowed_indices(distribution: Any) -> torch.Tensor | None:
+    """The `indices` that a `MaskedCategorical` was given in place of a mask."""
+    return distribution._mask if distribution._sparse_mask else None
+
+
+def is_read_from_a_buffer() -> bool:
+    """Whether the caller runs as a replay buffer's transform, on what is being taken out of it.
+
+    A buffer wraps any callable without telling it, and a plain one leaves no mark on the batch.
+    """
+    return any(
+        frame.f_code.co_name in ("_sample", "__getitem__")
+        and isinstance(frame.f_locals.get("self"), ReplayBuffer)
+        for frame, _ in traceback.walk_stack(None)
+    )

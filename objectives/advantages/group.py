@@ -113,6 +113,7 @@ class GDPO(BatchModule):
         tensor([-1.0954,  1.0954,  0.5477, -0.5477])
     """
 
+    keys: list[Key] | None
     _choices: ClassVar = {"baseline": BASELINES, "scale": _SCALES}
 
     def __init__(
@@ -138,7 +139,9 @@ class GDPO(BatchModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weights" and isinstance(value, Mapping):
-            self.keys, value = [as_key("A reward", key) for key in value], list(value.values())
+            keys = [as_key("A reward", key) for key in value]
+            super().__setattr__(name, list(value.values()))
+            name, value = "keys", keys
         super().__setattr__(name, value)
 
     def _keys(self) -> tuple[list[Key], list[Key]]:

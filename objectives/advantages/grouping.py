@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from objectives._utils.distributed import Group, list_over, rank
+from objectives._utils.internals import is_read_from_a_buffer
 from objectives._utils.keys import Key, show
 from objectives.advantages.ids import group_ids
-from objectives.batch.rewards import sample_reward
+from objectives.batch.rewards import check_nothing_lost, lost_reward, sample_reward
 from objectives.batch.view import BatchView
 
 
@@ -25,6 +26,12 @@ class Groups:
     def __init__(
         self, view: BatchView, rewards: Tensor, names: Sequence[Key], group: Group, gaps: bool = False
     ) -> None:
+        if is_read_from_a_buffer():
+            raise ValueError(
+                "As a replay buffer's transform, a group baseline would see only the few answers of each sample. "
+                "Run it on whole groups, before buffer.extend, or let the buffer run it when it is written: "
+                "buffer.append_transform(module, invert=True)."
+            )
         device = rewards.device
         self._shape = view.batch.shape
         self._real = view.real().of_sequences().dense(device).reshape(-1)
@@ -33,8 +40,11 @@ class Groups:
         rows = self._real.nonzero().squeeze(-1)
         table = torch.cat([lengths, rewards.reshape(len(lengths), len(names))], 1)[rows]
         mine = (table if group is None else table.cpu(), group_ids(view, rows), rows.tolist())
-        tables, ids, places = zip(*list_over(mine, group), strict=True)
+        lost = next(filter(None, (lost_reward(view, name) for name in dict.fromkeys(names))), None)
+        tables, ids, places, faults = zip(*list_over((*mine, lost), group), strict=True)
         # Checked after the exchange, so that every rank raises and none is left waiting.
+        for fault in filter(None, faults):
+            raise fault
         for other, (table, place) in enumerate(zip(tables, places, strict=True)):
             _check_finite(table[:, 1:], names, place, "" if group is None else f" of rank {other}", gaps)
         table = torch.cat(tables).to(device)
@@ -105,6 +115,8 @@ def sample_rewards(view: BatchView, keys: Sequence[Key]) -> Tensor:
 
 
 def check_rewards(view: BatchView, rewards: Tensor, names: Sequence[Key]) -> None:
+    for name in names:
+        check_nothing_lost(view, name)
     real = view.real().of_sequences().dense(rewards.device).reshape(-1, 1)
     _check_finite(torch.where(real, rewards, 0), names, range(len(rewards)), "")
 

@@ -1,10 +1,10 @@
 """Reading `group_id`, which may hold numbers or text."""
 
 from collections.abc import Hashable
-from numbers import Number
 from typing import Any
 
-from tensordict import NonTensorData, NonTensorStack
+import numpy as np
+from tensordict import NonTensorData
 from torch import Tensor
 
 from objectives._utils.checks import describe
@@ -33,19 +33,14 @@ def group_ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
 
 
 def _labels(view: BatchView, place: Key) -> list[Any]:
-    """A TensorDict holds a NumPy array of text as one value, which it does not index with the rows."""
-    batch, entry = view.batch, view.batch.get(place)
+    entry = view.batch.get(place)
     whole: Any = entry.data if isinstance(entry, NonTensorData) else None
-    whole = whole.reshape(-1).tolist() if hasattr(whole, "reshape") else whole
-    if not isinstance(whole, list | tuple) or not all(isinstance(x, str | bytes | Number) for x in whole):
-        return batch.select(place).reshape(-1).get(place).tolist()
-    if len(whole) != batch.numel():
-        raise _not_per_row(place, f"{len(whole)} ids for {batch.numel()} samples")
-    if "index" in batch.keys():  # noqa: SIM118  (a replay buffer has drawn these rows)
-        raise _not_per_row(place, 'one array for all rows, though by "index" a buffer may have drawn them')
-    if len(whole) and batch.ndim == 1 and not batch.is_locked:  # from now on they move with their rows
-        batch.set(place, NonTensorStack(*whole))
-    return list(whole)
+    if view.batch.numel() > 1 and isinstance(whole, np.ndarray | list | tuple):
+        # A TensorDict does not index such a value with its rows, and an earlier shuffle leaves no trace.
+        raise _not_per_row(place, f"{describe(whole)} as one value, which stays as it is when rows move")
+    if isinstance(whole, np.ndarray):
+        return [tuple(whole.flat)]
+    return view.batch.select(place).reshape(-1).get(place).tolist()
 
 
 def _checked(place: Key, label: Any) -> Any:

@@ -6,16 +6,19 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from objectives._utils.checks import Choices, check_type
+from objectives._utils.checks import check_type
 from objectives._utils.keys import Key
+from objectives._utils.settings import Settings
 from objectives.batch.layout import Layout
 from objectives.batch.packing import unpacked
 from objectives.batch.view import BatchView
 
 
-class BatchModule(Choices, TensorDictModuleBase):
+class BatchModule(Settings, TensorDictModuleBase):
     """Reads a batch through a layout, writes into it and returns it, all without gradient."""
 
+    in_keys: list[Key]
+    out_keys: list[Key]
     _takes_packed_rows = False
 
     def __init__(self, layout: Layout) -> None:

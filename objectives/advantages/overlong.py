@@ -8,6 +8,7 @@ from objectives._utils.keys import Key, show, with_suffix
 from objectives.advantages.module import BatchModule
 from objectives.advantages.tokens import on_last_token
 from objectives.batch.layout import Tokens
+from objectives.batch.rewards import check_nothing_lost
 from objectives.batch.view import BatchView
 
 
@@ -42,14 +43,11 @@ class OverlongPenalty(BatchModule):
     ) -> None:
         super().__init__(layout)
         check_type("OverlongPenalty's layout", layout, Tokens, "Tokens()")
+        check_number("max_length", max_length, above=0)
+        check_number("buffer", buffer, above=0, high=max_length)
+        check_number("factor", factor)
         self.max_length, self.buffer, self.factor = max_length, buffer, factor
-        self._check()
         self._declare()
-
-    def _check(self) -> None:
-        check_number("max_length", self.max_length, above=0)
-        check_number("buffer", self.buffer, above=0, high=self.max_length)
-        check_number("factor", self.factor)
 
     def _records(self) -> list[Key]:
         return [with_suffix(self.layout.reward, suffix) for suffix in ("_unpenalised", "_penalised")]
@@ -58,7 +56,7 @@ class OverlongPenalty(BatchModule):
         return [self.layout.reward], [self.layout.reward, *self._records()]
 
     def _write(self, view: BatchView) -> None:
-        self._check()
+        check_nothing_lost(view, self.layout.reward)
         valid, reward = view.decisions(), self._unpenalised(view)
         length = valid.sequence_sum(reward.new_ones(view.shape))
         penalty = self.factor * ((length - self.max_length + self.buffer) / self.buffer).clamp(0, 1)

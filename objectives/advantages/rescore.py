@@ -11,7 +11,7 @@ from objectives._utils.keys import Key, as_key
 from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Layout, Steps, Tokens
 from objectives.batch.view import BatchView, device_of
-from objectives.scoring.scorers import scorer_for
+from objectives.scoring.log_probs import score_for_a_ratio, scorer_for
 from objectives.scoring.workspace import Workspace
 
 _UNNAMED = Steps()
@@ -21,7 +21,7 @@ _PLACES = "_places_in_the_batch"
 class Rescore(BatchModule):
     """Scores the stored actions as the loss will, so that the first ratio is 1 but for rounding.
 
-    A sampler's own log-probs can differ from the loss's: a tanh saturates, or generation takes other kernels.
+    A sampler's own log-probs can differ from the loss's: generation takes other kernels, or less precision.
 
     Args:
         actor: The policy to score with.
@@ -72,7 +72,7 @@ class Rescore(BatchModule):
 
     def _score(self, view: BatchView) -> dict[Key, Tensor]:
         with set_recurrent_mode(True):
-            scores = scorer_for(self.actor, self.layout).score(Workspace(view, view.decisions()))
+            scores = score_for_a_ratio(self.actor, Workspace(view, view.decisions()))
         return scores.stored_entries() if self.into is None else {self._place(self.into): scores.log_prob}
 
     def _in_parts(self, view: BatchView) -> dict[Key, Tensor]:

@@ -6,6 +6,7 @@ from torchrl.modules import set_recurrent_mode
 from objectives._utils.keys import Key, as_key
 from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Layout, Steps
+from objectives.batch.value_units import check_units
 from objectives.batch.view import BatchView
 from objectives.functional.value_norm import ValueNorm, check_value_norm, in_reward_units
 from objectives.scoring.modules import check_module, keys_in
@@ -56,6 +57,7 @@ class TDError(BatchModule):
         return key  # it is per sample
 
     def _write(self, view: BatchView) -> None:
+        check_units(view, self.layout.state_value, self.value_norm, "TDError")
         valid = view.decisions()
         if self.critic is None:
             value = view.number(self.layout.state_value)

@@ -18,6 +18,7 @@ from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.layout import Tokens
 from objectives.batch.rewards import credited
 from objectives.batch.selection import Selection
+from objectives.batch.value_units import record_units
 from objectives.batch.view import BatchView
 from objectives.functional.kl import KL
 from objectives.functional.scan import discounted_sum, shift_left
@@ -145,6 +146,7 @@ class TokenGAE(_TokenReturns):
             space.run(self.critic)
             view.write(layout.state_value, valid.blank(space.value()))
         value = valid.blank(in_reward_units(view.number(layout.state_value), self.value_norm))
+        record_units(view, value, self.value_norm)
         next_value = shift_left(_to_go(value, 0.0, valid), 0)
         delta = valid.blank(reward + self.gamma * next_value - value)
 

@@ -6,19 +6,19 @@ from torchrl.modules import set_recurrent_mode
 from objectives._utils.checks import Scalar, check_bound, check_number, check_type
 from objectives._utils.keys import Key
 from objectives._utils.numerics import bound, clamp_log_ratio
-from objectives.advantages.gae import error_keys, step_errors
 from objectives.advantages.module import BatchModule
+from objectives.advantages.step_errors import error_keys, step_errors
 from objectives.batch.layout import Keys, Steps
 from objectives.batch.view import BatchView
-from objectives.functional.scan import shift_left
+from objectives.functional.scan import growing_sum, shift_left
 from objectives.functional.value_norm import ValueNorm, check_value_norm
+from objectives.scoring.log_probs import score_for_a_ratio, scorer_for
 from objectives.scoring.modules import check_module
-from objectives.scoring.scorers import scorer_for
 from objectives.scoring.workspace import Workspace
 
 
 class VTrace(BatchModule):
-    """x[t] = min(r, ρ)·δ[t] + γ·min(r, c)·x[t + 1], with GAE's δ and borders (Espeholt et al., 2018).
+    """x[t] = min(r, ρ)·δ[t] + γ·min(r, c)·x[t + 1], with GAE's δ and episodes (Espeholt et al., 2018).
 
     r is the ratio of the actor's probability to the old one, so run it before `Rescore`. Writes V + x as
     `value_target`, min(r, ρ)·(δ[t] + γ·x[t + 1]) as `advantage`, and the critic's values.
@@ -81,16 +81,17 @@ class VTrace(BatchModule):
 
     def _write(self, view: BatchView) -> None:
         errors = step_errors(view, self.critic, self.gamma, self.value_norm)
-        layout, real = self.layout, errors.real
+        layout, moves = self.layout, errors.episodes.moves
         advantage = target = errors.delta
         if 0 not in view.shape:
             with set_recurrent_mode(True):
-                scores = scorer_for(self.actor, layout).score(Workspace(view, real))
-            ratio = real.blank(clamp_log_ratio(scores.log_prob - scores.old_log_prob())).exp()
-            rho = bound(ratio, None, self.max_rho)
-            x = errors.to_go(rho * errors.delta, self.gamma * bound(ratio, None, self.max_c))
-            later = shift_left(x, 0, view.time_dim()).masked_fill(errors.stops, 0)
-            advantage = (errors.delta + self.gamma * later) * (rho if self.weighted else 1)
-            target = real.blank(errors.value + x)
+                scores = score_for_a_ratio(self.actor, Workspace(view, moves))
+            ratio = moves.blank(clamp_log_ratio(scores.log_prob - scores.old_log_prob())).exp()
+            rho, decay = bound(ratio, None, self.max_rho), self.gamma * bound(ratio, None, self.max_c)
+            shrinks = isinstance(self.max_c, int | float) and self.max_c <= 1
+            x = errors.to_go(rho * errors.delta, decay, *(() if shrinks else (growing_sum,)))
+            later = shift_left(x, 0, errors.episodes.time).masked_fill(errors.episodes.stops, 0)
+            advantage = moves.blank((errors.delta + self.gamma * later) * (rho if self.weighted else 1))
+            target = moves.blank(errors.value + x)
         view.write(layout.advantage, advantage.unsqueeze(-1))
         view.write(layout.value_target, target.unsqueeze(-1))

@@ -13,7 +13,7 @@ from objectives.auditing.gap import TOLERANCE, Gap
 from objectives.auditing.report import Finding
 from objectives.scoring.heads import CategoricalHead, OneHotHead, TanhNormalHead
 from objectives.scoring.modules import state_keys
-from objectives.scoring.scores import ScoredHead
+from objectives.scoring.stored_actions import ScoredHead
 from objectives.scoring.workspace import Workspace
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -53,8 +53,8 @@ def shuffled_steps(gap: Gap) -> Finding | None:
         return None
     return Finding(
         "recurrent",
-        "Scored one at a time the steps agree, so they were shuffled, and the loss reads the last batch "
-        "dimension as time. Sample whole sequences: [B, T] rows, or a SliceSampler.",
+        "Scored one at a time the steps agree, so they were shuffled, and the network reads the last batch "
+        "dimension as time. Keep its next state in the batch, or sample whole sequences.",
     )
 
 
@@ -72,8 +72,8 @@ def saturated_tanh(gap: Gap) -> Finding | None:
         return None
     return Finding(
         "saturated_tanh",
-        "All of those actions lie at the edge of the tanh, where it cannot be inverted. Run Rescore(actor) "
-        "on each rollout, so that both sides treat them alike.",
+        "All of those actions lie at the edge of the tanh, where it cannot be inverted. Keep the loc and "
+        "scale that the collector stored, or run Rescore(actor) on each rollout.",
     )
 
 
@@ -178,7 +178,8 @@ def stale_weights(gap: Gap) -> Finding | None:
         "stale_weights",
         "The stored log-probs are sound, but another policy's: the weights or an input normaliser changed "
         "after the batch was drawn. Call collector.update_policy_weights_() after each update, and audit "
-        "before the first one; if the lag is meant, add a Correction.",
+        "before the first one; if the lag is meant, add a Correction (delay_actor=True on a loss of "
+        "objectives.compat).",
     )
 
 

@@ -10,9 +10,8 @@ from objectives.advantages.grouping import Groups, sample_rewards, unusable
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding, Note
 from objectives.batch.packing import unpacked
-from objectives.batch.rewards import rewarded
-from objectives.batch.view import BatchView
-from objectives.scoring.by_head import HeadScorer
+from objectives.batch.rewards import lost_reward
+from objectives.scoring.log_probs import HeadScorer
 from objectives.scoring.workspace import Workspace
 
 
@@ -34,17 +33,15 @@ def masks(probe: Probe) -> Iterator[Finding]:
         if mask is not None and (odd := mask[(mask != 0) & (mask != 1)]).numel():
             yield Finding(
                 "mask_values",
-                f"{show(key)} holds {odd[0].item():g}, and all but 0 counts as true. If these are weights, "
-                "name them as the layout's weight; otherwise store booleans.",
+                f"{show(key)} holds {odd[0].item():g}, and all but 0 counts as true. Store booleans. "
+                "An Objective takes weights under its layout's weight.",
             )
-    if (
-        layout.is_optional(layout.mask)
-        and "mask" not in probe.loss.in_keys
-        and isinstance(probe.batch.get("mask", None), Tensor)
-    ):
+    unread = "mask" not in (*layout.masks_in(probe.batch), *probe.scorer.in_keys)
+    if layout.is_optional(layout.mask) and unread and isinstance(probe.batch.get("mask", None), Tensor):
         yield Note(
             "mask_values",
-            'The batch has a "mask" that nothing reads. To use it, give the layout mask="mask".',
+            'The batch has a "mask" that nothing reads. To use it, give the layout mask="mask" '
+            "(loss_mask_key on a loss of objectives.compat).",
         )
 
 
@@ -111,12 +108,13 @@ def groups(probe: Probe) -> Iterator[Finding]:
     advantage = (
         None if probe.stored(layout.advantage) is None else probe.valid.blank(view.number(layout.advantage))
     )
-    found = _groups(probe)
+    found = None if advantage is None and probe.loss.critic_network is not None else _groups(probe)
     if found is not None:
         size, flat = found.local(found.size()), found.local(found.is_uniform())
-        # A minibatch cuts groups up, but then its advantages show that they had company.
-        idle = size == 1 if advantage is None else (size == 1) & ~advantage.reshape(*size.shape, -1).any(-1)
-        if idle.sum() > (size == 0).sum():  # masked rows may have left their mates alone
+        # An advantage shows that a sample has a signal: from a critic, or from mates in another minibatch.
+        silent = True if advantage is None else ~advantage.reshape(*size.shape, -1).any(-1)
+        idle, flat = (size == 1) & silent, flat & silent
+        if idle.sum() > (size == 0).sum() and probe.loss.critic_network is None:  # masks leave mates alone
             yield Finding(
                 "group_of_one",
                 f"{int(idle.sum())} of {size.numel()} samples are alone in their {show(layout.group_id)}, so "
@@ -140,7 +138,7 @@ def _groups(probe: Probe) -> Groups | None:
     if probe.view.find(probe.layout.group_id) is None or probe.stored(keys[0]) is None:
         return None
     try:
-        view = unpacked(BatchView(probe.batch.copy(), probe.layout), "Groups")  # it may store the ids anew
+        view = unpacked(probe.view, "Groups")
         return Groups(view, sample_rewards(view, keys), keys, None)
     except ValueError:  # packed rows, several rewards, or a non-finite one, which has a check of its own
         return None
@@ -166,15 +164,5 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
             f"{show(layout.attention_mask)} is false, and those are not trained on. "
             "If the end token doubles as padding, build both masks from lengths, not from token ids.",
         )
-    reward = probe.stored(layout.reward)
-    if reward is not None and reward.shape[:2] == view.shape and view.shape[1] > 1:
-        paid = (reward.reshape(*view.shape, -1).nan_to_num() != 0).any(-1) & real
-        lost = paid.any(1) & chosen.any(1) & ~(paid & rewarded(view, paid.device)).any(1)
-        if lost.any():
-            yield Finding(
-                "lost_reward",
-                f"In {int(lost.sum())} rows (first {int(lost.nonzero()[0])}), "
-                f"{show(layout.reward)} lies only on the prompt or on padding, where it is ignored. Without "
-                "an attention mask, all that follows the last chosen token is padding. "
-                "Store one reward per row, or put it on the last chosen token.",
-            )
+    if probe.stored(layout.reward) is not None and (fault := lost_reward(view, layout.reward)):
+        yield Finding(fault.check, str(fault))

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from objectives._utils.keys import Key, show
 from objectives.auditing.probe import Probe
-from objectives.scoring.scorers import Scores
-from objectives.scoring.scores import ScoredHead
+from objectives.scoring.log_probs import Scores
+from objectives.scoring.stored_actions import ScoredHead
 
 TOLERANCE = 1e-3
 """The largest log-ratio that float32 rounding in two different forward passes is allowed to explain."""

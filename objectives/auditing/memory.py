@@ -6,6 +6,7 @@ from objectives._utils.keys import show
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
 from objectives.scoring.modules import state_keys
+from objectives.scoring.recurrent import KEEP_THE_STATE
 
 
 def critic_state(probe: Probe) -> Iterator[Finding]:
@@ -21,6 +22,5 @@ def critic_state(probe: Probe) -> Iterator[Finding]:
         yield Finding(
             "recurrent",
             f"The critic is recurrent, but {found} its state {show(key)}, so it starts from zeros in the "
-            "middle of episodes. Let the collector run the critic too, as in "
-            "TensorDictSequential(actor, critic), and keep that entry.",
+            f"middle of episodes. {KEEP_THE_STATE}",
         )

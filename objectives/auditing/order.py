@@ -6,74 +6,43 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from objectives._utils.checks import BatchFault
 from objectives._utils.keys import under_next
-from objectives.advantages.gae import other_trajectory_next, team_done
 from objectives.auditing.probe import Probe
 from objectives.auditing.report import Finding
+from objectives.batch.episodes import find_episodes
 from objectives.batch.layout import Steps
-from objectives.functional.scan import changes_next, shift_left
+from objectives.functional.scan import shift_left
 
 
 def time_order(probe: Probe) -> Iterator[Finding]:
-    """A shuffled or flattened batch is sound, unless its advantages took it for whole trajectories."""
-    layout = probe.layout
-    time = probe.view.time_dim()
-    jumps = _jumps(probe, layout, time)
-    if jumps is None:
+    """Our advantage modules follow the episodes. Another library's may have run across their ends."""
+    layout, view = probe.layout, probe.view
+    if probe.stored(layout.done) is None or probe.stored(layout.terminated) is None or 0 in view.shape:
         return
-    ids, at_jumps = _ids(probe, layout), _at_jumps(probe, layout, jumps, time)
-    # Short slices have many jumps too, but only a shuffle leaves a trajectory in several pieces.
-    shuffled = jumps.float().mean() >= 0.4 and (ids is None or _in_pieces(ids, time))
-    still_to_come = probe.stored(layout.advantage) is None
-    cut_short = ids is not None and at_jumps == "stopped"
-    if shuffled and (still_to_come or cut_short or at_jumps == "ran on"):
-        yield Finding(
-            "time_order",
-            f"{jumps.float().mean():.0%} of the steps are not followed by their successor along dimension "
-            f"{time}, so advantages computed on them are wrong. Run GAE on the rollout before it is "
-            'shuffled or flattened, with time as the last dimension or the one named "time".',
-        )
-    elif at_jumps == "ran on":
+    running = ~view.flag(layout.done) & probe.mask
+    try:
+        episodes = find_episodes(view)
+    except BatchFault as fault:  # a shuffled batch is sound, if its advantages were computed before
+        if probe.stored(layout.advantage) is None:
+            yield Finding(fault.check, str(fault))
+        elif _at_jumps(probe, layout, _without_last(running, view.time_dim()), view.time_dim()):
+            yield Finding(fault.check, f"The advantages were computed in this order. {fault}")
+        return
+    jumps = episodes.stops & running
+    if episodes.time != view.time_dim():
+        jumps = _without_last(running, view.time_dim())
+    if _at_jumps(probe, layout, jumps, view.time_dim()) == "ran on":
         yield Finding(
             "time_order",
             f"At {int(jumps.sum())} steps the advantage includes that of another trajectory, which follows "
-            f"along dimension {time}. Run GAE before the rollout is flattened, or keep each step's "
-            "trajectory id and give GAE its key: layout=Steps(traj_ids=...).",
+            f"along dimension {view.time_dim()}. Use objectives.GAE, or compute the advantages before the "
+            'rollout is flattened, with time as the last dimension or the one named "time".',
         )
 
 
-def _ids(probe: Probe, layout: Steps) -> Tensor | None:
-    if layout.traj_ids is None or probe.stored(layout.traj_ids) is None:
-        return None
-    return probe.view.read(layout.traj_ids)
-
-
-def _in_pieces(ids: Tensor, time: int) -> bool:
-    """Whether some trajectory breaks off at more than one place in the batch."""
-    broken = ids[changes_next(ids, time)]
-    return len(broken.unique()) < len(broken)
-
-
-def _jumps(probe: Probe, layout: Steps, time: int) -> Tensor | None:
-    """The steps that neither end an episode nor lead to the next one in the batch."""
-    view, batch = probe.view, probe.batch
-    if probe.stored(layout.done) is None or batch.shape[time] < 3:
-        return None
-    done, team = view.flag(layout.done), team_done(view)
-    done = done if team is None else done | team
-    if (ids := _ids(probe, layout)) is not None:
-        return other_trajectory_next(view, ids, time) & ~done & probe.mask
-    for key in probe.loss.in_keys:
-        now, later = batch.get(key, None), batch.get(under_next(key), None)
-        if (
-            isinstance(now, Tensor)
-            and isinstance(later, Tensor)
-            and now.is_floating_point()
-            and now is not later
-        ):
-            differs = (later != now.roll(-1, time)).reshape(*batch.shape, -1).any(-1)
-            return view.fit(key, differs) & ~done & probe.mask
-    return None
+def _without_last(flags: Tensor, time: int) -> Tensor:
+    return flags & shift_left(torch.ones_like(flags), False, time)
 
 
 def _at_jumps(probe: Probe, layout: Steps, jumps: Tensor, time: int) -> Literal["stopped", "ran on"] | None:

@@ -12,7 +12,7 @@ from objectives._utils.keys import Key
 from objectives._utils.preserve import preserved
 from objectives.batch.view import device_of
 from objectives.loss.objective import Objective
-from objectives.scoring.scorers import Scores, scorer_for
+from objectives.scoring.log_probs import Scores, scorer_for
 
 
 class Probe:

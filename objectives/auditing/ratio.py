@@ -1,6 +1,7 @@
 """Before any update the ratio must be 1. When it is not, find the cause."""
 
 from collections.abc import Iterator
+from typing import Any, cast
 
 from objectives.auditing import causes, token_causes
 from objectives.auditing.gap import Gap
@@ -52,7 +53,7 @@ def first_ratio(probe: Probe) -> Iterator[Finding]:
 
 
 def _old_gaps(probe: Probe) -> list[Gap]:
-    scorer, scores = probe.scorer, probe.scores
+    scorer, scores = probe.scorer, cast(Any, probe.scores)
     if any(getattr(term, "on_policy", False) for term in probe.terms) or all(
         probe.stored(key) is None for key in scorer.old_keys
     ):
@@ -61,7 +62,7 @@ def _old_gaps(probe: Probe) -> list[Gap]:
     if not keys or keys != [key for key in keys if key in scorer.old_keys]:
         return [Gap(probe, scorer.old_keys[0], scores.old_log_prob(), None)]
     pairs = enumerate(zip(keys, scores.heads, strict=True))
-    return [Gap(probe, key, head.stored_log_prob(probe.view, key), index) for index, (key, head) in pairs]
+    return [Gap(probe, key, scores.old_log_prob_of(head), index) for index, (key, head) in pairs]
 
 
 def _explain(gaps: list[Gap], every_head: bool) -> Iterator[Finding]:

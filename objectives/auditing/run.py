@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from objectives._utils.checks import BatchFault
 from objectives._utils.preserve import preserved
 from objectives.auditing import data, memory, model, order, packing
 from objectives.auditing.probe import Probe
@@ -46,6 +47,9 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
         try:
             for finding in _checks(Probe(loss, batch)):
                 found.append(finding)  # what came before an error is kept
+        except BatchFault as fault:
+            if all(finding.check != fault.check for finding in found):
+                found.append(Finding(fault.check, str(fault)))
         except (KeyError, ValueError) as error:
             found.append(Finding("call", f"The loss cannot run on this batch. {error.args[0]}"))
     notes: list[Finding] = [finding for finding in found if isinstance(finding, Note)]

@@ -28,6 +28,8 @@ def advice_for(key: Key, batch: TensorDictBase, layout: Layout) -> str:
             return f'It is under "{name}". If those are agents, pass layout=Agents("{name}").'
     for name in layout.__dataclass_fields__:  # torch 2.11 cannot trace vars(layout)
         if getattr(layout, name) == key:
-            rename = f"If it has another key, pass layout={type(layout).__name__}({name}=...)."
+            rename = (
+                f"If it has another key, pass layout={type(layout).__name__}({name}=...) or use set_keys."
+            )
             return f"{_ADVICE.get(name, '')} {rename}".strip()
     return "Store it, or correct the key."

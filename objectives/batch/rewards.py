@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from objectives._utils.keys import Key
+from objectives._utils.checks import BatchFault
+from objectives._utils.keys import Key, show
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 
@@ -36,3 +37,29 @@ def sample_reward(view: BatchView, key: Key, decisions: Selection) -> Tensor:
     repeated = view.attended().is_repeated(reward)
     total = decisions.sequence_sum(credited(view, reward))
     return total if repeated is None else torch.where(repeated, reward, total)
+
+
+def lost_reward(view: BatchView, key: Key) -> BatchFault | None:
+    """The error for rows of tokens whose reward lies where it is ignored. It makes the device wait."""
+    reward = view.tensor(key)
+    if not view.layout.choices_in(view.batch) or reward.shape[:2] != view.shape or view.shape[1] < 2:
+        return None
+    paid = (reward.reshape(*view.shape, -1).nan_to_num(0.0, 0.0, 0.0) != 0).any(-1)
+    counts, chosen = rewarded(view, paid.device), view.decisions().dense(paid.device)
+    behind = ~counts & (chosen.cumsum(-1) > 0)
+    # A score that was added to the last column, beside rewards for each token.
+    added = paid[:, -1] & behind[:, -1] & ((paid & behind).sum(1) == 1) & (behind.sum(1) > 1)
+    lost = (chosen.any(1) & paid.any(1) & (added | ~(paid & counts).any(1))).nonzero().flatten().tolist()
+    if not lost:
+        return None
+    return BatchFault(
+        "lost_reward",
+        f"In {len(lost)} rows (first {lost[0]}), the reward in {show(key)} lies on padding or on the prompt, "
+        "where it would be ignored. Without an attention mask, all that follows the last chosen token is "
+        "padding. Store one reward per row, or put it on the last chosen token.",
+    )
+
+
+def check_nothing_lost(view: BatchView, key: Key) -> None:
+    if (fault := lost_reward(view, key)) is not None:
+        raise fault

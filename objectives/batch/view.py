@@ -128,6 +128,24 @@ class BatchView:
         """The positions that a network sees, whatever the masks say."""
         return self._where(self.layout.padding_in(self.batch))
 
+    def present(self, device: torch.device) -> Tensor:
+        """For each sample, whether it is no padding. A step in which an agent only waits is present."""
+        turns = self.layout.turns_in(self.batch)
+        masks = [self._mask(key) for key in self.layout.masks_in(self.batch) if key not in turns]
+        present = torch.ones(self.batch.shape, dtype=torch.bool, device=device)
+        for mask in masks:
+            present = present & mask.reshape(*self.batch.shape, -1).any(-1)
+        return present
+
+    def turns(self) -> Tensor | None:
+        """Where an agent acts, or `None` if no mask tells the agents apart."""
+        return self._where(self.layout.turns_in(self.batch)).mask
+
+    def trajectory_ids(self) -> Tensor | None:
+        """Each sample's trajectory id, if the batch has them."""
+        key = self.layout.ids_in(self.batch)
+        return None if key is None else self.read(key).reshape(*self.batch.shape, -1)[..., 0]
+
     def cut(self, rows: int | None, tokens: int | None) -> list[TensorDictBase]:
         """The batch in parts of at most so many rows and tokens, without columns that are all padding."""
         for name, limit in (("micro_batch_size", rows), ("max_tokens", tokens)):
@@ -144,8 +162,13 @@ class BatchView:
                 found = found.only(self.flag(padding))
             found = PackedSelection.of(key, self.tensor(key, "It says where sequences begin."), found)
         for key in flags:
-            found = found.only(self.flag(key))
+            found = found.only(self._mask(key))
         return found
+
+    def _mask(self, place: Key) -> Tensor:
+        """A mask at the root is not the one of that name in a group of agents."""
+        is_shadowed = self.layout.per_agent and isinstance(entry := lookup(self.batch, place), Tensor)
+        return self.fit(place, entry).bool() if is_shadowed else self.flag(place)
 
     def counted(self, flag: Tensor, valid: Selection) -> Selection:
         """What to count a flag over: the valid sequences if it is per sample, or else the decisions."""

@@ -21,7 +21,7 @@ from objectives._utils.numerics import add_up, constant, same_but_for_ones
 from objectives.compat.masks import Masks
 from objectives.scoring.heads import Head
 from objectives.scoring.modules import chained
-from objectives.scoring.scores import THE_ACTION, fit_action
+from objectives.scoring.stored_actions import THE_ACTION, fit_action
 
 Prepare = Callable[[Tensor], Tensor]
 NO_PARAMETERS = "The parameters of the distribution were not found. Keep those that the collector stored."

@@ -1,9 +1,9 @@
 """Dropping flagged samples."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from objectives._utils.keys import Key, as_key, missing, path
+from objectives._utils.settings import Settings
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Nothing, Sum
 from objectives.batch.selection import Selection
@@ -12,7 +12,7 @@ from objectives.filters.protocol import FilterOutput
 
 
 @dataclass
-class Drop:
+class Drop(Settings):
     """Samples whose flag is true leave the loss. Reports how many did as `num_<key>_filtered`.
 
     Attributes:
@@ -31,11 +31,12 @@ class Drop:
     _: KW_ONLY
     required: bool = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "key":
-            value = as_key("The flag", value)
-            self.reports = (f"num_{path(value)[-1]}_filtered",)
-        super().__setattr__(name, value)
+    def __post_init__(self) -> None:
+        vars(self)["key"] = as_key("The flag", self.key)
+
+    @property
+    def reports(self) -> tuple[str, ...]:
+        return (f"num_{path(self.key)[-1]}_filtered",)
 
     def reads(self, layout: Layout) -> list[Key]:
         return [("next", self.key), self.key] if isinstance(self.key, str) else [self.key]

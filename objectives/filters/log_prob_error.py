@@ -8,6 +8,7 @@ import torch
 from objectives._utils.checks import Scalar, check_number
 from objectives._utils.keys import Key
 from objectives._utils.numerics import clamp_log_ratio
+from objectives._utils.settings import Settings
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Max, Mean, Min, Sum
 from objectives.batch.rewards import sample_reward
@@ -17,7 +18,7 @@ from objectives.filters.protocol import FilterOutput
 
 
 @dataclass
-class LogProbError:
+class LogProbError(Settings):
     """Drops the sequences on which the sampler and the trainer disagree.
 
     A sequence's error is its mean of exp(|generation_log_prob - old_log_prob|), which is 1 at best. The

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from objectives._utils.checks import Choices, Scalar, check_bound, check_number, check_part
+from objectives._utils.checks import Scalar, check_bound, check_number, check_part
 from objectives._utils.devices import moved_not_cast, precise
 from objectives._utils.distributed import Group, sum_over, world_size
 from objectives._utils.numerics import MAX_LOG_RATIO, clamp_log_ratio, widen, within
+from objectives._utils.settings import Settings
 
 
 def k3(log_ratio: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Proportional:
         return 1 + error * min(steps / self.horizon, 1)
 
 
-class KL(Choices, nn.Module):
+class KL(Settings, nn.Module):
     """A KL penalty. Give the same object to a loss and to an advantage module, and they agree.
 
     Args:

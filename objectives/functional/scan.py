@@ -33,6 +33,14 @@ def discounted_sum_(x: Tensor, decay: Tensor) -> Tensor:
     return x if dense is x else x.copy_(dense)
 
 
+def growing_sum(x: Tensor, decay: Tensor) -> Tensor:
+    """`discounted_sum_` for decays above 1, step by step: their products overflow long before the sum does."""
+    steps, decays = x.unbind(-1), decay.expand_as(x).unbind(-1)
+    for t in reversed(range(len(steps) - 1)):
+        _add_guarded(steps[t], decays[t], steps[t + 1])
+    return x
+
+
 def _is_an_array(x: Tensor) -> bool:
     """Whether nothing is lost by working on its memory."""
     is_plain = not torch.compiler.is_compiling() and type(x) is Tensor and not x.requires_grad
@@ -95,8 +103,3 @@ def shift_left(x: Tensor, fill: float, dim: int = -1) -> Tensor:
     """At each position the next one's value, and `fill` at the last."""
     last = torch.full_like(x.narrow(dim, 0, 1), fill)
     return torch.cat([x.narrow(dim, 1, x.shape[dim] - 1), last], dim)
-
-
-def changes_next(x: Tensor, dim: int) -> Tensor:
-    """Where the next position holds another value. The first one counts as next to the last."""
-    return x != x.roll(-1, dim)

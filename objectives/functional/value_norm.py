@@ -10,9 +10,10 @@ from objectives._utils.checks import check_number
 from objectives._utils.devices import moved_not_cast, precise
 from objectives._utils.distributed import Group, sum_over
 from objectives._utils.numerics import align, same_but_for_ones, widen
+from objectives._utils.settings import Settings
 
 
-class ValueNorm(nn.Module):
+class ValueNorm(Settings, nn.Module):
     """Lets a critic learn (target - mean) / std, whatever the size of the rewards (Yu et al., 2022).
 
     Give the same object to `ValueTerm` and to the advantage module, as `value_norm=`. The critic's output,

@@ -63,6 +63,8 @@ class TokenScorer(TensorDictModuleBase):
         tensor([[  0.,   0., -11., -11.]])
     """
 
+    is_deterministic = True  # it turns dropout off, so a loss need not refuse a model in training mode
+
     def __init__(
         self,
         model: nn.Module,

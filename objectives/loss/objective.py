@@ -11,8 +11,8 @@ from torchrl.objectives import LossModule
 from objectives._utils.checks import check_type
 from objectives._utils.distributed import Group, sum_over, world_size
 from objectives._utils.internals import clear_pre_hooks, uncompiled
-from objectives._utils.keys import Key
 from objectives._utils.sharding import refusing_sharded_tensordicts
+from objectives._utils.keys import Key, join
 from objectives.batch.layout import Keys, Layout, Steps, as_list
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView, device_of, stand_in
@@ -23,7 +23,8 @@ from objectives.loss.reduction import Reducer, Totals
 from objectives.loss.report import Report
 from objectives.loss.settings import assign
 from objectives.scoring.decisions import Decisions
-from objectives.scoring.scorers import scorer_for
+from objectives.scoring.log_probs import scorer_for
+from objectives.scoring.modules import state_keys
 from objectives.terms import Term
 
 
@@ -140,6 +141,10 @@ class Objective(LossModule):
         """Every key that a call may read. Some are optional: `batch.select(*loss.in_keys, strict=False)`."""
         layout, scorer = self.layout, scorer_for(self.actor_network, self.layout)
         keys = [*scorer.in_keys, *scorer.old_keys, *layout.structure_keys(), *as_list(layout.weight)]
+        keys += scorer.tanh_keys
+        keys += [
+            join("next", key) for module in self.modules() if module is not self for key in state_keys(module)
+        ]
         for part in (*self.terms.values(), *self.filters):
             keys += part.reads(layout) if hasattr(part, "reads") else []
             keys += scorer.parameter_keys if getattr(part, "reads_distributions", False) else []

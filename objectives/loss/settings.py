@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from objectives._utils.checks import check_type
+from objectives._utils.settings import check_name, is_built_in
 from objectives.batch.layout import Layout
 from objectives.batch.layout.base import DEFAULT
 from objectives.loss.parts import checked_filters
 from objectives.loss.reduction import check_reduction
 from objectives.loss.terms import Terms
+from objectives.scoring.log_probs import scorer_for
 from objectives.scoring.modules import check_module
-from objectives.scoring.scorers import scorer_for
 
 # The names that TorchRL's losses and our presets have for what is a term's setting here.
 _OF_A_TERM = {
@@ -21,10 +22,14 @@ _OF_A_TERM = {
     "loss_critic_type": '["critic"].loss',
     "beta": '["kl"].coef',
 }
+_PART_OF = {
+    "kl": 'Add a term: loss.terms["kl"] = KLTerm(kl)',
+    "normalize_advantage": "Run Whiten() on the batch first",
+}
 
 
 def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) -> None:
-    ours = type(loss).__module__.startswith("objectives.")  # a subclass may read names of its own
+    ours = is_built_in(loss)  # a subclass may read names of its own
     if name == "terms":
         value = value if isinstance(value, Terms) else Terms(value)
     elif name == "filters":
@@ -42,10 +47,14 @@ def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) 
         loss.set_keys(mask=DEFAULT if value == "auto" else value)
     elif name == "critic_network":
         return _set_critic(loss, value)
-    elif name in ("actor", "critic") and getattr(loss, f"{name}_network", value) is not value and ours:
+    elif name in ("actor", "critic") and ours:
         raise AttributeError(f"Nothing reads {name} on an Objective. Set {name}_network.")
     elif name in _OF_A_TERM and ours:
         raise AttributeError(f"Nothing reads {name} on an Objective. Set loss.terms{_OF_A_TERM[name]}.")
+    elif name in _PART_OF and ours:
+        raise AttributeError(f"Nothing reads {name} on an Objective. {_PART_OF[name]}.")
+    elif ours and hasattr(loss, "layout"):  # the constructor sets that last
+        check_name(loss, name)
     return store(name, value)
 
 

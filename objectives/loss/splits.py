@@ -1,6 +1,7 @@
 """Gradient accumulation over micro-batches and ranks, with the result of one batch."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from objectives.batch.view import BatchView
 from objectives.loss.objective import Objective, unwrap
 from objectives.loss.reduction import Totals
 from objectives.loss.replicas import backward_on_replica
-from objectives.scoring.modules import state_keys
+from objectives.scoring.recurrent import has_sequence_mode, init_key, sequence_starts
 
 
 def accumulate(
@@ -50,7 +51,7 @@ def accumulate(
     objective = unwrap(loss)
     process_group = process_group or getattr(loss, "process_group", None)
     parts = BatchView(batch, objective.layout).cut(micro_batch_size, max_tokens)
-    _check_memory(objective, parts)
+    _check_memory(objective, batch, parts)
 
     # One all-reduce carries the counts and every rank's number of parts.
     mine = objective.count(batch)
@@ -80,13 +81,15 @@ def accumulate(
     return objective.merge(outs, process_group)
 
 
-def _check_memory(loss: Objective, parts: list[TensorDictBase]) -> None:
+def _check_memory(loss: Objective, batch: TensorDictBase, parts: list[TensorDictBase]) -> None:
     """In a flat batch, dimension 0 is time."""
-    if len(parts) < 2 or parts[0].ndim > 1 or "is_init" not in parts[0]:
+    if len(parts) < 2 or batch.ndim > 1:
         return
-    if any(state_keys(module) for module in loss.modules() if module is not loss) and not all(
-        part["is_init"][0].all() for part in parts[1:]
-    ):
+    view, cuts = BatchView(batch, loss.layout), list(itertools.accumulate(map(len, parts[:-1])))
+    recurrent = [part for part in loss.modules() if part is not loss and has_sequence_mode(part)]
+    readers = [(part, batch.get(key, None)) for part in recurrent if (key := init_key(part)) is not None]
+    starts = [sequence_starts(part, flag, view, view.real()) for part, flag in readers if flag is not None]
+    if not all(each[cuts].all() for each in starts):
         raise ValueError(
             "The networks are recurrent, and a micro-batch would begin in the middle of a sequence. "
             "Give the batch the size [B, T], or make micro_batch_size a multiple of the slices' length."

@@ -34,6 +34,11 @@ class Memory(nn.Module):
         self.state_key, self.init_key = key_in(group, "recurrent_state"), key_in(group, "is_init")
         self.next_key = key_in("next", self.state_key)
 
+    @property
+    def recurrent_mode(self) -> bool:
+        """Whether it runs along time now. As with TorchRL's modules, a loss then marks where sequences begin."""
+        return bool(recurrent_mode())
+
     def forward(self, features: Tensor, tensordict: TensorDictBase) -> Tensor:
         """Reads the state and ``is_init`` from `tensordict`, and writes the next state into it."""
         stored, is_init = tensordict.get(self.state_key, None), tensordict.get(self.init_key, None)

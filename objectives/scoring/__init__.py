@@ -1,1 +1,1 @@
-"""Running the actor and the critic on stored actions. Only `Decisions` is promised to users."""
+"""Runs the actor and the critic on a batch. Start at `decisions.py`, which is what a term sees."""

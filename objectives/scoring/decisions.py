@@ -10,9 +10,9 @@ from objectives._utils.numerics import add_up, clamp_log_ratio, widen
 from objectives.batch.advice import NO_ACTOR
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.scoring.modules import output_key, read_by, unchain
-from objectives.scoring.opaque import may_write
-from objectives.scoring.scorers import Scorer, Scores
+from objectives.scoring.actor_parts import may_write
+from objectives.scoring.log_probs import Scorer, Scores
+from objectives.scoring.modules import output_key, random_layer, read_by, unchain
 from objectives.scoring.workspace import Workspace
 
 
@@ -42,6 +42,7 @@ class Decisions:
         self._spaces: list[Workspace] = []  # after each of the trunk's modules
         self._scored: Scores | None = None
         self._known: dict[str, Tensor] = {}
+        self._faults: list[Exception | None] | None = None
         self._runs: list[tuple[nn.Module, Workspace]] = []
 
     @property
@@ -57,6 +58,11 @@ class Decisions:
         return self._on_policy or any(map(self.view.find, self._scorer.old_keys))
 
     @property
+    def has_ratio(self) -> bool:
+        """Whether `ratio` can be used: there is an old log-prob, and no layer such as dropout spoils it."""
+        return self.has_old_log_prob and self._fault() is None
+
+    @property
     def log_prob(self) -> Tensor:
         """The live log-prob of the stored action, summed over heads and features."""
         return self.scores.log_prob
@@ -64,24 +70,24 @@ class Decisions:
     @property
     def old_log_prob(self) -> Tensor:
         """The same before the update: a constant."""
-        if "old" not in self._known:
-            scores = self.scores
-            self._known["old"] = scores.log_prob.detach() if self._on_policy else scores.old_log_prob()
-        return self._known["old"]
+        self._require_ratio()
+        return self._old_log_prob()
 
     @property
     def log_ratio(self) -> Tensor:
         """Live less old, clamped to ±20."""
-        if "log_ratio" not in self._known:
-            self._known["log_ratio"] = clamp_log_ratio(self.log_prob - self.old_log_prob)
-        return self._known["log_ratio"]
+        self._require_ratio()
+        return self._log_ratio()
 
     @property
     def ratio(self) -> Tensor:
         """`exp(log_ratio)`; so 1, not 0, where a decision is excluded."""
-        if "ratio" not in self._known:
-            self._known["ratio"] = self.log_ratio.exp()
-        return self._known["ratio"]
+        self._require_ratio()
+        return self._ratio()
+
+    def measured_log_ratio(self) -> Tensor:
+        """`log_ratio` for a metric: without gradient, and not refused under dropout."""
+        return self._log_ratio().detach()
 
     def read(self, key: Key) -> Tensor:
         """A stored entry, per decision or per sample, as a constant."""
@@ -113,10 +119,11 @@ class Decisions:
 
     def entropies(self) -> dict[Key, Tensor]:
         """The live entropy of each head, by action key."""
-        return self.scores.entropies(lambda: self.ratio)
+        return self.scores.entropies(self._ratio)
 
     def exact_kl(self) -> Tensor:
         """KL(old ‖ live) from the stored distribution parameters, summed over heads."""
+        self._require_ratio()
         return torch.zeros_like(self.log_prob) if self._on_policy else self.scores.exact_kl()
 
     def value(self, critic: nn.Module, key: Key | None = None) -> Tensor:
@@ -130,6 +137,31 @@ class Decisions:
     def sequence_sum(self, x: Tensor) -> Tensor:
         """The same for the sum."""
         return self.valid.sequence_sum(x).expand(self.valid.shape)
+
+    def _fault(self) -> Exception | None:
+        if self._faults is None:
+            self._faults = [None if self._on_policy else random_layer(self._scorer.policy_modules)]
+        return self._faults[0]
+
+    def _require_ratio(self) -> None:
+        if (fault := self._fault()) is not None:
+            raise fault
+
+    def _old_log_prob(self) -> Tensor:
+        if "old" not in self._known:
+            scores = self.scores
+            self._known["old"] = scores.log_prob.detach() if self._on_policy else scores.old_log_prob()
+        return self._known["old"]
+
+    def _log_ratio(self) -> Tensor:
+        if "log_ratio" not in self._known:
+            self._known["log_ratio"] = clamp_log_ratio(self.log_prob - self._old_log_prob())
+        return self._known["log_ratio"]
+
+    def _ratio(self) -> Tensor:
+        if "ratio" not in self._known:
+            self._known["ratio"] = self._log_ratio().exp()
+        return self._known["ratio"]
 
     def _vector(self, place: Key, entry: Tensor) -> Tensor:
         entry = self.view.fit_vector(place, entry)

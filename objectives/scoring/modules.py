@@ -11,13 +11,15 @@ from tensordict.nn import (
 )
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torchrl.modules import SafeModule, ValueOperator
+from torchrl.modules import BatchRenorm1d, ConsistentDropoutModule, SafeModule, ValueOperator
 
-from objectives._utils.internals import children, is_hooked, takes_keywords
+from objectives._utils.checks import BatchFault
+from objectives._utils.internals import BATCH_NORMS, DROPOUTS, children, is_hooked, takes_keywords
 from objectives._utils.keys import Key, join, show, show_all
 from objectives.batch.view import BatchView
 
 PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
+_MODE_DEPENDENT = (DROPOUTS, BATCH_NORMS, BatchRenorm1d, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
 
@@ -67,6 +69,42 @@ def check_module(name: str, module: nn.Module) -> None:
             f"{name} must be a TensorDict module, got a {type(module).__name__} without out_keys. "
             "Wrap a network in TensorDictModule(network, in_keys=[...], out_keys=[...])."
         )
+
+
+def random_layer(modules: Iterable[Any]) -> BatchFault | None:
+    """The error for the first layer whose output changes from call to call, or with the other samples.
+
+    A module that turns such layers off while it runs says so with the attribute `is_deterministic = True`.
+    """
+    for module in modules:
+        if not isinstance(module, nn.Module) or getattr(type(module), "is_deterministic", False):
+            continue
+        inside = children(module)
+        if isinstance(module, ConsistentDropoutModule):  # it stores its mask with the step
+            continue
+        if fault := _fault_of_layer(module) or (inside and random_layer(inside.values())):
+            return fault
+    return None
+
+
+def _fault_of_layer(layer: Any) -> BatchFault | None:
+    if not isinstance(layer, _MODE_DEPENDENT):
+        return None
+    fix = "It is in training mode. Call actor.eval() before acting, and keep that mode in training"
+    if isinstance(layer, (BATCH_NORMS, BatchRenorm1d)):
+        check, is_random = "batch_norm", layer.training
+        if layer.running_mean is None:
+            is_random, fix = True, "It keeps no running statistics. Use LayerNorm in its place"
+    else:
+        rate = layer.p if isinstance(layer, DROPOUTS) else getattr(layer, "dropout", 1)
+        check, is_random = "dropout", layer.training and rate > 0 and getattr(layer, "num_layers", 2) > 1
+    if not is_random:
+        return None
+    return BatchFault(
+        check,
+        f"The actor's {type(layer).__name__} gives the same step another log-prob at each call, so the ratio "
+        f"would differ from 1 before any update. {fix}, or take the layer out.",
+    )
 
 
 def unchain(module: nn.Module) -> list[nn.Module]:

@@ -7,14 +7,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from objectives._utils.checks import check_type
 from objectives._utils.internals import lookup
-from objectives._utils.keys import Key, missing, path, show_all
+from objectives._utils.keys import Key, missing, path, show, show_all
 from objectives._utils.numerics import align, widen
+from objectives.batch.layout import Layout
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.scoring.blame import likely_cause
-from objectives.scoring.calling import call_on
-from objectives.scoring.modules import is_plain, keys_in, keys_out, output_key
+from objectives.scoring.modules import is_plain, keys_in, keys_out, output_key, state_keys
+from objectives.scoring.recurrent import restarting
 
 
 class Workspace:
@@ -77,7 +78,7 @@ class Workspace:
         try:
             self._call(module)
         except Exception as error:
-            cause = likely_cause(module, self.tensordict())
+            cause = _likely_cause(module, self.tensordict())
             if cause is None:
                 raise
             raise cause from error
@@ -122,7 +123,13 @@ class Workspace:
         if set(map(type, inputs)) == {Tensor}:
             self._keep(module.out_keys_source, module.module(*inputs))
             return
-        self.adopt(call_on(module, self.tensordict(), self.view), keys_out(module))
+        entries, layout = self.tensordict(), getattr(module, "layout", None)
+        if isinstance(layout, Layout) and layout is not self.view.layout:
+            self.view.layout.impose(layout, entries)
+        with restarting(module, entries, self.view, self.valid):
+            out = module(entries)
+        check_type(f"The output of {type(module).__name__}", out, TensorDictBase, "a TensorDict")
+        self.adopt(entries if out is entries else entries.update(out), keys_out(module))
 
     def _keep(self, keys: Sequence[Key], out: Any) -> None:
         """Take a network's result as `TensorDictModule` would."""
@@ -138,3 +145,27 @@ class Workspace:
         if set(map(type, out)) != {Tensor}:  # only a TensorDict can look inside a nested result
             self.written = {key: TensorDict.from_any(entry) for key, entry in self.written.items()}
             self.adopt(self.tensordict(), [])
+
+
+def _likely_cause(module: nn.Module, entries: TensorDictBase) -> Exception | None:
+    """Name the input that made a network fail, where that is plain to see."""
+    weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+    optional = [key for part in module.modules() for key in getattr(part, "optional_in_keys", ())]
+    for key in (key for key in keys_in(module) if key not in optional):
+        entry = entries.get(key, None)
+        if entry is None and key not in state_keys(module):  # a first step needs no state
+            return missing([key], entries, "A network reads it: keep it in the batch, or correct in_keys.")
+        if not isinstance(entry, Tensor) or not weights:
+            continue
+        if all(entry.device != weight.device for weight in weights):
+            return ValueError(
+                f"{show(key)} is on {entry.device}, but the network that reads it is on {weights[0].device}. "
+                "Move the batch with batch.to(device)."
+            )
+        autocast = torch.is_autocast_enabled(entry.device.type) and entry.dtype is not torch.float64
+        if entry.is_floating_point() and not autocast and all(entry.dtype != w.dtype for w in weights):
+            return ValueError(
+                f"{show(key)} has dtype {entry.dtype}, but the network that reads it has {weights[0].dtype}. "
+                "Cast one of them; TorchRL's DoubleToFloat transform does so for an environment."
+            )
+    return None

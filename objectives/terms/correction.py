@@ -5,15 +5,16 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from objectives._utils.checks import Choices, Scalar, check_bound
+from objectives._utils.checks import Scalar, check_bound
 from objectives._utils.keys import Key
 from objectives._utils.numerics import bound, clamp_log_ratio, outside
+from objectives._utils.settings import Settings
 from objectives.batch.layout import Layout
 from objectives.scoring.decisions import Decisions
 
 
 @dataclass(kw_only=True)
-class Correction(Choices):
+class Correction(Settings):
     """Multiplies the policy term by the constant w = exp(old_log_prob - generation_log_prob).
 
     Called with a loss's `Decisions`, it returns w for each. Give it to a preset or a `PolicyTerm`.

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from objectives._utils.checks import Choices, check_type
+from objectives._utils.checks import check_type
+from objectives._utils.settings import Settings
 from objectives.batch.metrics import Metric
 
 
@@ -15,7 +16,7 @@ class _Reports:
         return kind._metrics if term is None else tuple(map(term._label, term._metric_names()))
 
 
-class NamedTerm(Choices, nn.Module):
+class NamedTerm(Settings, nn.Module):
     """A term whose metrics are `<name>_<metric>` under any name but its class's."""
 
     name: str

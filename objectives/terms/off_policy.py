@@ -6,14 +6,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from objectives._utils.checks import Choices, Scalar, check_number
+from objectives._utils.checks import Scalar, check_number
 from objectives._utils.keys import Key, as_key
+from objectives._utils.settings import Settings
 from objectives.batch.layout import Layout
 from objectives.scoring.decisions import Decisions
 
 
 @dataclass
-class OffPolicyMask(Choices):
+class OffPolicyMask(Settings):
     """A correction that is 0 where A < 0 and the sequence has drifted, and 1 elsewhere (DeepSeek-AI, 2025).
 
     The drift is the sequence's mean of the old log-prob less the live one. Unlike a filter, it leaves the
@@ -38,7 +39,7 @@ class OffPolicyMask(Choices):
 
     def __post_init__(self) -> None:
         check_number("threshold", self.threshold)
-        self.advantage = None if self.advantage is None else as_key("advantage", self.advantage)
+        vars(self)["advantage"] = None if self.advantage is None else as_key("advantage", self.advantage)
 
     def reads(self, layout: Layout) -> list[Key]:
         sampled = [] if self.against == "old" else [layout.generation_log_prob]

@@ -79,7 +79,7 @@ class PolicyTerm(NamedTerm):
         return keys
 
     def forward(self, step: Decisions) -> TermOutput:
-        advantage, compared = step.read(self.advantage or step.layout.advantage), step.has_old_log_prob
+        advantage, compared = step.read(self.advantage or step.layout.advantage), step.has_ratio
         inputs = self._inputs(step, advantage) if compared else _Uncompared(step, advantage)
         out = self.surrogate(inputs)
         if not isinstance(out, Surrogate):
@@ -87,7 +87,12 @@ class PolicyTerm(NamedTerm):
         gain = out.gain
         for weights in self.corrections:
             gain = gain * _checked(weights(step), advantage.shape)
-        metrics = _drift(inputs, out) if compared else out.metrics
+        if compared:
+            metrics = _drift(inputs.log_ratio, inputs.ratio, out)
+        elif step.has_old_log_prob:
+            metrics = _drift(step.measured_log_ratio(), step.measured_log_ratio().exp(), out)
+        else:
+            metrics = out.metrics
         return TermOutput(gain, self._labelled(metrics), -self.coef)
 
     def extra_repr(self) -> str:
@@ -112,7 +117,7 @@ class PolicyTerm(NamedTerm):
 
 
 class _Uncompared(PolicyInputs):
-    """The inputs from a batch without old log-probs. Only asking for those is an error."""
+    """The inputs where there is no usable ratio. Only asking for the ratio is an error."""
 
     def __init__(self, step: Decisions, advantage: Tensor) -> None:
         self._step, self.log_prob, self.advantage = step, step.log_prob, advantage
@@ -120,7 +125,7 @@ class _Uncompared(PolicyInputs):
 
     @property
     def old_log_prob(self) -> Tensor:  # type: ignore[override]
-        return self._step.old_log_prob  # raises the KeyError
+        return self._step.old_log_prob  # raises the error
 
     log_ratio = ratio = old_log_prob  # type: ignore[assignment]
 
@@ -136,11 +141,11 @@ def _checked(weights: Any, shape: torch.Size) -> Tensor:
     return weights.detach()
 
 
-def _drift(inputs: PolicyInputs, out: Surrogate) -> dict[str, Metric]:
+def _drift(log_ratio: Tensor, ratio: Tensor, out: Surrogate) -> dict[str, Metric]:
     metrics = {
-        "clip_fraction": Mean(torch.zeros_like(inputs.ratio) if out.clipped is None else out.clipped),
-        "kl_approx": Mean(-inputs.log_ratio),
-        "ESS": EffectiveSampleSize(inputs.ratio),
+        "clip_fraction": Mean(torch.zeros_like(ratio) if out.clipped is None else out.clipped),
+        "kl_approx": Mean(-log_ratio),
+        "ESS": EffectiveSampleSize(ratio),
     }
     for name in out.metrics:
         if name in metrics:

@@ -12,6 +12,7 @@ from objectives._utils.keys import Key, as_key
 from objectives._utils.numerics import within
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import ExplainedVariance
+from objectives.batch.value_units import check_units, unit_keys
 from objectives.functional.value_norm import ValueNorm, check_value_norm
 from objectives.scoring.decisions import Decisions
 from objectives.scoring.modules import check_module, keys_in
@@ -80,11 +81,13 @@ class ValueTerm(NamedTerm):
 
     def reads(self, layout: Layout) -> list[Key]:
         stored = [] if self.clip is None else [self.value or layout.state_value]
-        return [*keys_in(self.critic), self.target or layout.value_target, *stored]
+        units = unit_keys(layout, self.value or layout.state_value, self.value_norm)
+        return [*keys_in(self.critic), self.target or layout.value_target, *stored, *units]
 
     def forward(self, step: Decisions) -> TermOutput:
         distance, key = _DISTANCES[self.loss], self.value or step.layout.state_value
         target = step.read(self.target or step.layout.value_target)
+        check_units(step.view, key, self.value_norm, "ValueTerm")
         if self.value_norm is not None:
             target = self.value_norm.normalize(target)
         value = step.value(self.critic, key)

@@ -13,8 +13,8 @@ from objectives._utils.preserve import preserved
 from objectives.batch.layout import Layout, Steps
 from objectives.batch.view import BatchView, device_of
 from objectives.loss.objective import Objective
+from objectives.scoring.log_probs import scorer_for
 from objectives.scoring.modules import keys_in
-from objectives.scoring.scorers import scorer_for
 
 POSITION = "_position"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from objectives.scoring.stages import stages_of
+from objectives.scoring.actor_parts import stages_of
 
 _READS = {
     "_local_scalar_dense",

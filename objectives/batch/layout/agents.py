@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, join, missing, path, show
 from objectives._utils.numerics import same_but_for_ones
 from objectives.batch.layout.steps import Steps
@@ -18,7 +19,8 @@ class Agents(Steps):
 
     Each key is looked up under the group first, so `("next", "reward")` finds
     `("next", "agents", "reward")`. An entry at the root with one value per step is shared by the team.
-    By default `(group, "mask")` is a mask too: PettingZoo's wrapper sets it false where an agent is absent.
+    `(group, "mask")` is a mask too: PettingZoo's wrapper sets it false where an agent does not act. An agent
+    that is masked and not done waits for its turn, and what it is paid meanwhile goes to its last move.
 
     Examples:
         >>> import torch, objectives as o
@@ -47,6 +49,18 @@ class Agents(Steps):
         )
 
     def places(self, key: Key) -> tuple[Key, ...]:
+        places = self._in_group_first(key)
+        return (*places, *self._in_group_first(join(key[1:]))) if key in self._or_at_root else places
+
+    def turns_in(self, batch: TensorDictBase) -> list[Key]:
+        def is_per_agent(key: Key) -> bool:
+            entry = lookup(batch, key)
+            is_wide = isinstance(entry, Tensor) and entry.numel() > batch.numel()
+            return is_wide or len(self._in_group_first(key)) == 1
+
+        return list(filter(is_per_agent, self.masks_in(batch)))
+
+    def _in_group_first(self, key: Key) -> tuple[Key, ...]:
         names = path(key)
         step = names[:1] if names[0] == "next" else ()
         inside = names[len(step) :]
@@ -54,16 +68,14 @@ class Agents(Steps):
             return (key,)
         return (join(step, self.group, inside), key)
 
-    def mask_keys(self) -> list[Key]:
-        return [*super().mask_keys(), *([join(self.group, "mask")] if self.is_optional(self.mask) else [])]
+    def _usual_masks(self) -> list[Key]:
+        return [*super()._usual_masks(), join(self.group, "mask")]
 
-    def masks_in(self, batch: TensorDictBase) -> list[Key]:
-        keys, alive = super().masks_in(batch), join(self.group, "mask")
-        if self.is_optional(self.mask) and alive in keys:
-            entry = batch.get(alive)
-            if not (isinstance(entry, Tensor) and same_but_for_ones(entry.shape, self.shape_of(batch))):
-                keys.remove(alive)  # with a flag for each action, it is an action mask
-        return keys
+    def _is_mask(self, batch: TensorDictBase, key: Key) -> bool:
+        if key != join(self.group, "mask"):
+            return super()._is_mask(batch, key)
+        entry = lookup(batch, key)  # with a flag for each action, it is an action mask
+        return isinstance(entry, Tensor) and same_but_for_ones(entry.shape, self.shape_of(batch))
 
     def is_per_decision(self, place: Key, found: torch.Size, shape: torch.Size) -> bool:
         # A global state whose width happens to equal the number of agents is still per sample.

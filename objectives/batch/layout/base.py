@@ -19,11 +19,12 @@ Keys = Key | list[Key]
 class Layout:
     """What all layouts share. Each field is the key of an entry; nested keys are tuples.
 
-    `mask` and `weight` are read if they are there, required once you name them, and off when `None`.
+    By default `mask` and `weight` are used only if the batch has them. If you pass a key, the batch must
+    have it. Pass `None` to ignore the entry.
 
     Attributes:
-        mask: False on padding and invalid samples, which are absent from everything. A list of keys is
-            combined with AND. Default: `("collector", "mask")`.
+        mask: False on padding and invalid samples, which are absent from everything. The key that you name,
+            or each key of a list, counts in addition to TorchRL's own masks, such as `("collector", "mask")`.
         weight: Multiplies the terms, not the denominators. Default: `"priority_weight"`.
         log_prob: The live log-prob, when the actor writes one or there is no actor.
         entropy: The live entropy, likewise.
@@ -72,15 +73,34 @@ class Layout:
         return key in self._if_present
 
     def mask_keys(self) -> list[Key]:
-        """The masks that may be read."""
-        if self.is_optional(self.mask):
-            return [("collector", "mask"), "shifted_valid"]  # TorchRL's GAE(shifted=True) writes the second
-        return as_list(self.mask)
+        """The masks that may be read: those that the user named, and then TorchRL's own."""
+        return (
+            list(dict.fromkeys([*self._named_masks(), *self._usual_masks()])) if self.mask is not None else []
+        )
 
     def masks_in(self, batch: TensorDictBase) -> list[Key]:
-        """The masks that are read in this batch."""
-        keys = self.mask_keys()
-        return [key for key in keys if self.find(batch, key)] if self.is_optional(self.mask) else keys
+        """Where the masks are that are read in this batch."""
+        if self.mask is None:
+            return []
+        found = [self.find(batch, key) or key for key in self._named_masks()]
+        return found + [key for key in self._usual_masks() if key not in found and self._is_mask(batch, key)]
+
+    def turns_in(self, batch: TensorDictBase) -> list[Key]:
+        """Those of them that are false where an agent waits while the episode goes on."""
+        return []
+
+    def _named_masks(self) -> list[Key]:
+        return [] if self.is_optional(self.mask) else as_list(self.mask)
+
+    def _usual_masks(self) -> list[Key]:
+        return [("collector", "mask"), "shifted_valid"]  # TorchRL's GAE(shifted=True) writes the second
+
+    def _is_mask(self, batch: TensorDictBase, key: Key) -> bool:
+        return lookup(batch, key) is not None
+
+    def ids_in(self, batch: TensorDictBase) -> Key | None:
+        """Where the trajectory ids are."""
+        return None
 
     def choices_in(self, batch: TensorDictBase) -> list[Key]:
         """The flags that are false at real positions where the policy chose nothing."""

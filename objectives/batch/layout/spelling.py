@@ -11,6 +11,7 @@ _IF_PRESENT: dict[str, Key] = {
     "weight": "priority_weight",
     "traj_ids": ("collector", "traj_ids"),
 }
+RESULTS = ("reward", "done", "terminated")
 _MAY_BE_OFF = ("attention_mask", "position_ids")
 _LISTS = ("mask", "action", "old_log_prob")
 _TORCHRL_NAMES = {"value": "state_value", "sample_log_prob": "old_log_prob", "priority_weight": "weight"}
@@ -20,7 +21,7 @@ def settle(layout: Any) -> None:
     """Check and spell each key of a new layout, and note the optional ones that nobody named."""
     for entry in dataclasses.fields(layout):
         name, value = entry.name, getattr(layout, entry.name)
-        if name in ("_if_present", "head_masks"):
+        if name in ("_if_present", "_or_at_root", "head_masks"):
             continue
         if value == DEFAULT:
             value = _IF_PRESENT[name]
@@ -45,7 +46,7 @@ def renamed(layout: Any, keys: dict[str, Any]) -> Any:
             raise ValueError(f"set_keys got {given}=, which is not a key. Use {', '.join(defaults)}.")
         if (key is None and name not in (*_IF_PRESENT, "position_ids")) or key == name == "action":
             key = defaults[name]
-        elif name in ("reward", "done", "terminated"):
+        elif name in RESULTS:
             key = under_next(as_key(name, key))
         changes[name] = key
     named = [_IF_PRESENT[name] for name in changes if name in _IF_PRESENT]

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from objectives._utils.checks import Range
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.clip import check_eps, clip_ratio
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
 @dataclass
-class CISPO:
+class CISPO(Settings):
     """sg(clip(r))·A·log π (MiniMax, 2025): a clipped token keeps its gradient, at a bounded weight.
 
     Attributes:

@@ -1,6 +1,5 @@
 """PPO's clipped surrogate."""
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -8,11 +7,12 @@ from torch import Tensor
 
 from objectives._utils.checks import Range, Scalar, check_bound, check_range
 from objectives._utils.numerics import bound, sides, wide
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
 @dataclass
-class Clip:
+class Clip(Settings):
     """PPO's min(r·A, clip(r)·A) (Schulman et al., 2017).
 
     Attributes:
@@ -52,12 +52,11 @@ class Clip:
 
 def check_eps(eps: Range) -> None:
     check_range("The clip range eps", eps)
-    below, above = sides(eps)
-    if isinstance(below, float) and isinstance(above, float) and 0.5 <= below < 1 < above < 2:
-        warnings.warn(
-            f"The clip range {eps} holds distances from 1, so the ratio may go up to {1 + above:g}. "
-            f"If those are the bounds themselves, write ({1 - below:.3g}, {above - 1:.3g}).",
-            stacklevel=4,
+    known = [float(side) for side in sides(eps) if side is not None and getattr(side, "is_cpu", True)]
+    if len(known) == 2 and 0.5 <= known[0] < 1 < known[1] <= 2:
+        raise ValueError(
+            f"The clip range {eps} looks like the ratio's bounds, but it must hold their distances from 1. "
+            f"Write ({1 - known[0]:.3g}, {known[1] - 1:.3g}). For no bound on one side, pass None there."
         )
 
 

@@ -7,8 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from objectives._utils.checks import Choices, Range, Scalar, check_bound, check_range
+from objectives._utils.checks import Range, Scalar, check_bound, check_range
 from objectives._utils.numerics import bound, outside, sides
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
@@ -26,7 +27,7 @@ _DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"tv": _total_vari
 
 
 @dataclass
-class DPPO(Choices):
+class DPPO(Settings):
     """sg(r)·A·log π, or 0 where π has moved the way A pushes by more than `delta` (Qi et al., 2026).
 
     A clip on the ratio holds rare tokens too tightly and likely ones too loosely. This needs probabilities,

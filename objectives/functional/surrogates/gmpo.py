@@ -6,11 +6,12 @@ import torch
 
 from objectives._utils.checks import Range, check_range
 from objectives._utils.numerics import bound, sides
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
 @dataclass
-class GMPO:
+class GMPO(Settings):
     """A times the geometric mean of a sequence's pessimistically clipped ratios (Zhao et al., 2025).
 
     Attributes:

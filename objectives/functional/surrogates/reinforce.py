@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
 @dataclass
-class Reinforce:
+class Reinforce(Settings):
     """The score-function surrogate, A·log π (Williams, 1992). It needs no old log-prob.
 
     Examples:

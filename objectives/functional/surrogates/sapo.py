@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from objectives._utils.checks import Scalar, check_number
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
 @dataclass(kw_only=True)
-class SAPO:
+class SAPO(Settings):
     """A·(4/τ)·sigmoid(τ·(r - 1)), a soft gate in place of the clip (Gao et al., 2025).
 
     Attributes:

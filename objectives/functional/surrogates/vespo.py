@@ -6,11 +6,12 @@ import torch
 
 from objectives._utils.checks import Scalar, check_number
 from objectives._utils.numerics import clamp_log_ratio
+from objectives._utils.settings import Settings
 from objectives.functional.surrogates.protocol import PolicyInputs, Surrogate
 
 
 @dataclass(kw_only=True)
-class VESPO:
+class VESPO(Settings):
     """sg(w^k·exp(λ·(1 - w)))·A·log π, where w is the product of a sequence's ratios (Shen et al., 2026).
 
     The weight is 1 at w = 1, and fades for a sequence that has become much likelier or much less likely.

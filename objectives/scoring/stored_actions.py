@@ -1,6 +1,7 @@
-"""What one head says about its stored action."""
+"""One head, scored at the action that the batch holds."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from objectives._utils.numerics import align, constant, same_but_for_ones, widen
 from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.scoring.actions import THE_ACTION, fit_action, refuse_head, refuse_range
-from objectives.scoring.draws import Draw
+from objectives.scoring.actor_parts import Draw
 from objectives.scoring.heads import Head
+
+THE_ACTION = "It is the action that the actor drew."
 
 Ratio = Callable[[], Tensor]
 """Gives the importance ratio, which only an estimated entropy needs."""
@@ -34,16 +36,16 @@ class ScoredHead:
         action, dims = view.tensor(place, THE_ACTION), len(view.shape)
         whole = not action.is_floating_point()
         if shape[:dims] != view.shape or (whole and head.is_continuous()):
-            refuse_head(key, head, view, place)
+            _refuse_head(key, head, view, place)
         if action.shape != shape:
             action = fit_action(place, action, shape)
         self.action = action if whole else constant(action)
         if active.mask is not None:
-            self.action = active.blank(self.action)
+            self.action = torch.where(align(active.mask, action), self.action, head.any_action(self.action))
         try:
             self.log_prob = widen(head.log_prob(self.action))
         except (IndexError, RuntimeError) as error:
-            refuse_range(place, error)
+            _refuse_range(place, error)
         if self.log_prob.ndim < dims:
             view.fit_log_prob(draw.log_prob_keys[key], self.log_prob)  # refuses it
 
@@ -74,3 +76,35 @@ class ScoredHead:
         # The second term is 0, and adds the score-function gradient that sampling hides.
         fixed = log_prob.detach()
         return -ratio().detach() * (fixed + fixed * (log_prob - fixed))
+
+
+def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:
+    """A stored action of the wrong shape would broadcast, and be summed away as features."""
+    if same_but_for_ones(action.shape, shape) or same_but_for_ones(shape, action.shape):
+        return action.reshape(shape)
+    raise ValueError(
+        f"{show(key)} has shape {list(action.shape)}, but its distribution draws {list(shape)}. "
+        "Store the action as the actor wrote it, and check one-hot against index encoding."
+    )
+
+
+def _refuse_head(key: Key, head: Head, view: BatchView, place: Key) -> NoReturn:
+    if head.action_shape[: len(view.shape)] != view.shape:
+        raise ValueError(
+            f"The head {show(key)} draws {list(head.action_shape)}, but there is one decision per "
+            f"{view.layout.decision}, {list(view.shape)}. Check the layout and its parameters."
+        )
+    action = fit_action(place, view.tensor(place), head.action_shape)
+    raise ValueError(
+        f"{show(place)} has dtype {action.dtype}, but its head is continuous. "
+        "Store the action as the actor wrote it, and let the environment round a copy."
+    )
+
+
+def _refuse_range(key: Key, error: Exception) -> NoReturn:
+    if "out of bounds" not in str(error):
+        raise error
+    raise ValueError(
+        f"{show(key)} holds an action that its head does not have ({error}). "
+        "Give the head a logit for each action, counted from 0."
+    ) from error
