@@ -9,6 +9,8 @@ import torch
 from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule, set_composite_lp_aggregate
 from torch import nn
+from torchrl.data import ReplayBuffer
+from torchrl.modules import MaskedCategorical
 
 import objectives
 from objectives._utils import internals
@@ -30,6 +32,29 @@ def test_a_lookup_goes_through_a_lazy_stack():
     batch = TensorDict(next=lazy_stack([TensorDict(a=1.0), TensorDict(a=2.0)]), batch_size=[2])
     assert internals.lookup(batch, ("next", "a")).tolist() == [1, 2]
     assert internals.lookup(batch, ("next", "b")) is None
+
+
+def test_the_bases_of_dropout_and_batch_norm_and_a_distributions_indices_are_found():
+    assert isinstance(nn.Dropout2d(), internals.DROPOUTS) and isinstance(
+        nn.SyncBatchNorm(2), internals.BATCH_NORMS
+    )
+    logits, indices = torch.zeros(3), torch.tensor([2, 0])
+    assert internals.allowed_indices(MaskedCategorical(logits, indices=indices)) is indices
+    assert internals.allowed_indices(MaskedCategorical(logits, mask=logits == 0)) is None
+
+
+def test_an_assertion_on_the_host_raises_the_given_error():
+    internals.assert_on_device(torch.tensor(True), KeyError("no"))
+    with pytest.raises(KeyError, match="no"):
+        internals.assert_on_device(torch.tensor(False), KeyError("no"))
+
+
+def test_a_transform_can_tell_that_a_buffer_is_read():
+    seen = []
+    buffer = ReplayBuffer(transform=lambda batch: seen.append(internals.is_read_from_a_buffer()) or batch)
+    buffer.extend([torch.ones(2)])
+    buffer.sample(1), buffer[:1]
+    assert seen == [True, True] and not internals.is_read_from_a_buffer()
 
 
 def test_children_keeps_a_module_that_stands_twice():

@@ -18,7 +18,7 @@ class BatchFault(ValueError):
         self.check = check
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
-        return type(self), (self.check, *self.args)
+        return type(self), (self.check, str(self))
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -1,4 +1,4 @@
-"""The private attributes of torch, tensordict and torchrl that we need. `tests/test_internals.py` watches each."""
+"""The private parts of torch, tensordict and torchrl that we need. Our tests watch each."""
 
 import traceback
 from typing import Any
@@ -87,6 +87,8 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 def below_autograd() -> Any:
     """A context as fast as `torch.inference_mode`, whose results are ordinary tensors."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def assert_on_device(condition: torch.Tensor, error: Exception) -> None:
     """Raises `error` on the host. An accelerator fails with an assertion of its own, and nothing waits."""
     try:

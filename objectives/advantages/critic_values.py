@@ -12,7 +12,7 @@ from objectives._utils.preserve import preserved
 from objectives.batch.episodes import Episodes, find_episodes, state_pairs
 from objectives.batch.view import BatchView
 from objectives.scoring.modules import keys_in, keys_out, output_key, state_keys
-from objectives.scoring.recurrent import KEEP_THE_STATE, has_sequence_mode, init_key
+from objectives.scoring.recurrent import KEEP_THE_STATE, has_sequence_mode, init_key, was_written
 from objectives.scoring.workspace import Workspace
 
 _ATTENDS = (
@@ -69,7 +69,7 @@ def _next_states(now: Workspace, inputs: list[Key]) -> tuple[Workspace, bool]:
 
 
 def _lacking_memory(critic: nn.Module, states: list[Key], view: BatchView) -> tuple[Tensor, BatchFault]:
-    """The steps in the middle of an episode at which the critic's state is missing or all zeros."""
+    """The steps in the middle of an episode for which the batch has no state of the critic."""
     batch = view.batch
 
     def per_step(flags: Tensor) -> Tensor:
@@ -81,12 +81,12 @@ def _lacking_memory(critic: nn.Module, states: list[Key], view: BatchView) -> tu
         lacking = per_step(count != 0)
     else:
         lacking = per_step(~is_init.bool()) | (batch.ndim == 1 and "index" in batch)
-    for key in states:
-        lacking = lacking & ~per_step(batch.get(key) != 0) if key in batch else lacking
+    if all(key in batch for key in states):
+        lacking = lacking & ~was_written([batch.get(key) for key in states])
     return lacking & view.present(is_init.device), BatchFault(
         "recurrent",
-        f"The critic is recurrent, and a sequence begins in the middle of an episode, but the batch lacks its "
-        f"state {show_all(states)} there. {KEEP_THE_STATE}",
+        f"The critic is recurrent, and a sequence begins in the middle of an episode, but the batch lacks "
+        f"its state {show_all(states)} there. {KEEP_THE_STATE}",
     )
 
 

@@ -28,8 +28,8 @@ class Groups:
     ) -> None:
         if is_read_from_a_buffer():
             raise ValueError(
-                "As a replay buffer's transform, a group baseline would see only the few answers of each sample. "
-                "Run it on whole groups, before buffer.extend, or let the buffer run it when it is written: "
+                "As a replay buffer's transform, a group baseline would see only the answers that are "
+                "sampled. Run it on whole groups before buffer.extend, or let the buffer run it then: "
                 "buffer.append_transform(module, invert=True)."
             )
         device = rewards.device

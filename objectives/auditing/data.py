@@ -108,13 +108,13 @@ def groups(probe: Probe) -> Iterator[Finding]:
     advantage = (
         None if probe.stored(layout.advantage) is None else probe.valid.blank(view.number(layout.advantage))
     )
-    found = None if advantage is None and probe.loss.critic_network is not None else _groups(probe)
+    found = _groups(probe) if probe.loss.critic_network is None else None  # a critic is a baseline
     if found is not None:
         size, flat = found.local(found.size()), found.local(found.is_uniform())
-        # An advantage shows that a sample has a signal: from a critic, or from mates in another minibatch.
+        # An advantage shows that a sample has a signal, as from mates in another minibatch.
         silent = True if advantage is None else ~advantage.reshape(*size.shape, -1).any(-1)
         idle, flat = (size == 1) & silent, flat & silent
-        if idle.sum() > (size == 0).sum() and probe.loss.critic_network is None:  # masks leave mates alone
+        if idle.sum() > (size == 0).sum():  # masked rows may have left their mates alone
             yield Finding(
                 "group_of_one",
                 f"{int(idle.sum())} of {size.numel()} samples are alone in their {show(layout.group_id)}, so "

@@ -21,22 +21,24 @@ def time_order(probe: Probe) -> Iterator[Finding]:
     if probe.stored(layout.done) is None or probe.stored(layout.terminated) is None or 0 in view.shape:
         return
     running = ~view.flag(layout.done) & probe.mask
+    time = view.time_dim()
+    faults = ("ran on",) if view.trajectory_ids() is None else ("ran on", "stopped")
     try:
         episodes = find_episodes(view)
     except BatchFault as fault:  # a shuffled batch is sound, if its advantages were computed before
         if probe.stored(layout.advantage) is None:
             yield Finding(fault.check, str(fault))
-        elif _at_jumps(probe, layout, _without_last(running, view.time_dim()), view.time_dim()):
+        elif _at_jumps(probe, layout, _without_last(running, time), time) in faults:
             yield Finding(fault.check, f"The advantages were computed in this order. {fault}")
         return
     jumps = episodes.stops & running
-    if episodes.time != view.time_dim():
-        jumps = _without_last(running, view.time_dim())
-    if _at_jumps(probe, layout, jumps, view.time_dim()) == "ran on":
+    if episodes.time != time:
+        jumps = _without_last(running, time)
+    if _at_jumps(probe, layout, jumps, time) == "ran on":
         yield Finding(
             "time_order",
             f"At {int(jumps.sum())} steps the advantage includes that of another trajectory, which follows "
-            f"along dimension {view.time_dim()}. Use objectives.GAE, or compute the advantages before the "
+            f"along dimension {time}. Use objectives.GAE, or compute the advantages before the "
             'rollout is flattened, with time as the last dimension or the one named "time".',
         )
 
@@ -57,10 +59,7 @@ def _at_jumps(probe: Probe, layout: Steps, jumps: Tensor, time: int) -> Literal[
         target, reward, value, next_value = (probe.view.number(key).expand(probe.view.shape) for key in keys)
     except ValueError:  # such as several rewards a step: GAE did not make these advantages
         return None
-    carried = target - value
-    if probe.stored("is_init") is not None:
-        carried = carried.masked_fill(probe.view.flag("is_init"), 0)
-    following = shift_left(carried, 0, time)
+    following = shift_left(target - value, 0, time)
     causes = torch.stack([next_value[jumps], following[jumps]], 1).cpu().double()
     rest = (target - reward)[jumps].cpu().double().unsqueeze(1)
     if len(rest) < 8 or not (causes.isfinite().all() and rest.isfinite().all()):

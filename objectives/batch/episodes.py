@@ -1,4 +1,4 @@
-"""For every step, which step follows it and whether its episode ended. Every advantage over steps asks here."""
+"""Works out, for every step, which step follows it and whether its episode ended (law 15)."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Episodes:
 
     Attributes:
         time: The dimension along which steps follow each other.
-        stops: Where the following step is not the successor: the episode ended, or the batch has no more of it.
+        stops: Where the following step is not the successor: the episode ended, or was cut off.
         terminated: Where the episode ended for good, so that no value follows.
         moves: The decisions that were made.
         waits: Where an agent waits for its turn, or `None` if agents take no turns.
@@ -127,8 +127,8 @@ def _read_order(
     if host["spans"]:
         raise BatchFault(
             "time_order",
-            'By "steps_to_next_obs", MultiStep has joined several steps into each one, and their rewards would '
-            "be counted again. Compute the advantages without MultiStep: lmbda already looks further ahead.",
+            'By "steps_to_next_obs", MultiStep has joined several steps into each one, and their rewards '
+            "would count again. Compute the advantages without MultiStep: lmbda already looks ahead.",
         )
     named = view.time_dim() if "time" in batch.names else None
     fields = {name: host[name] for name in ("ended", "first", "present", "ids", "renumbered", "index")}
@@ -138,7 +138,7 @@ def _read_order(
         if keys is None:
             keys = state_pairs(view, inputs)
             host |= on_host(_fingerprints(view, keys))
-        witnesses = [_witness(host, show(under_next(key)), host[key, 0], host[key, 1]) for key in keys]
+        witnesses = [_state_witness(view, host, key) for key in keys]
         # Without observations, the stored values are all that is known of the states.
         instead = [_value_witness(host, _SAME_VALUE)] if values and not witnesses else []
         found = order.by_states(steps, witnesses + instead)
@@ -165,17 +165,23 @@ def _by_values(steps: order.Steps, value: np.ndarray, next_value: np.ndarray) ->
     return None if doubtful.any() or 2 * np.count_nonzero(follows) <= count else (time, follows)
 
 
-def _witness(host: dict[Any, Any], name: str, now: Any, after: Any, tolerance: float = 0.0) -> order.Witness:
-    ended, turns = host["agent_ended"], host["turns"]
-    if ended is None or now.shape != ended.shape:
-        return order.Witness(name, now, after, tolerance)
-    return order.Witness(name, now, after, tolerance, ended, turns)
+def _state_witness(view: BatchView, host: dict[Any, Any], key: Key) -> order.Witness:
+    agents = (host["agent_ended"], host["turns"]) if _is_per_agent(view, key) else ()
+    return order.Witness(show(under_next(key)), host[key, 0], host[key, 1], 0.0, *agents)
 
 
 def _value_witness(host: dict[Any, Any], tolerance: float) -> order.Witness:
-    sample = np.abs(host["value"].reshape(-1)[:1024])
-    size = float(sample[np.isfinite(sample)].max(initial=0))
-    return _witness(host, "the next value", host["value"], host["next_value"], tolerance * (size or 1))
+    value, ended = host["value"], host["agent_ended"]
+    sample = np.abs(value.reshape(-1)[:1024])
+    size = float(sample[np.isfinite(sample)].max(initial=0)) or 1
+    agents = (ended, host["turns"]) if ended is not None and value.shape == ended.shape else ()
+    return order.Witness("the next value", value, host["next_value"], tolerance * size, *agents)
+
+
+def _is_per_agent(view: BatchView, key: Key) -> bool:
+    """Whether the entry is the agents' own, and not another group's or the whole team's."""
+    is_theirs = view.has_sequences and len(view.layout.places(key)) == 1
+    return is_theirs and view.layout.is_per_decision(key, view.batch.get(key).shape, view.shape)
 
 
 def _fingerprints(view: BatchView, keys: list[Key]) -> dict[Any, Tensor]:
@@ -183,8 +189,7 @@ def _fingerprints(view: BatchView, keys: list[Key]) -> dict[Any, Tensor]:
     found = {}
     for key in keys:
         now, after = view.batch.get(key), view.batch.get(join("next", key))
-        per_agent = view.has_sequences and view.layout.is_per_decision(key, now.shape, view.shape)
-        shape = view.shape if per_agent else (*view.batch.shape, 1)
+        shape = view.shape if _is_per_agent(view, key) else (*view.batch.shape, 1)
         # Of two precisions, the narrower is what both have in common.
         dtype = min(now.dtype, after.dtype, key=lambda each: each.itemsize)
         found[key, 0], found[key, 1] = (_hash(each.to(dtype), shape) for each in (now, after))

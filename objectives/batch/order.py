@@ -130,6 +130,8 @@ def by_states(steps: Steps, witnesses: list[Witness]) -> tuple[int, np.ndarray]:
             _check_joins(steps, [witness for witness, _ in agreeing], dim, links, follows)
             return dim, follows
     links = steps.links(steps.dims[0])
+    if steps.ids is not None and len(np.unique(steps.ids)) == steps.ids.size:
+        return by_flags(steps, blind=False)  # each step is all that the batch has of its trajectory
     for witness, moved in zip(witnesses, moves, strict=True):
         _check_not_shuffled(steps, witness, links & (moved if changing else ~witness.leads_on(steps.dims[0])))
     return by_flags(steps, blind=not witnesses)
@@ -142,7 +144,9 @@ def by_flags(steps: Steps, blind: bool) -> tuple[int, np.ndarray]:
     follows = links & ~steps.new_id(dim)
     count, broken = np.count_nonzero(links), np.count_nonzero(links) - np.count_nonzero(follows)
     if steps.ids is not None and count >= _FEW_STEPS and 4 * broken > count:
-        if 2 * broken > count or broken > 2 * len(np.unique(steps.ids)):
+        trajectories = len(np.unique(steps.ids))
+        # Short slices change their id often too, but only a shuffle scatters each trajectory.
+        if trajectories < steps.ids.size and (2 * broken > count or broken > 2 * trajectories):
             raise _fault(f"The trajectory id changes at {broken} of {count} steps where no episode ends.")
     if steps.index is not None:
         jumps = np.count_nonzero(links & ((np.roll(steps.index, -1, 0) - steps.index).sum(-1) != 1))
@@ -176,7 +180,8 @@ def _check_joins(
     is_joined = 4 * np.count_nonzero(joins) > np.count_nonzero(links) if has_ids else joins.any()
     if witnesses[0].tolerance or not (is_joined or steps.may_be_joined):
         return
-    now, after = (sum(getattr(each, side).sum(-1) for each in witnesses) for side in ("now", "after"))
+    now = np.add.reduce([each.now.sum(-1) for each in witnesses])
+    after = np.add.reduce([each.after.sum(-1) for each in witnesses])
     starts = np.roll(joins, 1, dim)
     starts.flat[0] = True
     if np.isin(now[starts], after[follows & (after != now)]).any():

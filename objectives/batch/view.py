@@ -131,7 +131,7 @@ class BatchView:
     def present(self, device: torch.device) -> Tensor:
         """For each sample, whether it is no padding. A step in which an agent only waits is present."""
         turns = self.layout.turns_in(self.batch)
-        masks = [self._mask(key) for key in self.layout.masks_in(self.batch) if key not in turns]
+        masks = [self._read_mask(key) for key in self.layout.masks_in(self.batch) if key not in turns]
         present = torch.ones(self.batch.shape, dtype=torch.bool, device=device)
         for mask in masks:
             present = present & mask.reshape(*self.batch.shape, -1).any(-1)
@@ -162,10 +162,10 @@ class BatchView:
                 found = found.only(self.flag(padding))
             found = PackedSelection.of(key, self.tensor(key, "It says where sequences begin."), found)
         for key in flags:
-            found = found.only(self._mask(key))
+            found = found.only(self._read_mask(key))
         return found
 
-    def _mask(self, place: Key) -> Tensor:
+    def _read_mask(self, place: Key) -> Tensor:
         """A mask at the root is not the one of that name in a group of agents."""
         is_shadowed = self.layout.per_agent and isinstance(entry := lookup(self.batch, place), Tensor)
         return self.fit(place, entry).bool() if is_shadowed else self.flag(place)

@@ -12,15 +12,16 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from torch import Tensor, nn
-from torchrl.modules.distributions import LLMMaskedCategorical
+from torchrl.modules.distributions import LLMMaskedCategorical, MaskedCategorical
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl, sample_and_log_prob
 
-from objectives._utils.internals import uncompiled
+from objectives._utils.internals import allowed_indices, uncompiled
 from objectives._utils.keys import Key, missing, overlap, show, with_suffix
 from objectives._utils.numerics import add_up, constant, same_but_for_ones
 from objectives.compat.masks import Masks
-from objectives.scoring.heads import Head
-from objectives.scoring.modules import chained
+from objectives.scoring.heads import Head, head_of
+from objectives.scoring.modules import chained, random_layer_fault
+from objectives.scoring.old_policy import check_is_old
 from objectives.scoring.stored_actions import THE_ACTION, fit_action
 
 Prepare = Callable[[Tensor], Tensor]
@@ -56,7 +57,11 @@ def stored_distribution(actor: nn.Module, batch: TensorDictBase, masks: Masks) -
     last = [stage for stage in _stages(actor) if hasattr(stage, "get_dist")][-1]
     if not isinstance(last, ProbabilisticTensorDictModule):
         return last.build_dist_from_params(batch)
-    return _build_distribution(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), True)))
+    old = _build_distribution(last, batch, lambda entry: masks.guard(masks.fill(entry.detach(), True)))
+    for key, head in heads_of(old, last.dist_sample_keys[0]).items():
+        if key in batch:
+            check_is_old(key, log_prob_of(head, batch, key, masks))
+    return old
 
 
 def lacks_independent(actor: nn.Module, dist: Any) -> bool:
@@ -73,10 +78,12 @@ def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Ten
     """Return the log-prob of the action that is stored under `key`."""
     action = read(batch, key, THE_ACTION)
     if isinstance(action, Tensor):
-        action = masks.fill(constant(action) if action.is_floating_point() else action)
-        if _has_reliable_shape(dist):
-            shape = Head(dist).action_shape
-            action = fit_action(key, action, shape) if shape[: batch.ndim] == batch.shape else action
+        stand_in: Tensor | bool = False
+        action = constant(action) if action.is_floating_point() else action
+        if _has_reliable_shape(dist) and (head := Head(dist)).action_shape[: batch.ndim] == batch.shape:
+            action = fit_action(key, action, head.action_shape)
+            stand_in = head.any_action(action) if masks.found else False
+        action = masks.fill(action, stand_in)
     return dist.log_prob(action)
 
 
@@ -111,19 +118,43 @@ def ordered_tensordict(heads: Mapping[Key, Tensor], shape: tuple[int, ...] = ())
     return ordered
 
 
-def sampled_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase:
-    """Estimate each head's entropy by sampling, with TorchRL's values and keys.
+def check_is_repeatable(actor: nn.Module) -> None:
+    """Refuse an actor with a layer such as dropout, under which the ratio is noise."""
+    stages = _stages(actor)
+    end = max((index for index, stage in enumerate(stages) if hasattr(stage, "get_dist")), default=0)
+    if (fault := random_layer_fault(actor, stages[: end + 1])) is not None:
+        raise fault
 
-    TorchRL does this if any head has neither an entropy nor `rsample`, but its gradient is then 0 on
-    average. Ours has the exact gradient where there is one, and the score-function gradient elsewhere.
+
+def torchrl_has_entropy(dist: Any) -> bool:
+    """Tell whether TorchRL gives this distribution an entropy with the right gradient."""
+    base = dist.base_dist if isinstance(dist, D.Independent) else dist
+    if isinstance(base, MaskedCategorical) and allowed_indices(base) is not None:
+        return False  # padded indices make it NaN
+    is_stub = getattr(type(base), "entropy", None) is D.ExponentialFamily.entropy  # as Poisson's, it raises
+    return not is_stub and (has_analytic_entropy(dist) or dist.has_rsample)
+
+
+def sampled_entropy(dist: Any, samples: int) -> Tensor:
+    """Estimate the entropy by sampling, with TorchRL's value. Its gradient would be 0 on average.
+
+    Ours has the exact gradient where there is one, and the score-function gradient elsewhere.
     """
-    found = {}
-    for key, head in dist.dists.items():
-        _, log_prob = sample_and_log_prob(head, (samples,))
-        fixed = log_prob.detach()
-        slope = head.entropy() if has_analytic_entropy(head) else -(fixed * log_prob).mean(0)
-        found[with_suffix(key, "_log_prob")] = slope - slope.detach() - fixed.mean(0)
-    return ordered_tensordict(found)
+    exact = head_of(dist).entropy()
+    if isinstance(dist, MaskedCategorical) and allowed_indices(dist) is not None and exact is not None:
+        return exact
+    _, log_prob = sample_and_log_prob(dist, (samples,))
+    fixed = log_prob.detach()
+    slope = -(fixed * log_prob).mean(0) if exact is None else exact
+    return slope - slope.detach() - fixed.mean(0)
+
+
+def sampled_entropies(dist: CompositeDistribution, samples: int) -> TensorDictBase:
+    """Do the same for each head, under TorchRL's keys."""
+    heads = dist.dists.items()
+    return ordered_tensordict(
+        {with_suffix(key, "_log_prob"): sampled_entropy(x, samples) for key, x in heads}
+    )
 
 
 def divergence(old: Any, live: Any, samples: int, shape: tuple[int, ...]) -> Tensor:

@@ -12,17 +12,19 @@ import torch.distributions as D
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, dispatch, set_composite_lp_aggregate
 from torch import Tensor
-from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.objectives import PPOLoss, distance_loss
 from torchrl.objectives.ppo import _broadcast_advantage_to_log_weight, _check_advantage_broadcast
 
 from objectives._utils.keys import Key, as_key, join, path, with_suffix
 from objectives._utils.numerics import clamp_log_ratio, widen, within
+from objectives._utils.settings import check_name, is_built_in
 from objectives.advantages.whiten import whiten
 from objectives.batch.metrics import ExplainedVariance
 from objectives.compat import actors, batches, weights
 from objectives.compat.masks import Masks, fit_mask
 from objectives.scoring.modules import keys_out
+
+_SET_BY_TORCHRL = ("value_type", "gamma")  # in make_value_estimator
 
 
 class BaseLoss(PPOLoss):
@@ -38,6 +40,7 @@ class BaseLoss(PPOLoss):
         masks.make_finite(batch)
         stored = batch.copy()  # V-trace runs the actor, which writes over the old distribution
         advantage = self._advantage(batch)
+        batches.mark_sequences([self.actor_network, self.critic_network], batch, stored, masks)
         shape = batches.for_each_agent(advantage, batch, self.tensor_keys).shape[:-1]
         old_value = batch.get(self.tensor_keys.value, None)
         log_weight, dist, kl_approx, log_is_weight = self._log_weight(batch, adv_shape=shape)
@@ -87,6 +90,8 @@ class BaseLoss(PPOLoss):
             self._entropy_coeff_map, value = {key: float(coef) for key, coef in value.items()}, 0.0
         elif built and name == "entropy_coeff" and isinstance(value, int | float):
             self._entropy_coeff_map = None
+        if built and is_built_in(self) and name not in _SET_BY_TORCHRL:
+            check_name(self, name)
         return super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,10 +192,12 @@ class BaseLoss(PPOLoss):
 
     def _log_weight(self, tensordict: TensorDictBase, adv_shape: torch.Size) -> tuple[Any, ...]:
         masks, stored = self._masks(tensordict), tensordict.copy()
+        actors.check_is_repeatable(self.actor_network)
         live, dist, _ = self._get_cur_log_prob(tensordict)
         old = batches.old_log_prob(stored, self.tensor_keys, live, adv_shape)
         if actors.lacks_independent(self.actor_network, dist) and old.numel() > adv_shape.numel():
             old = actors.sum_to_shape("log_prob", old, adv_shape)
+        old = batches.at_stored_actions(old, self.actor_network, dist, stored, self.tensor_keys)
         for mask in masks.found.values():  # raises for a mask with more dimensions than the log-probs
             PPOLoss._expand_loss_mask(mask, old)
         if isinstance(live, Tensor) and live.ndim > old.ndim and isinstance(dist, D.Distribution):
@@ -214,8 +221,10 @@ class BaseLoss(PPOLoss):
         if dist is None:
             raise ValueError("An actor without get_dist has no entropy. Pass entropy_bonus=False.")
         if not isinstance(dist, CompositeDistribution):
-            return super()._get_entropy(dist, adv_shape)
-        if all(has_analytic_entropy(head) or head.has_rsample for head in dist.dists.values()):
+            if actors.torchrl_has_entropy(dist):
+                return super()._get_entropy(dist, adv_shape)
+            return actors.sampled_entropy(dist, self.samples_mc_entropy).unsqueeze(-1)
+        if all(map(actors.torchrl_has_entropy, dist.dists.values())):
             with set_composite_lp_aggregate(False):  # the aggregate would sum the agents
                 heads = super()._get_entropy(dist, adv_shape)
         else:

@@ -1,20 +1,28 @@
 """Read a batch by the `tensor_keys` of a TorchRL loss."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules import TanhNormal
 
 from objectives._utils.checks import check_type
 from objectives._utils.keys import Key, as_key, join, missing, overlap, show, show_all
-from objectives._utils.numerics import add_up, constant, same_but_for_ones, widen
+from objectives._utils.numerics import add_up, align, constant, same_but_for_ones, widen
 from objectives.batch.layout import Agents, Steps
-from objectives.batch.view import device_of, stand_in
-from objectives.compat.actors import read, sum_to_shape
+from objectives.batch.selection import Selection
+from objectives.batch.view import BatchView, device_of, stand_in
+from objectives.compat.actors import heads_of, read, sum_to_shape
 from objectives.compat.masks import Masks, agent_group
+from objectives.scoring.actor_parts import Draw, stages_of
 from objectives.scoring.modules import keys_out
+from objectives.scoring.old_policy import heads_if_stored, unrounded
+from objectives.scoring.recurrent import sequence_flag, sequence_starts
+from objectives.scoring.stored_actions import THE_ACTION, fit_action
+from objectives.scoring.workspace import Workspace
 
 PRESENT = "_present"
 """The key of a mask that `working_copy` adds. It is false for absent agents and for placeholder rows."""
@@ -58,9 +66,22 @@ def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> Tenso
                 batch.set(key, batch.get(join(group, key)))
         if default_masks and join(group, "mask") in Agents(group).masks_in(batch):
             batch.set(PRESENT, batch.get(join(group, "mask")))
+    if default_masks and "mask" in batch and "mask" in Steps().masks_in(batch):  # from split_trajectories
+        present = batch.get(PRESENT, None)
+        unpadded = batch.get("mask").reshape(batch.shape)
+        batch.set(PRESENT, unpadded if present is None else present & align(unpadded, present))
     if 0 in given.shape:
         batch.set(PRESENT, torch.zeros(batch.shape, dtype=torch.bool, device=device_of(batch)))
     return batch
+
+
+def mark_sequences(networks: list[Any], batch: TensorDictBase, stored: TensorDictBase, masks: Masks) -> None:
+    """Make `is_init` true wherever a recurrent network's sequence begins, so that any order is right."""
+    for network in networks:
+        if network is not None and (key := sequence_flag(network, batch)) is not None:
+            view = BatchView(stored, Steps(mask=None))
+            valid = masks.selection(stored.get(key).new_zeros(stored.shape))
+            batch.set(key, batch.get(key) | sequence_starts(network, stored.get(key), view, valid))
 
 
 def as_column(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
@@ -129,6 +150,28 @@ def old_log_prob(batch: TensorDictBase, keys: Any, live: Any, shape: torch.Size)
         # An aggregated log-prob has summed the agents too, and then cannot serve.
         named = named if joint is not False and joint.shape[: len(shape)] == shape else heads
     return add_up([constant(sum_to_shape(key, read(batch, key, advice), shape)) for key in named])
+
+
+def at_stored_actions(old: Tensor, actor: Any, dist: Any, batch: TensorDictBase, keys: Any) -> Tensor:
+    """Return the old log-prob, with the collector's replaced where a tanh saturated."""
+    named = keys_of(keys.action)
+    live = heads_of(dist, named[0])
+    if batch.ndim == 0 or not any(type(head) is TanhNormal for head in live.values()):
+        return old
+    draws = [stage for stage in stages_of(actor) if isinstance(stage, Draw)]
+    heads = heads_if_stored(
+        draws, Workspace(BatchView(batch, Steps(mask=None)), Selection(None, batch.shape))
+    )
+    if not heads or len(heads) != len(live):
+        return old
+    places = stored_action_keys(actor, list(heads), named, batch)
+    total = functools.partial(sum_to_shape, "log_prob", shape=old.shape)
+    actions = [
+        fit_action(key, read(batch, places[key], THE_ACTION), heads[key].action_shape) for key in heads
+    ]
+    return unrounded(
+        old, [(head, action, total) for head, action in zip(heads.values(), actions, strict=True)]
+    )
 
 
 def critic_values(critic: nn.Module, batch: TensorDictBase, keys: Any, clip: Any) -> tuple[Any, Any, Any]:

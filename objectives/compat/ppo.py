@@ -17,6 +17,7 @@ from objectives.compat import actors, batches, weights
 from objectives.compat.base import BaseLoss
 from objectives.functional.kl import KL
 from objectives.functional.surrogates import Clip
+from objectives.functional.surrogates.clip import check_eps
 from objectives.loss.objective import Objective
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
 
@@ -59,6 +60,8 @@ class PPOLoss(BaseLoss):
         for name in options.keys() - (known - {"self", "args", "kwargs"}) - _REMOVED:
             raise TypeError(f"{type(self).__name__} has no option {name!r}. Check its spelling.")
         check_choice("reduction", options.get("reduction") or "mean", ("mean", "sum", "none"))
+        if isinstance(options.get("clip_epsilon"), tuple | list):
+            check_eps(options["clip_epsilon"])
         super().__init__(actor_network, critic_network, **options)
         self._refresh_parameters()
 

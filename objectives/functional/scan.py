@@ -34,7 +34,7 @@ def discounted_sum_(x: Tensor, decay: Tensor) -> Tensor:
 
 
 def growing_sum(x: Tensor, decay: Tensor) -> Tensor:
-    """`discounted_sum_` for decays above 1, step by step: their products overflow long before the sum does."""
+    """`discounted_sum_` for decays above 1, step by step: their products overflow before the sum does."""
     steps, decays = x.unbind(-1), decay.expand_as(x).unbind(-1)
     for t in reversed(range(len(steps) - 1)):
         _add_guarded(steps[t], decays[t], steps[t + 1])

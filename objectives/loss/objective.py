@@ -11,8 +11,8 @@ from torchrl.objectives import LossModule
 from objectives._utils.checks import check_type
 from objectives._utils.distributed import Group, sum_over, world_size
 from objectives._utils.internals import clear_pre_hooks, uncompiled
-from objectives._utils.sharding import refusing_sharded_tensordicts
 from objectives._utils.keys import Key, join
+from objectives._utils.sharding import refusing_sharded_tensordicts
 from objectives.batch.layout import Keys, Layout, Steps, as_list
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView, device_of, stand_in

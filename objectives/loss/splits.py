@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.modules import set_recurrent_mode
 
 from objectives._utils.distributed import Group, rank, sum_over, world_size
 from objectives.batch.view import BatchView
 from objectives.loss.objective import Objective, unwrap
 from objectives.loss.reduction import Totals
 from objectives.loss.replicas import backward_on_replica
-from objectives.scoring.recurrent import has_sequence_mode, init_key, sequence_starts
+from objectives.scoring.recurrent import sequence_flag, sequence_starts
 
 
 def accumulate(
@@ -86,9 +87,9 @@ def _check_memory(loss: Objective, batch: TensorDictBase, parts: list[TensorDict
     if len(parts) < 2 or batch.ndim > 1:
         return
     view, cuts = BatchView(batch, loss.layout), list(itertools.accumulate(map(len, parts[:-1])))
-    recurrent = [part for part in loss.modules() if part is not loss and has_sequence_mode(part)]
-    readers = [(part, batch.get(key, None)) for part in recurrent if (key := init_key(part)) is not None]
-    starts = [sequence_starts(part, flag, view, view.real()) for part, flag in readers if flag is not None]
+    with set_recurrent_mode(True):
+        flags = [(part, sequence_flag(part, batch)) for part in loss.modules() if part is not loss]
+    starts = [sequence_starts(part, batch.get(key), view, view.real()) for part, key in flags if key]
     if not all(each[cuts].all() for each in starts):
         raise ValueError(
             "The networks are recurrent, and a micro-batch would begin in the middle of a sequence. "

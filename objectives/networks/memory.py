@@ -36,7 +36,7 @@ class Memory(nn.Module):
 
     @property
     def recurrent_mode(self) -> bool:
-        """Whether it runs along time now. As with TorchRL's modules, a loss then marks where sequences begin."""
+        """Whether it runs along time now. A loss then marks in ``is_init`` where sequences begin."""
         return bool(recurrent_mode())
 
     def forward(self, features: Tensor, tensordict: TensorDictBase) -> Tensor:

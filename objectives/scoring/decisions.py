@@ -12,7 +12,7 @@ from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.scoring.actor_parts import may_write
 from objectives.scoring.log_probs import Scorer, Scores
-from objectives.scoring.modules import output_key, random_layer, read_by, unchain
+from objectives.scoring.modules import output_key, read_by, unchain
 from objectives.scoring.workspace import Workspace
 
 
@@ -140,7 +140,7 @@ class Decisions:
 
     def _fault(self) -> Exception | None:
         if self._faults is None:
-            self._faults = [None if self._on_policy else random_layer(self._scorer.policy_modules)]
+            self._faults = [None if self._on_policy else self._scorer.random_layer_fault()]
         return self._faults[0]
 
     def _require_ratio(self) -> None:

@@ -42,6 +42,8 @@ class Head:
 
     def kl_from(self, old: Any) -> Tensor | None:
         """KL(old ‖ self)."""
+        if isinstance(self.distribution, D.Wishart):  # torch's general formula is wrong for a batch of these
+            return None
         try:
             return D.kl_divergence(old.distribution, self.distribution)
         except NotImplementedError:
@@ -258,6 +260,8 @@ def _point_in(support: Any, zeros: Tensor) -> Tensor:
         support = support.base_constraint
     if support is D.constraints.one_hot:
         return torch.cat([zeros[..., :1] + 1, zeros[..., 1:]], -1)
+    if isinstance(support, D.constraints.multinomial):
+        return zeros
     if support is D.constraints.simplex:
         return zeros + 1 / zeros.shape[-1]
     if support in (D.constraints.positive_definite, D.constraints.corr_cholesky):

@@ -10,7 +10,7 @@ from objectives.batch.advice import NO_ACTOR, NO_OLD_LOG_PROB
 from objectives.batch.layout import Layout, as_list
 from objectives.scoring import old_policy
 from objectives.scoring.actor_parts import Draw, OpaqueDraw, has_draw, stages_of
-from objectives.scoring.modules import check_module, keys_in, keys_out, random_layer, read_by, unchain
+from objectives.scoring.modules import check_module, keys_in, keys_out, random_layer_fault, read_by, unchain
 from objectives.scoring.stored_actions import Ratio, ScoredHead
 from objectives.scoring.workspace import Workspace
 
@@ -25,7 +25,7 @@ class HeadScorer:
     """
 
     def __init__(self, actor: nn.Module, stages: list[Any], layout: Layout) -> None:
-        self.stages, self.head_masks = stages, layout.head_flags()
+        self._actor, self.stages, self.head_masks = actor, stages, layout.head_flags()
         self.draws: list[Draw] = []
         self.trunk: list[nn.Module] = []
         self._conditions: list[Key] = []  # what is read after a draw, which may be its action
@@ -51,11 +51,12 @@ class HeadScorer:
     def parameter_keys(self) -> list[Key]:
         return [key for draw in self.draws for key in draw.parameter_keys]
 
-    @property
-    def policy_modules(self) -> list[nn.Module]:
-        """The modules that the log-probs depend on."""
-        used = self.stages[: self._end]
-        return [stage.module if isinstance(stage, OpaqueDraw) else stage for stage in used]
+    def random_layer_fault(self) -> Exception | None:
+        """The error for a layer such as dropout that the log-probs depend on."""
+        used = [
+            stage.module if isinstance(stage, OpaqueDraw) else stage for stage in self.stages[: self._end]
+        ]
+        return random_layer_fault(self._actor, used)
 
     @property
     def tanh_keys(self) -> list[Key]:
@@ -118,10 +119,11 @@ class HeadScores:
 class WrittenScorer:
     """Scores an actor that writes its log-prob itself. With no actor, the batch holds it."""
 
-    def __init__(self, networks: list[nn.Module], layout: Layout) -> None:
+    def __init__(self, actor: nn.Module | None, layout: Layout) -> None:
         if layout.head_flags():
             raise ValueError("head_masks needs a probabilistic actor, whose heads can be told apart.")
-        self.stages = self.trunk = self.policy_modules = networks
+        self._actor = actor
+        self.stages = self.trunk = [] if actor is None else unchain(actor)
         self.layout = layout
         self.old_keys = layout.old_keys()
         self.parameter_keys: list[Key] = []
@@ -130,6 +132,9 @@ class WrittenScorer:
     @property
     def in_keys(self) -> list[Key]:
         return read_by(self.stages) if self.stages else [self.layout.log_prob]
+
+    def random_layer_fault(self) -> Exception | None:
+        return random_layer_fault(self._actor, self.stages)
 
     def score(self, space: Workspace, start: int = 0) -> "WrittenScores":
         for module in self.stages[start:]:
@@ -175,14 +180,14 @@ Scores = WrittenScores | HeadScores
 def scorer_for(actor: nn.Module | None, layout: Layout) -> Scorer:
     """The scorer of `actor` as it is now. Keep it for one call only."""
     if actor is None:
-        return WrittenScorer([], layout)
+        return WrittenScorer(None, layout)
     actions = layout.action_keys()
     if actions is not None and isinstance(actor, nn.Module):
         stages = stages_of(actor)
         if has_draw(stages):
             return HeadScorer(actor, stages, layout)
     if any(place in keys_out(part) for part in unchain(actor) for place in layout.places(layout.log_prob)):
-        return WrittenScorer(unchain(actor), layout)
+        return WrittenScorer(actor, layout)
     if actions is not None and isinstance(actor, nn.Module) and hasattr(actor, "get_dist"):
         stored = {key: with_suffix(key, "_log_prob") for key in actions or [layout.places("action")[0]]}
         return HeadScorer(actor, [OpaqueDraw(stored, None, [], keys_in(actor), actor)], layout)
@@ -197,7 +202,7 @@ def scorer_for(actor: nn.Module | None, layout: Layout) -> Scorer:
 def score_for_a_ratio(actor: nn.Module | None, space: Workspace) -> Scores:
     """The actor's scores, unless a layer such as dropout would make them differ at the next call."""
     scorer = scorer_for(actor, space.view.layout)
-    if (fault := random_layer(scorer.policy_modules)) is not None:
+    if (fault := scorer.random_layer_fault()) is not None:
         raise fault
     return scorer.score(space)
 

@@ -19,7 +19,8 @@ from objectives._utils.keys import Key, join, show, show_all
 from objectives.batch.view import BatchView
 
 PLAIN_MODULES = (TensorDictModule, SafeModule, ValueOperator)
-_MODE_DEPENDENT = (DROPOUTS, BATCH_NORMS, BatchRenorm1d, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
+_NORMS = (BATCH_NORMS, BatchRenorm1d)
+_MODE_DEPENDENT = (*_NORMS, DROPOUTS, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
 
@@ -71,40 +72,41 @@ def check_module(name: str, module: nn.Module) -> None:
         )
 
 
-def random_layer(modules: Iterable[Any]) -> BatchFault | None:
-    """The error for the first layer whose output changes from call to call, or with the other samples.
+def random_layer_fault(actor: Any, used: Iterable[Any]) -> BatchFault | None:
+    """The error for a layer in the `used` parts of the actor whose output differs from call to call."""
+    layer = _random_layer(used)
+    if layer is None:
+        return None
+    name = next((name for name, part in actor.named_modules() if part is layer), "")
+    is_norm = isinstance(layer, _NORMS)
+    fix = "It is in training mode. Call actor.eval() before acting, and keep that mode in training"
+    if is_norm and layer.running_mean is None:
+        fix = "It keeps no running statistics. Use LayerNorm in its place"
+    return BatchFault(
+        "batch_norm" if is_norm else "dropout",
+        f"The actor's {type(layer).__name__} {name} gives the same step another log-prob at each call, so "
+        f"the ratio would differ from 1 before any update. {fix}, or take the layer out.",
+    )
 
-    A module that turns such layers off while it runs says so with the attribute `is_deterministic = True`.
-    """
+
+def _random_layer(modules: Iterable[Any]) -> Any:
+    """A module that turns such layers off while it runs says so with `is_deterministic = True`."""
     for module in modules:
-        if not isinstance(module, nn.Module) or getattr(type(module), "is_deterministic", False):
-            continue
-        inside = children(module)
-        if isinstance(module, ConsistentDropoutModule):  # it stores its mask with the step
-            continue
-        if fault := _fault_of_layer(module) or (inside and random_layer(inside.values())):
-            return fault
+        if isinstance(module, _MODE_DEPENDENT) and _is_random(module):
+            return module
+        # TorchRL's consistent dropout stores its mask with the step.
+        if isinstance(module, nn.Module) and children(module) and type(module) is not ConsistentDropoutModule:
+            found = _random_layer(children(module).values())
+            if found is not None and not getattr(module, "is_deterministic", False):
+                return found
     return None
 
 
-def _fault_of_layer(layer: Any) -> BatchFault | None:
-    if not isinstance(layer, _MODE_DEPENDENT):
-        return None
-    fix = "It is in training mode. Call actor.eval() before acting, and keep that mode in training"
-    if isinstance(layer, (BATCH_NORMS, BatchRenorm1d)):
-        check, is_random = "batch_norm", layer.training
-        if layer.running_mean is None:
-            is_random, fix = True, "It keeps no running statistics. Use LayerNorm in its place"
-    else:
-        rate = layer.p if isinstance(layer, DROPOUTS) else getattr(layer, "dropout", 1)
-        check, is_random = "dropout", layer.training and rate > 0 and getattr(layer, "num_layers", 2) > 1
-    if not is_random:
-        return None
-    return BatchFault(
-        check,
-        f"The actor's {type(layer).__name__} gives the same step another log-prob at each call, so the ratio "
-        f"would differ from 1 before any update. {fix}, or take the layer out.",
-    )
+def _is_random(layer: Any) -> bool:
+    if isinstance(layer, _NORMS):
+        return layer.training or layer.running_mean is None
+    rate = layer.p if isinstance(layer, DROPOUTS) else getattr(layer, "dropout", 1)
+    return layer.training and rate > 0 and getattr(layer, "num_layers", 2) > 1
 
 
 def unchain(module: nn.Module) -> list[nn.Module]:

@@ -27,12 +27,7 @@ def exact_kl(draws: list[Draw], heads: list[ScoredHead], live: Workspace) -> Ten
         old_log_probs = [old[head.key].log_prob(head.action) for head in heads]
     parts = []
     for head, old_log_prob in zip(heads, old_log_probs, strict=True):
-        if old_log_prob.requires_grad:
-            raise ValueError(
-                f"The distribution of {show(head.key)} depends on a weight that no network writes into the "
-                "batch, such as a deviation in distribution_kwargs. Its old value is lost, and an exact KL "
-                'needs it. Let the network write it, as AddStateIndependentNormalScale does, or use "k3".'
-            )
+        check_is_old(head.key, old_log_prob)
         exact = head.head.kl_from(old[head.key])
         if exact is None:  # the old policy drew the stored action
             parts.append(k3(head.per_decision(head.log_prob) - head.per_decision(old_log_prob)))
@@ -41,15 +36,33 @@ def exact_kl(draws: list[Draw], heads: list[ScoredHead], live: Workspace) -> Ten
     return add_up(parts)
 
 
+def check_is_old(key: Key, old_log_prob: Tensor) -> None:
+    """A distribution that is built from stored parameters alone has no gradient."""
+    if old_log_prob.requires_grad:
+        raise ValueError(
+            f"The distribution of {show(key)} depends on a weight that no network writes into the batch, "
+            "such as a deviation in distribution_kwargs. Its old value is lost, and an exact KL needs it. "
+            "Let the network write it, as AddStateIndependentNormalScale does. "
+            'An Objective can use a sampled estimator such as "k3" instead.'
+        )
+
+
 def at_stored_actions(stored: Tensor, heads: list[ScoredHead], draws: list[Draw], live: Workspace) -> Tensor:
     """The old log-prob of `heads`, with the collector's `stored` one replaced where a tanh saturated."""
     if not any(isinstance(head.head, TanhNormalHead) for head in heads) or not _are_stored_apart(draws):
         return stored
-    draws = [draw for draw in draws if any(head.draw is draw for head in heads)]
-    if any(live.view.find(key) is None for draw in draws for key in draw.parameters(live)):
+    old = heads_if_stored([draw for draw in draws if any(head.draw is draw for head in heads)], live)
+    if old is None:
         return stored
-    old = _stored_heads(draws, live)
     return unrounded(stored, [(old[head.key], head.action, head.per_decision) for head in heads])
+
+
+def heads_if_stored(draws: list[Draw], live: Workspace) -> dict[Key, Head] | None:
+    """The old heads, or `None` if the batch lacks one of their parameters."""
+    if not _are_stored_apart(draws) or not all(live.leaves(key) for d in draws for key in d.parameter_keys):
+        return None
+    is_stored = all(live.view.find(key) is not None for draw in draws for key in draw.parameters(live))
+    return _stored_heads(draws, live) if is_stored else None
 
 
 def unrounded(stored: Tensor, old: list[tuple[Head, Tensor, Callable[[Tensor], Tensor]]]) -> Tensor:

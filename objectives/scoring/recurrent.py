@@ -43,14 +43,21 @@ def restarting(module: Any, entries: TensorDictBase, view: BatchView, valid: Sel
     """While `module` runs on `entries`, their `is_init` is true wherever one of its sequences begins."""
     if view.time_dim() != view.batch.ndim - 1 and state_keys(module):
         raise ValueError(f"A recurrent network needs time last, but the names are {view.batch.names}.")
-    key = init_key(module)
-    is_init = None if key is None else entries.get(key, None)
-    if is_init is None or not any(_runs_along_time(part) for part in module.modules()):
+    key = sequence_flag(module, entries)
+    if key is None:
         yield
         return
+    is_init = entries.get(key)
     entries.set(key, sequence_starts(module, is_init, view, valid))
     yield
     entries.set(key, is_init)  # another network has a memory of its own
+
+
+def sequence_flag(module: Any, batch: TensorDictBase) -> Key | None:
+    """The batch's `is_init`, if the module reads it and now runs along time."""
+    key = init_key(module)
+    is_read = key is not None and batch.get(key, None) is not None
+    return key if is_read and any(_runs_along_time(part) for part in module.modules()) else None
 
 
 def sequence_starts(module: Any, is_init: Tensor, view: BatchView, valid: Selection) -> Tensor:
@@ -65,7 +72,7 @@ def sequence_starts(module: Any, is_init: Tensor, view: BatchView, valid: Select
     breaks = links & _breaks(module, view, shape, must_know=bool(stored) and batch.shape[-1] > 1)
     counts = align(valid.dense(first.device).reshape(*batch.shape, -1).any(-1), first)
     if stored and len(stored) == len(states):
-        lost = breaks & ~_any(torch.cat([(state != 0).reshape(*shape, -1) for state in stored], -1), shape)
+        lost = breaks & ~was_written(stored)
         if batch.ndim == 1:  # in a shuffled batch, two neighbours that meet by chance are no sequence
             breaks = breaks | (links & (breaks.sum() > _SHUFFLED * links.sum()))
         breaks = breaks | (later & present & ~present.roll(1, time))  # a masked step passes nothing on
@@ -78,6 +85,11 @@ def sequence_starts(module: Any, is_init: Tensor, view: BatchView, valid: Select
     )
     assert_on_device(~(lost & counts).any(), BatchFault("recurrent", message.strip()))
     return (first | breaks).reshape(is_init.shape).to(is_init.dtype)
+
+
+def was_written(states: list[Tensor]) -> Tensor:
+    """Whether a network wrote these states. A primer alone leaves zeros."""
+    return torch.stack([(state != 0).any() for state in states]).any()
 
 
 def _breaks(module: Any, view: BatchView, shape: torch.Size, must_know: bool) -> Tensor:

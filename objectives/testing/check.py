@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.objectives import LossModule
 
 from objectives._utils.checks import check_choice, check_part
 from objectives._utils.preserve import preserved
-from objectives.batch.layout import Layout
+from objectives.batch.layout import Layout, Steps
 from objectives.terms import PolicyTerm
+from objectives.testing.episodes import same_advantages
 from objectives.testing.examples import examples
 from objectives.testing.laws import LAWS
 from objectives.testing.subject import Broken, NotApplicable, Subject
-
-_ALL = range(1, 13)  # stands for every law, however many there are; its value is part of the public signature
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class LawReport:
         return self.ok
 
     def __repr__(self) -> str:
-        lines = [f"{r.law:>2}  {r.name:<28}{r.status:<8}{r.message}".rstrip() for r in self.results]
+        width = max((len(r.name) for r in self.results), default=0)
+        lines = [f"{r.law:>2}  {r.name:<{width}}  {r.status:<8}{r.message}".rstrip() for r in self.results]
         return "\n".join(lines)
 
 
@@ -76,18 +77,18 @@ def check_laws(
     *,
     layout: Layout | None = None,
     advantage: nn.Module | None = None,
-    laws: int | Iterable[int] = _ALL,
+    laws: int | Iterable[int] | None = None,
     seed: int = 0,
 ) -> LawReport:
     """Check the laws by experiment. Weights, gradients, modes and random state stay as they are.
 
     Args:
-        subject: A surrogate, a term, an `Objective` or a TorchRL loss.
+        subject: A surrogate, a term, an advantage module, an `Objective` or a TorchRL loss.
         batch: A small batch, of four rows or more, that the loss can run on. A surrogate or term without
             one is tried on built-in steps, agents and tokens. Float64 makes the checks sharpest.
         layout: Where things are in `batch`, unless the subject is an `Objective`, which knows.
-        advantage: The advantage module used with the loss, for laws 4, 8 and 10.
-        laws: The numbers of the laws to check. Left out, all are, those after 12 too.
+        advantage: The advantage module used with the loss, for laws 4, 8, 10 and 15.
+        laws: The numbers of the laws to check. By default all are checked.
         seed: Chooses the masks and splits.
 
     Returns:
@@ -100,10 +101,14 @@ def check_laws(
         >>> [result.name for result in check_laws(centred, laws=[3, 5, 6]).broken]
         ['Padding is free', 'Any split gives the whole']
     """
-    check_part("subject", subject, "a surrogate, a term or a loss")
-    laws = [laws] if isinstance(laws, int) else list(LAWS if laws is _ALL else laws)
+    check_part("subject", subject, "a surrogate, a term, an advantage module or a loss")
+    laws = [laws] if isinstance(laws, int) else list(LAWS if laws is None else laws)
     for law in laws:
         check_choice("law", law, LAWS)
+    if isinstance(subject, TensorDictModuleBase | nn.Sequential) and not isinstance(subject, LossModule):
+        if batch is None:
+            raise ValueError("An advantage module needs a batch to be checked on: check_laws(module, batch).")
+        return LawReport([_check_advantage(law, subject, batch, layout, seed) for law in laws])
     if isinstance(subject, LossModule):
         if batch is None:
             raise ValueError("A whole loss needs a batch to be checked on: check_laws(loss, batch).")
@@ -134,6 +139,20 @@ def law_table(reports: Mapping[str, LawReport]) -> str:
         cells = ["**broken**" if result.status == "broken" else result.status for result in results]
         rows.append([f"{results[0].law}. {results[0].name}", *cells])
     return "\n".join("| " + " | ".join(row) + " |" for row in rows)
+
+
+def _check_advantage(
+    law: int, module: Any, batch: TensorDictBase, layout: Layout | None, seed: int
+) -> LawResult:
+    name = LAWS[law][0]
+    if law != 15:
+        return LawResult(law, name, "n/a", "the subject is no loss")
+    own = (part.layout for part in module.modules() if isinstance(getattr(part, "layout", None), Layout))
+    try:
+        same_advantages(module, batch, layout or next(own, Steps()), torch.Generator().manual_seed(seed))
+    except (Broken, NotApplicable) as reason:
+        return LawResult(law, name, "broken" if isinstance(reason, Broken) else "n/a", str(reason))
+    return LawResult(law, name, "holds")
 
 
 def _check(law: int, subjects: dict[str, Subject], seed: int) -> LawResult:

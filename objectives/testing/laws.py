@@ -12,6 +12,7 @@ from objectives._utils.keys import Key, leaf_keys, path, show
 from objectives._utils.numerics import align
 from objectives.batch.view import device_of
 from objectives.testing import edits, syncs
+from objectives.testing.episodes import episodes_are_the_same
 from objectives.testing.packing import packing_is_free
 from objectives.testing.staleness import nothing_is_stale
 from objectives.testing.subject import POSITION, Broken, NotApplicable, Result, Subject, brief
@@ -245,6 +246,7 @@ LAWS: dict[int, tuple[str, Callable[[Subject, Generator], None]]] = {
     12: ("No silent guess", no_silent_guess),
     13: ("Nothing is stale", nothing_is_stale),
     14: ("Packing is free", packing_is_free),
+    15: ("An episode is the same however it is stored", episodes_are_the_same),
 }
 
 

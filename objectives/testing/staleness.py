@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from objectives._utils.internals import children
-from objectives._utils.keys import leaf_keys, overlap, show
+from objectives._utils.keys import join, leaf_keys, overlap, show
 from objectives.scoring.modules import keys_out, unchain
 from objectives.testing.subject import Broken, Subject
 
@@ -37,6 +37,7 @@ def _stored_copies(subject: Subject) -> None:
         *scorer.parameter_keys,
         *layout.places(layout.state_value),
         *critics,
+        *(join("next", key) for key in scorer.in_keys),  # a recurrent state shows the order of the steps
     ]
     wanted = subject.run(batch, "the batch")
     for key in leaf_keys(batch):

@@ -38,7 +38,7 @@ def critic():
 
 
 @pytest.mark.parametrize(("terminated", "expected"), [(0, [3.5, 2.5]), (1, [0.26, -2.0])])
-def test_truncation_bootstraps_and_termination_does_not(terminated, expected):  # F08
+def test_truncation_bootstraps_and_termination_does_not(terminated, expected):
     batch = steps([1, 1, 9], [2, 3, -1], [3, 5, 9], done=[0, 1, 0], terminated=[0, terminated, 0])
     o.GAE(None, gamma=0.9, lmbda=0.8)(batch)
     close(batch["advantage"][:2], expected)
@@ -59,7 +59,7 @@ BORDERS = {
 
 
 @pytest.mark.parametrize("border", BORDERS)
-def test_nothing_leaks_across_a_trajectory_border(border):  # F09
+def test_nothing_leaks_across_a_trajectory_border(border):
     advantage = o.GAE(None, gamma=0.5, lmbda=1.0)
     close(
         advantage(steps([1, 1, 10, 10], [0] * 4, [0, 2, 0, 4], **BORDERS[border]))["advantage"],
@@ -95,7 +95,7 @@ def test_time_is_the_dimension_of_that_name():
     same(advantage(turned)["advantage"].transpose(0, 1), advantage(batch)["advantage"])
 
 
-def test_a_flat_batch_and_sampled_slices_give_each_piece_its_own_advantages():  # F09
+def test_a_flat_batch_and_sampled_slices_give_each_piece_its_own_advantages():
     batch, advantage = rollout(4, 12), o.GAE(critic(), gamma=0.9, lmbda=0.8)
     batch["next", "done"] = batch["next", "terminated"] = torch.zeros(4, 12, 1, dtype=torch.bool)
     batch["collector", "traj_ids"] = torch.arange(4)[:, None].expand(4, 12)
@@ -108,7 +108,7 @@ def test_a_flat_batch_and_sampled_slices_give_each_piece_its_own_advantages():  
 
 
 @pytest.mark.parametrize("size", [(2, 9), (3,)])
-def test_a_team_reward_equals_its_copy_per_agent_and_torchrls(size):  # F03
+def test_a_team_reward_equals_its_copy_per_agent_and_torchrls(size):
     batch = rollout(*size, agents=(3,))
     for step in (batch, batch["next"]):
         step["agents"] = TensorDict({"observation": step.pop("observation")}, [*size, 3])
@@ -126,11 +126,11 @@ def test_a_team_reward_equals_its_copy_per_agent_and_torchrls(size):  # F03
 
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("stored_state", [False, True])
-def test_a_recurrent_critic_values_each_state_as_stepping_through_would(flat, stored_state):  # F15
+def test_a_recurrent_critic_values_each_state_as_stepping_through_would(flat, stored_state):
     value = TensorDictSequential(gru("recall"), linear("recall", "state_value", 1)).double()
     batch = rollout(3, 10)
     done = batch["next", "done"]
-    batch["is_init"] = torch.cat([torch.zeros_like(done[:, :1]), done[:, :-1]], 1)
+    batch["is_init"] = torch.cat([torch.full_like(done[:, :1], not stored_state), done[:, :-1]], 1)
     batch["collector", "traj_ids"] = batch["is_init"].squeeze(-1).cumsum(1) + 100 * torch.arange(3)[:, None]
     batch["collector", "mask"] = torch.arange(10) < torch.tensor([[10], [7], [10]])
     state, states, values, next_values = torch.randn(3, 1, WIDTH).double() * stored_state, [], [], []
@@ -223,7 +223,8 @@ def test_one_agents_end_does_not_restart_a_recurrent_critic_that_the_team_shares
     value = TensorDictSequential(gru("recall"), linear("recall", "state_value", 1)).double()
     batch = rollout(2, 5).set("is_init", torch.zeros(2, 5, 1, dtype=torch.bool))
     batch["next", "observation"][:, :-1] = batch["observation"][:, 1:]
-    batch["next", "done"] = batch["next", "terminated"] = batch["is_init"]
+    batch["next", "done"] = batch["next", "terminated"] = batch["is_init"].clone()
+    batch["is_init"][:, 0] = True
     expected = o.GAE(value, gamma=0.9, lmbda=0.8)(batch.clone())["advantage"]
     batch["agents"] = TensorDict(alive=torch.ones(2, 5, 3, dtype=torch.bool), batch_size=[2, 5, 3])
     batch["agents", "alive"][:, 2:, 0] = False

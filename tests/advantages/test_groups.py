@@ -21,7 +21,7 @@ def answers(rewards, groups, dtype=torch.float64, **more):
 @pytest.mark.parametrize("baseline", BASELINES)
 @pytest.mark.parametrize("scale", ["group", "batch", None])
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
-def test_equal_rewards_and_a_group_of_one_get_exactly_zero(baseline, scale, eps):  # F06
+def test_equal_rewards_and_a_group_of_one_get_exactly_zero(baseline, scale, eps):
     batch = answers([0.7] * 7 + [2.5, 0.1, 0.4], [0] * 7 + [1, 2, 2], torch.float32)
     advantage = o.GroupAdvantage(baseline=baseline, scale=scale, eps=eps)(batch)["advantage"]
     assert advantage[:8].tolist() == [0] * 8
@@ -29,7 +29,7 @@ def test_equal_rewards_and_a_group_of_one_get_exactly_zero(baseline, scale, eps)
 
 
 @pytest.mark.parametrize("baseline", BASELINES)
-def test_the_order_of_rows_does_not_matter(baseline):  # F21
+def test_the_order_of_rows_does_not_matter(baseline):
     batch, order = (
         answers(torch.randn(9).tolist(), [5, -3, 5, 10**12, -3, 5, 5, 10**12, -3]),
         torch.randperm(9),
@@ -38,7 +38,7 @@ def test_the_order_of_rows_does_not_matter(baseline):  # F21
     same(advantage(batch[order])["advantage"], advantage(batch)["advantage"][order])
 
 
-def test_groups_may_go_by_text():  # F21
+def test_groups_may_go_by_text():
     batch = answers([1, 10, 3, 20], [0] * 4).set("query", NonTensorStack(*"abab"))
     close(o.GroupAdvantage(scale=None, layout=o.Tokens(group_id="query"))(batch)["advantage"], [-1, -5, 1, 5])
 
@@ -54,7 +54,7 @@ ESTIMATORS += [o.GroupAdvantage(baseline="given", scale=None), o.TokenGAE(None, 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda module: type(module).__name__)
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_non_finite_reward_is_an_error_unless_masked(estimator, bad):  # F21
+def test_a_non_finite_reward_is_an_error_unless_masked(estimator, bad):
     batch = answers([0, 1, bad, 3], [0] * 4, reward_baseline=torch.ones(4), state_value=torch.ones(4, 4))
     batch["collector", "mask"] = torch.tensor([False, True, True, True])
     with pytest.raises(ValueError, match=rf'"reward"\) is {bad} in row 2'):
@@ -102,7 +102,7 @@ def test_uniform_groups_can_be_dropped():
     assert (out["num_uniform_group_filtered"], out["num_valid"]) == (3, 4)
 
 
-def test_whitening_keeps_agents_apart():  # F03
+def test_whitening_keeps_agents_apart():
     batch = TensorDict(
         agents=TensorDict(advantage=f64([[1, 10], [2, 30], [3, 50]]), batch_size=[3, 2]), batch_size=[3]
     )
@@ -119,7 +119,7 @@ def test_whitening_a_team_advantage_uses_each_agents_own_steps():
 
 
 @pytest.mark.parametrize("values", [[2.5], [0.7] * 7, [12345.678] * 13])
-def test_whitening_one_value_or_equal_values_gives_zero(values):  # F06
+def test_whitening_one_value_or_equal_values_gives_zero(values):
     batch = batch_of(
         advantage=torch.tensor([*values, math.nan]), collector={"mask": f64([1] * len(values) + [0])}
     )

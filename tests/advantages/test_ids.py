@@ -11,13 +11,12 @@ from tests.actors import build_tokens
 from tests.tools import close, same
 
 NAMES = ["aa", "b", "ccc"] * 3
-FORMS = {
-    "list": lambda: list(NAMES),
+FORMS = {"list": lambda: list(NAMES), "NonTensorStack": lambda: NonTensorStack(*NAMES)}
+AS_ONE_VALUE = {
     "tuple": lambda: tuple(NAMES),
     "array of str": lambda: np.array(NAMES),
     "array of objects": lambda: np.array(NAMES, dtype=object),
     "column of bytes": lambda: np.array(NAMES, dtype="S")[:, None],
-    "NonTensorStack": lambda: NonTensorStack(*NAMES),
     "NonTensorData of a list": lambda: NonTensorData(list(NAMES), batch_size=[9]),
     "NonTensorData of a tuple": lambda: NonTensorData(tuple(NAMES), batch_size=[9]),
 }
@@ -69,12 +68,11 @@ def test_one_text_for_the_whole_batch_is_one_group_even_with_a_letter_for_each_r
     close(o.GroupAdvantage(scale=None)(batch)["advantage"], reward - reward.mean())
 
 
-@pytest.mark.parametrize(
-    "move", [lambda b: b[2:], lambda b: torch.cat([b, b]), lambda b: drawn(b, torch.arange(9).flip(0))]
-)
-def test_an_array_that_did_not_move_with_its_rows_is_refused(move):
+@pytest.mark.parametrize("form", AS_ONE_VALUE)
+@pytest.mark.parametrize("move", [lambda b: b[torch.randperm(9)], lambda b: b[2:], lambda b: b])
+def test_ids_that_do_not_move_with_their_rows_are_refused(form, move):
     with pytest.raises(ValueError, match=r'"group_id" holds .* for each row'):
-        o.GroupAdvantage()(move(named(build_tokens().batch, np.array(NAMES))))
+        o.GroupAdvantage()(move(named(build_tokens().batch, AS_ONE_VALUE[form]())))
 
 
 def test_a_chat_is_no_id():

@@ -1,9 +1,11 @@
 """Rewards that lie on a tool's output, that are missing, or that a penalty lowers."""
 
+import contextlib
 import math
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import objectives as o
 from objectives.testing import check_laws
@@ -59,10 +61,22 @@ def test_without_an_attention_mask_what_follows_the_last_turn_is_padding():
     ("column", "masked", "lost"),
     [(1, True, True), (4, True, False), (7, True, False), (8, True, True), (7, False, True)],
 )
-def test_the_audit_calls_a_reward_lost_just_where_it_is(column, masked, lost):
+def test_a_reward_that_would_be_lost_is_refused_and_found_by_the_audit(column, masked, lost):
     batch = turns([float(each == column) for each in range(9)])
     batch = batch if masked else batch.exclude("attention_mask")
-    assert (o.ReinforcePlusPlus()(batch)["value_target"][0].sum() == 0) == lost
+    for module in (
+        o.ReinforcePlusPlus(),
+        o.GroupAdvantage(),
+        o.GDPO({("next", "reward"): 1}),
+        o.OverlongPenalty(9, 8),
+    ):
+        with (
+            pytest.raises(ValueError, match="on padding or on the prompt")
+            if lost
+            else contextlib.nullcontext()
+        ):
+            module(batch.clone())
+    batch["advantage"] = torch.ones(2).double()
     batch["old_log_prob"] = batch["log_prob"] = -torch.ones(2, 9).double()
     assert ("lost_reward" in [finding.check for finding in o.audit(o.grpo(None), batch).findings]) == lost
 
@@ -138,3 +152,12 @@ def test_a_reward_that_changed_after_the_penalty_is_refused_until_its_record_goe
 def test_the_buffer_must_lie_within_the_limit(sizes):
     with pytest.raises(ValueError, match=r"buffer|max_length"):
         o.OverlongPenalty(*sizes)
+
+
+def test_a_score_that_is_added_to_the_last_column_of_padded_rows_is_refused():
+    chosen = torch.arange(6) < torch.tensor([[6], [3]])
+    reward = -0.1 * chosen
+    reward[:, -1] += 1
+    batch = TensorDict(token_mask=chosen, group_id=[0, 0], next={"reward": reward}, batch_size=[2])
+    with pytest.raises(ValueError, match=r"In 1 rows \(first 1\)"):
+        o.GroupAdvantage()(batch)

@@ -10,7 +10,7 @@ from tests.tools import batch_of, close, f64, same
 
 @pytest.mark.parametrize("hole", [7.0, math.nan])
 @pytest.mark.parametrize("per_token", [True, False])
-def test_tool_output_is_skipped_and_the_reward_goes_to_the_last_chosen_token(hole, per_token):  # F10
+def test_tool_output_is_skipped_and_the_reward_goes_to_the_last_chosen_token(hole, per_token):
     reward = f64([[0, 0, 0, math.nan, 1, hole]] if per_token else [1])
     batch = batch_of(
         token_mask=[[1, 1, 0, 0, 1, 0]],
@@ -42,7 +42,7 @@ def test_reinforce_plus_plus_discounts_rewards_per_token_and_a_baseline_at_the_e
     ],
     ids=["TokenGAE", "ReinforcePlusPlus"],
 )
-def test_nan_outside_the_chosen_tokens_changes_nothing(estimator):  # F04
+def test_nan_outside_the_chosen_tokens_changes_nothing(estimator):
     batch = build_tokens().batch
     spoilt = batch.clone()
     for key in ("state_value", "old_log_prob", "ref_log_prob"):

@@ -11,6 +11,7 @@ from torch import nn
 from torchrl import modules as rl
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+from torchrl.objectives.value import GAE as TorchRLGAE
 
 import objectives as o
 from objectives.compat import ClipPPOLoss
@@ -31,6 +32,11 @@ def collect(policy, env=None, steps=24):
 
 def critic_for(rollout):
     return rl.ValueOperator(nn.Linear(rollout["observation"].shape[-1], 1), ["observation"])
+
+
+def torchrls_gae(rollout):
+    """It takes the stored order for granted."""
+    return TorchRLGAE(gamma=0.9, lmbda=0.8, value_network=critic_for(rollout))
 
 
 def checks(actor, rollout, **options):
@@ -104,7 +110,7 @@ def test_an_action_mask_that_is_not_replayed(kept):
     assert ('"allowed"' in found["action_mask"]) == kept
 
 
-def test_a_stored_action_that_its_mask_forbids_and_a_mask_that_allows_nothing():  # F19
+def test_a_stored_action_that_its_mask_forbids_and_a_mask_that_allows_nothing():
     setup = build("masked", drift=0)
     loss, batch = o.ppo(setup.actor, None), setup.batch
     batch["allowed"][4] = torch.arange(4) != batch["action"][4]
@@ -120,6 +126,8 @@ def test_a_saturated_tanh():
     nn.init.constant_(network[0].bias, 6.0)
     actor = single(Module(network, ["observation"], ["loc", "scale"]), rl.TanhNormal, low=-2.0, high=2.0)
     rollout = collect(actor, make_env("Pendulum-v1", num_envs=4))
+    assert not checks(actor, rollout)
+    rollout = rollout.exclude("loc", "scale")
     assert list(checks(actor, rollout)) == ["saturated_tanh"]
     assert not checks(actor, o.Rescore(actor)(rollout))
 
@@ -134,13 +142,9 @@ def test_recurrent_steps_shuffled_or_without_their_state():
     rollout = collect(moved(actor, 0.5))
     assert not checks(actor, rollout)
     loss = o.ppo(actor, None)
-    for batch, cause in (
-        (rollout.reshape(-1)[torch.randperm(96)], "shuffled"),
-        (rollout[:, 5:].exclude("recurrent_state"), "lacks its state"),
-    ):
-        (finding,) = o.audit(loss, batch).findings
-        assert finding.check == "recurrent"
-        assert cause in finding.message
+    assert o.audit(loss, rollout.reshape(-1)[torch.randperm(96)]).ok
+    (finding,) = o.audit(loss, rollout[:, 5:].exclude("recurrent_state")).findings
+    assert finding.check == "recurrent" and "lacks its state" in finding.message
 
 
 @pytest.mark.parametrize("parameters_stored", [True, False])
@@ -173,7 +177,7 @@ def test_otherwise_the_head_and_the_figure_are_named(golf):
 
 
 @pytest.mark.parametrize("key", ["observation", "advantage", ("action", "aim_log_prob")])
-def test_non_finite_values_are_named_by_key_unless_masked(golf, key):  # F18
+def test_non_finite_values_are_named_by_key_unless_masked(golf, key):
     actor, rollout = golf
     rollout = o.GAE(critic_for(rollout), gamma=0.9, lmbda=0.8)(
         rollout.exclude(("next", "mask_sample"), "mask_sample")
@@ -215,9 +219,9 @@ def test_a_done_without_terminated():
     assert [finding.check for finding in report.findings] == ["done_without_terminated"]
 
 
-def test_advantages_computed_after_the_shuffle(golf):  # F09
+def test_advantages_computed_after_the_shuffle(golf):
     actor, rollout = golf
-    advantage = o.GAE(critic_for(rollout), gamma=0.9, lmbda=0.8)
+    advantage = torchrls_gae(rollout)
     buffer = ReplayBuffer(storage=LazyTensorStorage(96), sampler=SamplerWithoutReplacement(), batch_size=96)
     buffer.extend(advantage(rollout).reshape(-1))
     assert o.audit(o.ppo(actor, None), buffer.sample()).ok
@@ -250,8 +254,10 @@ def test_an_audit_leaves_no_trace():
     actor = pole(nn.BatchNorm1d(16), nn.Dropout(0.5))
     batch = collect(actor).reshape(-1).set("advantage", torch.randn(96))
     loss = o.ppo(actor, None)
-    actor[1].eval()
+    actor.eval()
     loss(batch)["total"].backward()
+    rescored = o.Rescore(actor)(batch.clone())
+    actor[0].train()
 
     def state():
         modes = [module.training for module in loss.modules()]
@@ -265,7 +271,7 @@ def test_an_audit_leaves_no_trace():
 
     import copy
 
-    for planted in (batch, o.Rescore(actor)(batch.clone())):
+    for planted in (batch, rescored):
         before = copy.deepcopy(state())
         assert not o.audit(loss, planted).ok
         same(state(), before, 0)
@@ -275,7 +281,7 @@ def test_an_audit_leaves_no_trace():
 def test_the_order_of_steps_is_told_from_observations_when_there_are_no_ids(golf, how):
     actor, rollout = golf
     rollout = rollout.exclude("collector").reshape(4, 24)
-    advantage, loss = o.GAE(critic_for(rollout), gamma=0.9, lmbda=0.8), o.ppo(actor, None)
+    advantage, loss = torchrls_gae(rollout), o.ppo(actor, None)
     advantage(rollout).names = None
     mixed = rollout.reshape(-1)[torch.randperm(96)] if how == "shuffled" else rollout.transpose(0, 1)
     assert o.audit(loss, mixed).ok
@@ -315,13 +321,16 @@ def test_a_small_sample_of_many_trajectories_counts_as_shuffled():
     firsts = (ids != ids.roll(1)).nonzero()[:30, 0]
     sample = flat[torch.cat([firsts, firsts[9:10] + 1])]  # only one trajectory comes twice
     assert o.audit(loss, sample).ok
-    assert [finding.check for finding in o.audit(loss, advantage(sample)).findings] == ["time_order"]
+    assert [finding.check for finding in o.audit(loss, torchrls_gae(sample)(sample)).findings] == [
+        "time_order"
+    ]
 
 
 @pytest.mark.parametrize("steps", [3, 24])
 @pytest.mark.parametrize("ids", ["lost", "at the root", "ignored"])
 def test_a_sum_that_runs_on_into_the_next_slice_is_found(steps, ids):
-    rollout, loss, advantage = slices(steps)
+    rollout, loss, _ = slices(steps)
+    advantage = torchrls_gae(rollout)
     right = advantage(rollout.clone())["advantage"].reshape(-1, 1)
     flat = advantage(rollout.reshape(-1).exclude("collector"))
     assert (flat["advantage"] - right).abs().max() > 0.1
@@ -329,7 +338,7 @@ def test_a_sum_that_runs_on_into_the_next_slice_is_found(steps, ids):
         key = "traj_ids" if ids == "at the root" else ("collector", "traj_ids")
         flat[key] = rollout["collector", "traj_ids"].reshape(-1)
     (finding,) = o.audit(loss, flat).findings
-    assert finding.check == "time_order" and "traj_ids=" in finding.message
+    assert finding.check == "time_order" and "objectives.GAE" in finding.message
 
 
 def test_a_drop_in_loss_can_be_audited_and_an_unread_mask_gets_a_note():

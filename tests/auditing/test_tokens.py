@@ -126,7 +126,7 @@ def test_groups_of_one_and_groups_without_signal(model):
     actor, batch = TokenScorer(model), sample(model)
     assert not checks(actor, batch[::4])  # a minibatch, whose advantages came from whole groups
     alone = o.GroupAdvantage()(batch.copy().set("group_id", torch.arange(12)))
-    assert list(checks(actor, alone)) == ["group_of_one"]  # F06
+    assert list(checks(actor, alone)) == ["group_of_one"]
     batch["next", "reward"][:8] = 1
     report = o.audit(o.grpo(actor), o.GroupAdvantage()(batch))
     assert report.ok

@@ -1,7 +1,6 @@
 """Ordinary mistakes, each of which must get a message that names its cause."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -158,7 +157,7 @@ OPTIONS = {
     "shifted log-probs": (
         lambda s, t: o.grpo(t.actor)(t.batch.set("old_log_prob", torch.ones(9, 7))),
         r"\[9, 7\].*\[9, 8\].*do not shift",
-    ),  # F16
+    ),
     "shifted mask": (
         lambda s, t: o.grpo(t.actor)(t.batch.set("token_mask", torch.ones(9, 7))),
         r'"token_mask" has shape \[9, 7\], but must be \[9, 8\] like "tokens"',
@@ -249,7 +248,7 @@ def test_the_message_names_the_cause(name):
         mistake(build("composite"), build_tokens())
 
 
-def test_a_misspelt_option_is_refused_by_name():  # F23
+def test_a_misspelt_option_is_refused_by_name():
     with pytest.raises(TypeError, match="clip_eps"):
         o.ppo(None, None, clip_eps=0.1)
 
@@ -273,13 +272,6 @@ def test_a_missing_key_is_shown_beside_the_nested_keys_that_are_there():
 def test_a_missing_key_is_shown_beside_entries_and_not_their_parents():
     with pytest.raises(KeyError, match=r'The batch has \("my", "own", "x"\)\.'):
         o.Whiten()(TensorDict(my={"own": {"x": torch.ones(2)}}, batch_size=[2]))
-
-
-def test_bounds_given_as_a_clip_range_get_a_warning():
-    with pytest.warns(UserWarning, match=r"up to 2\.2.*write \(0\.2, 0\.2\)"):
-        o.Clip((0.8, 1.2))
-    with warnings.catch_warnings(action="error"):
-        assert [o.Clip(eps).eps for eps in ((0.8, 0.9), (0.8, 2.5), (0.2, 1.5), (1.0, 1.5))][-1] == (1.0, 1.5)
 
 
 def test_a_key_that_only_the_agents_have_suggests_their_layout():

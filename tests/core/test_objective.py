@@ -78,7 +78,7 @@ def test_token_presets_have_their_published_settings(preset, policy, options):
 
 
 @pytest.mark.compiles
-def test_a_scheduled_clip_and_a_new_mask_reach_the_compiled_loss_without_recompiling():  # F23
+def test_a_scheduled_clip_and_a_new_mask_reach_the_compiled_loss_without_recompiling():
     torch.compiler.reset()
     clip, counter, kl = torch.tensor(0.2), CompileCounter(), o.KL(0.5, estimator="abs", adapt=o.Band(0.01))
     compiled = torch.compile(o.ppo(None, None, clip=clip, kl=kl), backend=counter, fullgraph=True)

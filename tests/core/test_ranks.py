@@ -73,7 +73,7 @@ def check_losses(shares):
                 assert_same(parallel(loss, mine(batch, edges), setup), expected)
 
 
-def check_count_and_merge():  # F07
+def check_count_and_merge():
     batch, loss, group = uneven(), o.grpo(None), dist.group.WORLD
     part = mine(batch, (0, 1, 2, 2))
     out = loss(part, totals=loss.count(part, group))

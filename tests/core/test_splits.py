@@ -89,7 +89,7 @@ def uneven():
     return batch_of(log_prob=[[0.0] * 3] * 2, advantage=advantage, token_mask=[[1, 0, 0], [1, 1, 1]])
 
 
-def test_every_token_weighs_the_same_in_uneven_micro_batches():  # F07
+def test_every_token_weighs_the_same_in_uneven_micro_batches():
     batch = uneven()
     out = o.accumulate(o.grpo(None), batch, micro_batch_size=1)
     close(out["total"], 1.75)

@@ -192,7 +192,7 @@ def test_a_shared_trunk_runs_once():
     assert len(calls) == 1
 
 
-def test_a_stored_action_that_would_broadcast_is_fitted_or_refused():  # F02
+def test_a_stored_action_that_would_broadcast_is_fitted_or_refused():
     setup = build("categorical")
     loss, action = o.ppo(setup.actor, None), setup.batch["action"]
     same(loss(setup.batch.copy().set("action", action[:, None])), loss(setup.batch))
@@ -201,11 +201,12 @@ def test_a_stored_action_that_would_broadcast_is_fitted_or_refused():  # F02
 
 
 @pytest.mark.parametrize("loc", [9.5, -30.0])
-def test_rescoring_gives_a_saturated_tanh_a_first_ratio_of_one(loc):  # F18
+def test_rescoring_gives_a_saturated_tanh_a_first_ratio_of_one(loc):
     actor, weights = fixed_actor(rl.TanhNormal, loc=[loc], scale=[1.0])
     with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
         batch = actor(batch_of(observation=torch.zeros(32), advantage=torch.ones(32)))
     loss = o.ppo(actor, None, entropy_coef=0.1)
+    batch = batch.exclude("loc", "scale")
     assert loss(batch)["clip_fraction"] > 0.5
     out = loss(o.Rescore(actor)(batch))
     assert (out["kl_approx"], out["clip_fraction"]) == (0, 0)
@@ -229,7 +230,7 @@ def test_rescoring_makes_the_live_policy_the_old_one(kind):
 
 
 @pytest.mark.parametrize("kind", [rl.MaskedCategorical, rl.MaskedOneHotCategorical])
-def test_forbidden_actions_give_no_nan_and_no_gradient(kind):  # F19
+def test_forbidden_actions_give_no_nan_and_no_gradient(kind):
     actor, weights = fixed_actor(D.Categorical, logits=f64([1.0, 5, 0]))
     actor = rl.ProbabilisticActor(actor[0], ["logits", "mask"], distribution_class=kind, return_log_prob=True)
     action = torch.tensor([0, 1]) if kind is rl.MaskedCategorical else torch.eye(3)[:2].long()
@@ -247,7 +248,7 @@ def test_forbidden_actions_give_no_nan_and_no_gradient(kind):  # F19
     assert gradient[1] == 0 != gradient[0]
 
 
-def test_half_precision_logits_are_normalised_in_float32():  # F17
+def test_half_precision_logits_are_normalised_in_float32():
     actor, _ = fixed_actor(D.Categorical, logits=torch.tensor([8, 7.5, -4.25], dtype=torch.bfloat16))
     batch = o.Rescore(actor)(batch_of(observation=[0.0], action=torch.tensor([2])))
     assert batch["action_log_prob"].dtype is torch.float32
@@ -267,7 +268,7 @@ def test_either_setting_of_aggregation_gives_the_same_loss():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_tanh_action_on_the_edge_is_scored_as_torchrl_does_in_float32(dtype):  # F18
+def test_a_tanh_action_on_the_edge_is_scored_as_torchrl_does_in_float32(dtype):
     actor, _ = fixed_actor(rl.TanhNormal, loc=[6.0], scale=[1.0])
     action = torch.tensor([[1.0], [-1.0], [0.75]], dtype=dtype)
     found = o.Rescore(actor)(batch_of(observation=torch.zeros(3), action=action))["action_log_prob"]

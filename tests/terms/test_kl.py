@@ -12,7 +12,7 @@ from tests.tools import batch_of, close, f64, fixed_actor, grad, same
 FORMULAS = {"k1": lambda d: -d, "k2": lambda d: d * d / 2, "k3": lambda d: d.exp() - 1 - d, "abs": abs}
 
 
-def test_k3_does_not_overflow_before_its_clamp():  # F11
+def test_k3_does_not_overflow_before_its_clamp():
     for clamps in ({}, {"input_clamp": None}, {"input_clamp": None, "output_clamp": None}):
         live = torch.tensor([-101.0, -1.5], requires_grad=True)
         value = o.KL(1.0, **clamps)(live, torch.tensor([-1.0, -1.0]))
@@ -30,7 +30,7 @@ def test_without_clamps_k3_grows_linearly_where_the_reference_is_unlikely():
     ("estimator", "weighted", "expected"),
     [("k3", True, 0.2218), ("k1", True, 0.2218), ("k2", False, 0.2218), ("k1", False, 0), ("k3", False, 0.3)],
 )
-def test_kl_gradients_of_the_worked_example(estimator, weighted, expected):  # F12
+def test_kl_gradients_of_the_worked_example(estimator, weighted, expected):
     logits = f64([0.8, 0.2]).log().requires_grad_()
     live = logits.log_softmax(0)
     batch = batch_of(
@@ -42,7 +42,7 @@ def test_kl_gradients_of_the_worked_example(estimator, weighted, expected):  # F
 
 @pytest.mark.parametrize("estimator", ["k1", "k3"])
 @pytest.mark.parametrize("against", ["reference", "old"])
-def test_weighted_kl_has_the_value_and_gradient_of_the_enumerated_kl_off_policy(estimator, against):  # F12
+def test_weighted_kl_has_the_value_and_gradient_of_the_enumerated_kl_off_policy(estimator, against):
     logits = torch.randn(6, dtype=torch.float64, requires_grad=True)
     live, (old, ref) = logits.log_softmax(0), torch.randn(2, 6).double().log_softmax(1)
     exact = (live.exp() * (live - (ref if against == "reference" else old))).sum()
@@ -62,7 +62,7 @@ def test_against_old_puts_the_old_policy_first():
     close(out["total"], -(math.exp(0.5) + 2 * math.exp(-2)) / 2 + 0.3 * 0.75)
 
 
-def test_the_coefficient_adapts_only_in_update_and_survives_saving():  # F13
+def test_the_coefficient_adapts_only_in_update_and_survives_saving():
     actor, _ = fixed_actor(D.Normal, loc=f64(0.5), scale=f64(1.0))
     batch = batch_of(
         observation=[0.0], action=[0.3], action_log_prob=[-1.0], loc=[0.0], scale=[1.0], advantage=[1.0]
@@ -181,7 +181,7 @@ def test_an_update_reaches_the_reward_side():
     close(advantage(batch)["advantage"], [[1 - 0.3 * 2]])
 
 
-def test_half_precision_log_probs_are_subtracted_in_float32():  # F17
+def test_half_precision_log_probs_are_subtracted_in_float32():
     a, b = (
         torch.tensor([-0.01, -9.0], dtype=torch.bfloat16),
         torch.tensor([-9.0, -0.01], dtype=torch.bfloat16),

@@ -22,7 +22,7 @@ def shifted(kind, tool, move):
 
 @pytest.mark.parametrize("kind", ["composite", "nested", "autoregressive", "opaque"])
 class TestJointFirst:
-    def test_small_shifts_of_heads_add_up_to_a_clipped_ratio(self, kind):  # F01
+    def test_small_shifts_of_heads_add_up_to_a_clipped_ratio(self, kind):
         out, gradients = shifted(kind, 0.15, [0.04, 0.06])
         close(out["total"], -1.2)
         close(out["kl_approx"], -0.25)
@@ -36,7 +36,7 @@ class TestJointFirst:
         assert any(g.any() for g in gradients)
 
 
-def test_a_head_without_a_stored_log_prob_is_named():  # F01
+def test_a_head_without_a_stored_log_prob_is_named():
     setup = build("composite")
     with pytest.raises(KeyError, match=r'"move_log_prob" is not in the batch.*The head "move"'):
         o.ppo(setup.actor, None)(setup.batch.exclude("move_log_prob"))
@@ -46,7 +46,7 @@ def test_a_head_without_a_stored_log_prob_is_named():  # F01
     "key", ["log_prob", "old_log_prob", "advantage", "priority_weight", "mask_sample", "mask"]
 )
 @pytest.mark.parametrize("ones", [1, 2])
-def test_trailing_ones_never_broadcast(key, ones):  # F02
+def test_trailing_ones_never_broadcast(key, ones):
     entries = {
         "log_prob": f64([1.1, 0.9, 1.0, 1.1]).log(),
         "old_log_prob": [0.0] * 4,
@@ -59,19 +59,19 @@ def test_trailing_ones_never_broadcast(key, ones):  # F02
     assert all(value.shape == () for value in out.values())
 
 
-def test_a_row_advantage_stays_with_its_row_when_rows_equal_tokens():  # F02
+def test_a_row_advantage_stays_with_its_row_when_rows_equal_tokens():
     batch = batch_of(log_prob=[[0.1, 0.1], [0.0, 0.0]], advantage=[1.0, 3.0], token_mask=[[1, 1], [1, 0]])
     close(o.grpo(None)(batch)["total"], -(2 * math.exp(0.1) + 3) / 3)
 
 
-def test_each_agent_has_its_own_ratio():  # F03
+def test_each_agent_has_its_own_ratio():
     group = TensorDict(
         log_prob=f64([[0.1, -0.1]]), old_log_prob=f64([[0, 0]]), advantage=f64([[1, -1]]), batch_size=[1, 2]
     )
     close(o.mappo(None, None)(TensorDict(agents=group, batch_size=[1]))["total"], -0.1002)
 
 
-def test_a_team_advantage_is_shared_also_when_steps_equal_agents():  # F03
+def test_a_team_advantage_is_shared_also_when_steps_equal_agents():
     setup = build("agents")
     batch, team = setup.batch[:3], f64([[1.0], [-2.0], [0.5]])
     loss = o.mappo(setup.actor, setup.critic)
@@ -80,7 +80,7 @@ def test_a_team_advantage_is_shared_also_when_steps_equal_agents():  # F03
 
 
 @pytest.mark.parametrize("garbage", [math.nan, math.inf, -math.inf, 1e300])
-def test_garbage_at_a_masked_step_reaches_neither_loss_nor_gradient(garbage):  # F04
+def test_garbage_at_a_masked_step_reaches_neither_loss_nor_gradient(garbage):
     batch = batch_of(
         log_prob=[-1.0, -2, garbage], old_log_prob=[-1.0, -2, -math.inf], advantage=[1.0, 3, garbage]
     )
@@ -101,7 +101,7 @@ SURROGATES = [
 
 @pytest.mark.parametrize("surrogate", SURROGATES, ids=repr)
 @pytest.mark.parametrize("key", ["log_prob", "old_log_prob", "advantage"])
-def test_nan_at_a_valid_step_is_not_hidden(surrogate, key):  # F04
+def test_nan_at_a_valid_step_is_not_hidden(surrogate, key):
     entries = {
         "log_prob": [-1.0, -2],
         "old_log_prob": [-1.0, -2],
@@ -121,7 +121,7 @@ def test_nan_at_a_valid_step_is_not_hidden(surrogate, key):  # F04
     ],
 )
 @pytest.mark.parametrize("how", ["token_mask", "mask_sample", ("collector", "mask")])
-def test_an_empty_or_dropped_row_leaves_the_denominator(reduction, length, expected, how):  # F05
+def test_an_empty_or_dropped_row_leaves_the_denominator(reduction, length, expected, how):
     batch = batch_of(
         log_prob=[[0.0] * 2] * 3,
         advantage=[[-2.0, -4], [-9, -9], [-5, -7]],
@@ -138,7 +138,7 @@ def test_an_empty_or_dropped_row_leaves_the_denominator(reduction, length, expec
 
 @pytest.mark.parametrize("surrogate", SURROGATES, ids=repr)
 @pytest.mark.parametrize("ratio", ["action", "sequence"])
-def test_a_huge_log_ratio_stays_finite_in_float32(surrogate, ratio):  # F11
+def test_a_huge_log_ratio_stays_finite_in_float32(surrogate, ratio):
     log_prob = torch.tensor([[100.0, 100], [100, 100], [100, -100], [-100, -100]], requires_grad=True)
     batch = batch_of(log_prob=log_prob, advantage=torch.tensor([1.0, -1, 0, 1]), token_mask=torch.ones(4, 2))
     out = o.Objective(None, terms=[o.PolicyTerm(surrogate, ratio=ratio)], layout=o.Tokens())(batch)
@@ -146,14 +146,14 @@ def test_a_huge_log_ratio_stays_finite_in_float32(surrogate, ratio):  # F11
     assert grad(out, log_prob).isfinite().all()
 
 
-def test_a_huge_ratio_is_clipped_with_no_gradient():  # F11
+def test_a_huge_ratio_is_clipped_with_no_gradient():
     batch = batch_of(log_prob=torch.tensor([100.0], requires_grad=True), advantage=torch.ones(1))
     out = policy_loss()(batch)
     close(out["total"], -1.2)
     assert grad(out, batch["log_prob"]) == 0
 
 
-def test_autocast_does_not_round_the_log_probs():  # F17
+def test_autocast_does_not_round_the_log_probs():
     batch = batch_of(
         log_prob=torch.tensor([-10.0]), old_log_prob=torch.tensor([-10.03]), advantage=torch.ones(1)
     )
@@ -161,7 +161,7 @@ def test_autocast_does_not_round_the_log_probs():  # F17
         close(policy_loss()(batch)["total"], -1.0305)
 
 
-def test_stored_entries_are_constants():  # F22
+def test_stored_entries_are_constants():
     setup = build("composite")
     setup.batch.update({"ref_log_prob": -torch.rand(11).double(), "priority_weight": torch.rand(11).double()})
     keys = [
@@ -188,13 +188,13 @@ def test_stored_entries_are_constants():  # F22
     ]
 
 
-def test_replay_weights_multiply_the_terms_and_not_the_denominator():  # F23
+def test_replay_weights_multiply_the_terms_and_not_the_denominator():
     batch = batch_of(log_prob=[0.0, 0], advantage=[-1.0, -3], priority_weight=[1.0, 0.5])
     close(policy_loss()(batch)["total"], 1.25)
     close(policy_loss(layout=o.Steps(weight=None))(batch)["total"], 2)
 
 
-def test_replay_weights_reach_every_term():  # F23
+def test_replay_weights_reach_every_term():
     setup = build("composite")
     loss = o.ppo(setup.actor, setup.critic, entropy_coef=0.1, kl=o.KL(0.2))
     plain, tripled = loss(setup.batch), loss(setup.batch.set("priority_weight", torch.full((11,), 3.0)))

@@ -19,7 +19,7 @@ def value_loss(**options):
     return o.Objective(None, terms=[o.ValueTerm(ECHO, **options)])
 
 
-def test_value_clipping_takes_the_larger_error():  # F20
+def test_value_clipping_takes_the_larger_error():
     new = f64([1.5, 0.5, 1.1], grad=True)
     batch = batch_of(new=new, state_value=[1.0] * 3, value_target=[2.0] * 3)
     out = value_loss(coef=3.0, clip=0.2)(batch)
@@ -28,7 +28,7 @@ def test_value_clipping_takes_the_larger_error():  # F20
     close(batch["state_value"], [1, 1, 1])
 
 
-def test_value_clipping_without_stored_values_names_the_key():  # F20
+def test_value_clipping_without_stored_values_names_the_key():
     with pytest.raises(KeyError, match='"state_value" is not in the batch'):
         value_loss(clip=0.2)(batch_of(new=[1.0], value_target=[2.0]))
 
@@ -53,7 +53,7 @@ def test_explained_variance_is_accurate_far_from_zero():
 
 
 @pytest.mark.parametrize("rows", [1, 7])
-def test_explained_variance_of_equal_targets_is_zero(rows):  # F06
+def test_explained_variance_of_equal_targets_is_zero(rows):
     batch = batch_of(new=torch.randn(rows), value_target=torch.full((rows,), 0.7))
     assert value_loss()(batch)["explained_variance"] == 0
 
@@ -65,7 +65,7 @@ def test_one_central_value_serves_all_agents():
     same(o.mappo(setup.actor, ECHO)(batch)["loss_critic"], expected)
 
 
-def test_the_entropy_bonus_has_a_gradient():  # F22
+def test_the_entropy_bonus_has_a_gradient():
     actor, weights = fixed_actor(D.Categorical, logits=f64([0.8, 0.2]).log())
     out = o.Objective(actor, terms=[o.EntropyTerm(0.1)])(
         batch_of(observation=[0.0], action=torch.tensor([1]))
