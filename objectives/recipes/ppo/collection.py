@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import signal
@@ -17,7 +18,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.ppo.environment import build_env, reporting_failures, require_finite
+from objectives.recipes.ppo.environment import build_env, env_source, reporting_failures, require_finite
 from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
@@ -139,7 +140,9 @@ class RayCollection(WorkerCollection):
 
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
         super().__init__(config, env, policy, run)
-        self._cleanup.enter_context(ray_cluster(config.ray_address, cpus=config.workers))
+        cluster = ray_cluster(config.ray_address, cpus=config.workers, options=config.to_json())
+        if self._cleanup.enter_context(cluster):  # the workers have the module, but maybe not its path
+            self._config = dataclasses.replace(config, env=env_source(config.env))
 
     def _start(self, env_makers: list[Callable[[], EnvBase]]) -> Any:
         from torchrl.collectors import RayWeightUpdater

@@ -44,7 +44,7 @@ def build_env(
         getattr(config.env, "__name__", config.env),
         json.loads(cast(str, config.env_kwargs or "{}")),
     )
-    source, flatten = _env_source(config.env), config.network == "mlp"
+    source, flatten = env_source(config.env), config.network == "mlp"
     try:
         env = make_env(source, num_envs=num_envs, device=device, seed=seed, kwargs=kwargs, flatten=flatten)
         statistics = (
@@ -68,7 +68,7 @@ def build_env(
     return env
 
 
-def _env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
+def env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
     """Import the function that ``--env`` names. Return other names, such as ``module:id``, as they are."""
     if not isinstance(name, str) or ":" not in name or name.startswith("vmas:"):
         return name
