@@ -1,10 +1,10 @@
 """Turning prompts into token ids, through the chat template, and finding the tokens that end an answer."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from objectives_envs.text._columns import parsed
 from objectives_envs.text.examples import DataError, Example
 
 MAX_PROMPT_CHARACTERS = 1_000_000
@@ -23,6 +23,24 @@ def check_size(example: Example) -> Example:
             f"{MAX_PROMPT_CHARACTERS:,}. Shorten or remove it."
         )
     return example
+
+
+def check_single_turn(examples: Sequence[Example]) -> None:
+    """Refuse verl's rows for an agent, whose reward depends on tools or a partner that nobody runs here."""
+    for example in examples:
+        row, extra = example.columns, parsed(example.columns.get("extra_info"))
+        names = ("need_tools_kwargs", "tools_kwargs", "interaction_kwargs")
+        found = [f"extra_info.{name}" for name in names if isinstance(extra, Mapping) and extra.get(name)]
+        agent = row.get("agent_name") or "single_turn_agent"
+        is_verls = agent == "tool_agent" or "data_source" in row or "reward_model" in row
+        if is_verls and agent != "single_turn_agent":
+            found.insert(0, "agent_name")
+        if found:
+            raise DataError(
+                f"{example.place}: the row is for one of verl's agents, which call tools over several turns "
+                f"({', '.join(found)}). This command samples one answer and runs no tool. Use data for "
+                "single turns, or remove those fields to train on the first turn alone."
+            )
 
 
 def end_tokens_of(tokenizer: Any) -> list[int]:
@@ -74,12 +92,12 @@ def tokenize_prompts(
 
 
 def _template_arguments(example: Example) -> dict[str, Any]:
-    """Return what the row's `tools` and `chat_template_kwargs` give the template. Either may be JSON text."""
+    """Return what the row's `tools` and `chat_template_kwargs` give the template. Either may be text."""
     cells = {name.strip().casefold(): cell for name, cell in example.columns.items()}
     try:
-        tools = [{**_from_json(tool)} for tool in _from_json(cells.get("tools")) or ()]
-        arguments = {**(_from_json(cells.get("chat_template_kwargs")) or {})}
-    except (TypeError, ValueError):
+        tools = [{**parsed(tool)} for tool in parsed(cells.get("tools")) or ()]
+        arguments = {**(parsed(cells.get("chat_template_kwargs")) or {})}
+    except TypeError:
         raise DataError(
             f'{example.place}: "tools" must be a list of JSON objects, and "chat_template_kwargs" one such '
             f"object. {_IGNORE_COLUMNS}"
@@ -87,10 +105,6 @@ def _template_arguments(example: Example) -> dict[str, Any]:
     arguments["tools"] = tools or arguments.get("tools")
     # A table fills in None where only other rows have an argument.
     return {name: value for name, value in arguments.items() if value is not None}
-
-
-def _from_json(cell: Any) -> Any:
-    return json.loads(cell.strip() or "null") if isinstance(cell, str) else cell
 
 
 def _unread(arguments: Mapping[str, Any], tokenizer: Any) -> str | None:

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from objectives_envs.text import (
 )
 from objectives_envs.text.answers import check_answers
 from objectives_envs.text.marks import final_answer
+from objectives_envs.text.prompts import check_single_turn
 from objectives_envs.text.rewards import Rewards
 
 _BUILT_IN: dict[RewardName, Callable[[], Any]] = {"exact": lambda: exact_answer, "math": MathAnswer}
@@ -74,7 +75,7 @@ def load_task(config: GRPOConfig, *, any_eval_data: bool = False) -> Task:
     task = Task(task.train, task.held_out[: config.eval_prompts])
 
     if config.out is None or not any(config.out.glob("checkpoint*.pt")):
-        _refuse_agent_rows([*task.train, *task.held_out])
+        check_single_turn([*task.train, *task.held_out])
         if need_answers:
             check_answers([*task.train, *task.held_out])
         if not config.prefill:
@@ -127,27 +128,6 @@ def _check_held_out(config: GRPOConfig, task: Task, folder: Path) -> None:
         raise RunError(
             f"{where} has changed: the held-out prompts are not those in {answers_before}. {_RESTORE}"
         )
-
-
-def _refuse_agent_rows(examples: Sequence[Example]) -> None:
-    """Refuse verl's rows for an agent, whose reward depends on tools or a partner that nobody runs here."""
-    for example in examples:
-        row, extra = example.columns, example.columns.get("extra_info")
-        if isinstance(extra, str):  # as a CSV file stores an object
-            with contextlib.suppress(ValueError):
-                extra = json.loads(extra)
-        names = ("need_tools_kwargs", "tools_kwargs", "interaction_kwargs")
-        found = [f"extra_info.{name}" for name in names if isinstance(extra, Mapping) and extra.get(name)]
-        agent = row.get("agent_name") or "single_turn_agent"
-        is_verls = agent == "tool_agent" or "data_source" in row or "reward_model" in row
-        if is_verls and agent != "single_turn_agent":
-            found.insert(0, "agent_name")
-        if found:
-            raise DataError(
-                f"{example.place}: the row is for one of verl's agents, which call tools over several turns "
-                f"({', '.join(found)}). This command samples one answer and runs no tool. Use data for "
-                "single turns, or remove those fields to train on the first turn alone."
-            )
 
 
 def _refuse_finished_chats(examples: Sequence[Example]) -> None:

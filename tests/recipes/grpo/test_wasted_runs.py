@@ -107,6 +107,7 @@ def test_eval_data_that_overlaps_the_data_is_refused_by_its_lines(tmp_path, repe
         ({"agent_name": "my_loop", "data_source": "gsm8k"}, "agent_name"),
         ({"extra_info": {"need_tools_kwargs": True}}, "need_tools_kwargs"),
         ({"extra_info": '{"tools_kwargs": {"calc": {"create_kwargs": {"x": 1}}}}'}, "tools_kwargs"),
+        ({"extra_info": "{'need_tools_kwargs': True}"}, "need_tools_kwargs"),
         ({"extra_info": {"interaction_kwargs": {"name": "gsm8k"}}}, "interaction_kwargs"),
         ({"agent_name": "single_turn_agent", "data_source": "gsm8k"}, None),
         ({"extra_info": {"need_tools_kwargs": False, "tools_kwargs": None}}, None),
