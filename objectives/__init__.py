@@ -24,17 +24,8 @@ from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.filters import Drop, Filter, FilterOutput, LogProbError
 from objectives.functional.kl import KL, Band, Proportional
-from objectives.functional.surrogates import (
-    CISPO,
-    DPPO,
-    GMPO,
-    SAPO,
-    VESPO,
-    Clip,
-    PolicyInputs,
-    Reinforce,
-    Surrogate,
-)
+from objectives.functional.protocol import PolicyInputs, Surrogate
+from objectives.functional.surrogates import CISPO, DPPO, GMPO, SAPO, VESPO, Clip, Reinforce
 from objectives.functional.value_norm import ValueNorm
 from objectives.loss.objective import Objective
 from objectives.loss.reduction import Totals

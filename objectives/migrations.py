@@ -28,6 +28,10 @@ class Dropped:
 
 
 _DROPPED = f"{__name__}.Dropped"
+_FOLDED = {  # modules that were folders, and the files that these held
+    "objectives.batch.metrics": "base extremes means",
+    "objectives.functional.surrogates": "cispo clip dppo gmpo protocol reinforce sapo vespo",
+}
 
 MOVED = {
     # Format 1 of the first release.
@@ -50,6 +54,9 @@ MOVED = {
     "objectives.scoring.plan.*": _DROPPED,
     "objectives.scoring.written.*": _DROPPED,
     "objectives.surrogates.*": "objectives.functional.surrogates.*",
+    # Small files that are now one.
+    **{f"{module}.{file}.*": f"{module}.*" for module, files in _FOLDED.items() for file in files.split()},
+    "objectives.loss.totals.Totals": "objectives.Totals",
     # The networks of `make_actor` and `make_critic`.
     "objectives.recipes.ppo.body.*": "objectives.networks.body.*",
     "objectives.recipes.ppo.encoders.*": "objectives.networks.encoders.*",
@@ -226,6 +233,8 @@ def _upgrade_when_loading(kind: Any, upgrade: Callable[..., None]) -> None:
 
 
 def _attach(module: ModuleType) -> None:
+    if module.__name__ in _FOLDED:  # Python imports a module only from a package
+        vars(module)["__path__"] = []
     if module.__name__ in map(_module_of, MOVED):
         vars(module)["__getattr__"] = functools.partial(_find_moved, module.__name__)
     for path in {*ADDED, *UPGRADES, *STATE_DICTS}:
@@ -255,7 +264,7 @@ class _Importer(MetaPathFinder, Loader):
         _attach(module)
 
 
-_MODULES = {_module_of(path) for path in (*MOVED, *ADDED, *UPGRADES, *STATE_DICTS)}
+_MODULES = {_module_of(path) for path in (*MOVED, *ADDED, *UPGRADES, *STATE_DICTS)} | _FOLDED.keys()
 for _imported in _MODULES & sys.modules.keys():
     _attach(sys.modules[_imported])
 sys.meta_path.insert(0, _Importer())

@@ -14,7 +14,7 @@ from objectives.filters import Drop, Filter
 from objectives.functional.kl import KL
 from objectives.functional.surrogates import CISPO, Clip
 from objectives.loss.objective import Objective
-from objectives.loss.parts import checked_filters
+from objectives.loss.terms import checked_filters
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
 from objectives.terms.policy import Weights
 

@@ -1,4 +1,4 @@
-"""From padded rows to packed ones, and the refusal of packed rows where they cannot be right."""
+"""Packs and pads rows of tokens, and refuses packed rows where they would give wrong numbers."""
 
 import bisect
 from typing import Any
@@ -18,15 +18,15 @@ _MOST_REPEATED = 256  # numbers per sample
 
 
 def pack(batch: TensorDictBase, *, max_tokens: int, layout: Tokens = Tokens()) -> TensorDictBase:
-    """Several sequences to a row, without their padding. A loss gives the same on both batches.
+    """Put several sequences into each row, without their padding. A loss gives the same on both batches.
 
-    Compute the advantages first. The longest sequence goes first, each into the fullest row that has room;
-    within a row they keep their order.
+    Compute the advantages first. The sequences are placed from the longest to the shortest, each into the
+    fullest row that has room. Within a row they keep their original order.
 
     Args:
         batch: Padded rows, `[B]`. `attention_mask` says what is padding.
         max_tokens: The most tokens in a row. A longer sequence is refused.
-        layout: Where things are.
+        layout: The keys of the batch.
 
     Returns:
         A new batch with `position_ids` and `attention_mask`. A number per sample, or a vector of up to 256,
@@ -78,7 +78,7 @@ def pack(batch: TensorDictBase, *, max_tokens: int, layout: Tokens = Tokens()) -
 
 
 def pad(batch: TensorDictBase, *, layout: Tokens = Tokens()) -> TensorDictBase:
-    """Rows of different lengths, as jagged tensors or a lazy stack, padded on the right with zeros.
+    """Pad rows of different lengths with zeros on the right. They may be jagged tensors or a lazy stack.
 
     Returns:
         A new batch with an `attention_mask`. Gradients pass through.
@@ -119,7 +119,7 @@ def is_packed(view: BatchView) -> bool:
 
 
 def unpacked(view: BatchView, user: str) -> BatchView:
-    """The view of a batch that has one sequence to a row, whatever `position_ids` it holds."""
+    """Return a view that ignores `position_ids`. If the batch is packed, refuse it in the name of `user`."""
     key = view.layout.positions_in(view.batch)
     if key is None:
         return view

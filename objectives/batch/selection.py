@@ -1,9 +1,10 @@
-"""A set of decisions, and sums over it in which nothing else takes part."""
+"""A set of decisions, with sums and means over it that nothing outside can affect."""
 
 import torch
 from torch import Tensor
 
-from objectives._utils.numerics import align, widen
+from objectives._utils.keys import Key, show
+from objectives._utils.numerics import align, same_but_for_ones, widen
 
 
 class Selection:
@@ -12,7 +13,7 @@ class Selection:
     Args:
         mask: True where a decision counts. `None` means everywhere, and costs nothing.
         shape: The shape of the decisions.
-        sequences: Whether the last dimension runs along a sequence. If not, each decision is one.
+        sequences: Whether the last dimension runs along a sequence. If not, each decision is a sequence.
 
     Examples:
         >>> Selection(torch.tensor([True, False]), torch.Size([2])).sum(torch.tensor([2.0, torch.nan]))
@@ -102,3 +103,57 @@ class Selection:
 def at_least_one(count: Tensor | int) -> Tensor | int:
     """A denominator that makes the mean of nothing 0."""
     return count.clamp_min(1) if isinstance(count, Tensor) else max(count, 1)
+
+
+class PackedSelection(Selection):
+    """A selection in rows that hold several sequences.
+
+    A value per sequence is repeated along the sequence, and its first selected token stands for it. Every
+    shape is thus fixed, and no device has to wait.
+
+    Attributes:
+        index: `[B, T]`, the number of each token's sequence within its row.
+    """
+
+    def __init__(self, mask: Tensor | None, index: Tensor) -> None:
+        super().__init__(mask, index.shape, True)
+        self.index = index
+
+    @classmethod
+    def of(cls, key: Key, positions: Tensor, attended: Selection) -> "PackedSelection":
+        """Select all tokens. A position of 0 on padding begins no sequence: many collators write one."""
+        if positions.is_floating_point() or not same_but_for_ones(positions.shape, attended.shape):
+            raise ValueError(
+                f"{show(key)} is {positions.dtype} of shape {list(positions.shape)}, but must hold a whole "
+                f"number per token, {list(attended.shape)}. Or turn it off: Tokens(position_ids=None)."
+            )
+        starts = attended.only(positions.reshape(attended.shape) == 0).dense(positions.device)
+        return cls(None, starts.cumsum(1) - starts[:, :1].long())
+
+    def only(self, keep: Tensor | None) -> "PackedSelection":
+        return PackedSelection(super().only(keep).mask, self.index)
+
+    def lengths(self) -> Tensor:
+        return self.sequence_sum(torch.ones_like(self.index))
+
+    def of_sequences(self) -> Selection:
+        return Selection(torch.arange(self.shape[1], device=self.index.device) == self._first(), self.shape)
+
+    def sequence_sum(self, x: Tensor) -> Tensor:
+        x = self.blank(x.long() if x.dtype is torch.bool else x)
+        return torch.zeros_like(x).scatter_add(1, self.index, x).gather(1, self.index)
+
+    def latest(self, device: torch.device) -> Tensor:
+        column = super().latest(device)
+        return torch.where(self.index.gather(1, column.clamp_min(0)) == self.index, column, -1)
+
+    def is_repeated(self, x: Tensor) -> Tensor:
+        """Where `x` is the same at all selected tokens of the sequence, as an entry per sample is."""
+        return self.sequence_sum(x != x.gather(1, self._first().clamp_max(self.shape[1] - 1))) == 0
+
+    def _first(self) -> Tensor:
+        """The column of each sequence's first selected token, or one past the last column."""
+        beyond = torch.full_like(self.index, self.shape[1])
+        columns = torch.arange(self.shape[1], device=self.index.device)
+        selected = torch.where(self.dense(columns.device), columns, beyond)
+        return beyond.scatter_reduce(1, self.index, selected, "amin").gather(1, self.index)

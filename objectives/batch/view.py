@@ -10,8 +10,7 @@ from objectives._utils.keys import Key, missing, ragged, show
 from objectives._utils.numerics import constant, same_but_for_ones
 from objectives.batch.advice import advice_for
 from objectives.batch.layout import Layout
-from objectives.batch.packed import PackedSelection
-from objectives.batch.selection import Selection
+from objectives.batch.selection import PackedSelection, Selection
 
 
 class BatchView:

@@ -16,8 +16,7 @@ from objectives.batch.metrics import EffectiveSampleSize, Max
 from objectives.compat import actors, batches, weights
 from objectives.compat.base import BaseLoss
 from objectives.functional.kl import KL
-from objectives.functional.surrogates import Clip
-from objectives.functional.surrogates.clip import check_eps
+from objectives.functional.surrogates import Clip, check_eps
 from objectives.loss.objective import Objective
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, Term, ValueTerm
 

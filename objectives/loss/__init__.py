@@ -1,1 +1,1 @@
-"""`Objective`: from the terms to the named scalars, of a batch or of its parts."""
+"""`Objective`, which turns terms into named scalars, and `accumulate`."""

@@ -1,4 +1,4 @@
-"""The one loss class."""
+"""`Objective`, the class of every loss that the presets build."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,11 +17,10 @@ from objectives.batch.layout import Keys, Layout, Steps, as_list
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView, device_of, stand_in
 from objectives.filters import Filter
-from objectives.loss.merging import merge
-from objectives.loss.parts import check_together
 from objectives.loss.reduction import Reducer, Totals
-from objectives.loss.report import Report
+from objectives.loss.report import Report, merge
 from objectives.loss.settings import assign
+from objectives.loss.terms import check_together
 from objectives.scoring.decisions import Decisions
 from objectives.scoring.log_probs import scorer_for
 from objectives.scoring.modules import state_keys
@@ -34,15 +33,15 @@ class Objective(LossModule):
     Args:
         actor: A probabilistic actor, or a TensorDict module that writes `log_prob`. With `None` the live
             `log_prob` is read from the batch.
-        terms: Each gives one number per decision, and is reported as `loss_<its name>`.
-        layout: Where things are in a batch.
-        filters: Each takes samples out of the loss and its denominators, in this order.
+        terms: Each term gives one number per decision, and is reported as `loss_<its name>`.
+        layout: The keys and the shape of a batch.
+        filters: They take samples out of the loss and its denominators, in this order.
         reduction: `"mean"` over decisions; `"sequence_mean"`, the mean over sequences of each one's mean;
             or `"sequence_sum"`, the mean over sequences of each one's sum.
         length: A constant that `"sequence_sum"` is divided by.
 
-    Each argument is an attribute that may be replaced, the actor as `actor_network`, and the next call uses
-    it. `terms` is then a dictionary by name: `loss.terms["entropy"] = EntropyTerm(0.5)`.
+    Each argument becomes an attribute, and the actor becomes `actor_network`. You can replace any of them
+    between calls. `terms` becomes a dictionary by name: `loss.terms["entropy"] = EntropyTerm(0.5)`.
 
     Examples:
         >>> import objectives as o
@@ -73,9 +72,9 @@ class Objective(LossModule):
         """Returns the scalars that `out_keys` names, as a flat TensorDict. Call `backward` on `"total"`.
 
         Args:
-            batch: Left unchanged.
-            totals: When `batch` is a part of a larger one, that one's `count`. The gradients of the parts
-                then add up to the whole's; log only what `merge` makes of their outputs.
+            batch: It is not changed.
+            totals: If `batch` is a part of a larger batch, pass `count` of the larger one. The gradients of
+                the parts then add up to its gradient. Pass their outputs to `merge` before you log them.
         """
         if totals is not None:
             check_type("totals", totals, Totals, "what loss.count(batch) returned")
@@ -105,7 +104,7 @@ class Objective(LossModule):
         return merge(list(outs), process_group)
 
     def decisions(self, batch: TensorDictBase) -> Decisions:
-        """What the terms would see of `batch`, to try one by hand. Nothing runs until it is asked for."""
+        """Returns what the terms would see of `batch`, so that you can try a term by hand."""
         return self._decisions(*self._select(batch))
 
     def set_keys(self, **keys: Keys | None) -> None:
@@ -117,7 +116,7 @@ class Objective(LossModule):
         self.layout = self.layout.with_keys(**keys)
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, **options: Any) -> Any:
-        """As for any `LossModule`, which takes no other option. `fully_shard(loss)` passes one."""
+        """Lists the parameters. Only `fully_shard(loss)` passes other options, and it is refused."""
         if options:
             raise TypeError(
                 f"A TorchRL loss cannot list its parameters with {options}. If you are sharding the loss "
@@ -162,7 +161,7 @@ class Objective(LossModule):
         assign(self, name, value, super().__setattr__)
 
     def _select(self, batch: TensorDictBase, report: Report | None = None) -> tuple[BatchView, Selection]:
-        """The decisions to train on: chosen, not masked, and kept by every filter."""
+        """Select the decisions to train on: those that are not masked, and that every filter keeps."""
         view = BatchView(batch, self.layout)
         if 0 in batch.batch_size:
             view = BatchView(stand_in(batch, self.layout), self.layout)
@@ -180,12 +179,12 @@ class Objective(LossModule):
         terms, scorer = terms or self.terms.values(), scorer_for(self.actor_network, self.layout)
         on_policy = {getattr(term, "on_policy", None) for term in terms}
         if {True, False} <= on_policy or len({term.name for term in terms}) < len(terms):
-            check_together(list(terms))  # they did fit when they were put in
+            check_together(list(terms))  # a term was changed after it was put in
         return Decisions(view, valid, scorer, scorer.trunk, True in on_policy)
 
 
 def unwrap(loss: Any) -> Objective:
-    """The `Objective` inside `torch.compile` and DDP, in either order."""
+    """Return the `Objective` inside `torch.compile` and DDP, in either order."""
     loss = uncompiled(loss)
     if isinstance(loss, nn.parallel.DistributedDataParallel):
         return unwrap(loss.module)

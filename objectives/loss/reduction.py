@@ -1,5 +1,6 @@
-"""The one reduction from numbers per decision to a scalar."""
+"""Reduces a term's numbers, one for each decision, to a scalar."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -7,7 +8,27 @@ from torch import Tensor
 from objectives._utils.checks import check_bound, check_choice
 from objectives._utils.numerics import widen
 from objectives.batch.selection import Selection, at_least_one
-from objectives.loss.totals import Totals
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The denominators of a whole batch, as `Objective.count` gives them.
+
+    Attributes:
+        decisions: How many decisions are trained on.
+        sequences: How many sequences have such a decision.
+        world_size: How many ranks will average their gradients.
+
+    Examples:
+        >>> import objectives as o
+        >>> from tensordict import TensorDict
+        >>> o.grpo(None).count(TensorDict(token_mask=[[1, 1], [0, 0]], batch_size=[2]))
+        Totals(decisions=tensor(2), sequences=tensor(1), world_size=1)
+    """
+
+    decisions: Tensor
+    sequences: Tensor
+    world_size: int = 1
 
 
 def check_reduction(reduction: str, length: float | None) -> None:
@@ -18,7 +39,7 @@ def check_reduction(reduction: str, length: float | None) -> None:
 
 
 class Reducer:
-    """Reduces every term of one call alike: to its dot product with each decision's share of the loss."""
+    """Reduces each term of a call by a dot product with the decisions' shares of the loss."""
 
     def __init__(
         self,

@@ -1,25 +1,23 @@
-"""The loss's output: named scalars."""
+"""Builds the output of a loss call, and merges the outputs of a batch's parts."""
+
+from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from objectives._utils.distributed import Group, stack_over
 from objectives._utils.internals import scalars
 from objectives._utils.numerics import add_up, like
-from objectives.batch.metrics import (
-    Mean,
-    Metric,
-    Sum,
-    moments,
-)
+from objectives.batch.metrics import KINDS, Mean, Metric, Sum, moments
 from objectives.batch.selection import Selection
-from objectives.loss.merging import CARRIED
-from objectives.loss.merging import merge as merge  # it has always been importable from here
 from objectives.loss.reduction import Totals
+
+CARRIED = "_part:"  # an output carries statistics for `merge` as "_part:<kind of metric>:<name>"
 
 
 class Report:
-    """The reduced terms and the metrics of one call, by name."""
+    """Collects the reduced terms and the metrics of one call, by name."""
 
     def __init__(self) -> None:
         self.losses: dict[str, Tensor] = {}
@@ -34,7 +32,7 @@ class Report:
             self.metrics[name] = metric
 
     def output(self, valid: Selection, totals: Totals | None) -> TensorDictBase:
-        """The named scalars. With `totals` they also carry the statistics that `merge` needs."""
+        """Return the named scalars. With `totals`, they also carry the statistics that `merge` needs."""
         total = add_up(list(self.losses.values()))
         out = {"total": total, **self.losses}
         with torch.no_grad():
@@ -61,3 +59,26 @@ class Report:
             else:
                 found.update(moments({name: metric}, metric.over, total.dtype))
         return {**moments(together, valid, total.dtype), **found} if together else found
+
+
+def merge(outs: Sequence[TensorDictBase], group: Group) -> TensorDictBase:
+    """Return the output that the whole batch would have given, without gradient."""
+    carried = [sorted(key for key in out.keys() if key.startswith(CARRIED)) for out in outs]  # noqa: SIM118
+    if not carried or not carried[0] or any(keys != carried[0] for keys in carried):
+        raise ValueError(
+            "merge needs one or more outputs of this loss, each from a call with totals: "
+            "loss(part, totals=loss.count(batch))."
+        )
+    keys = carried[0]
+    sizes = [len(outs[0][key]) for key in keys]
+    rows = torch.stack([torch.cat([out[key] for key in keys]) for out in outs])
+    # Ranks may hold different numbers of parts, so each sends one row.
+    mine = torch.cat([_kind(key).combine(part) for key, part in zip(keys, rows.split(sizes, 1), strict=True)])
+    merged = {}
+    for key, part in zip(keys, stack_over(mine, group).split(sizes, 1), strict=True):
+        merged[key.split(":", 2)[2]] = _kind(key).result(list(_kind(key).combine(part)))
+    return TensorDict(merged, batch_size=())
+
+
+def _kind(key: str) -> type[Metric]:
+    return KINDS[key.split(":")[1]]

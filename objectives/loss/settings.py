@@ -1,4 +1,4 @@
-"""What an assignment to an `Objective` does: it takes effect in the next call, or is refused."""
+"""Checks an assignment to an `Objective`, so that it takes effect in the next call or is refused."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,22 +7,21 @@ from objectives._utils.checks import check_type
 from objectives._utils.settings import check_name, is_built_in
 from objectives.batch.layout import Layout
 from objectives.batch.layout.base import DEFAULT
-from objectives.loss.parts import checked_filters
 from objectives.loss.reduction import check_reduction
-from objectives.loss.terms import Terms
+from objectives.loss.terms import Terms, checked_filters
 from objectives.scoring.log_probs import scorer_for
 from objectives.scoring.modules import check_module
 
-# The names that TorchRL's losses and our presets have for what is a term's setting here.
-_OF_A_TERM = {
-    **dict.fromkeys(("clip_epsilon", "clip"), '["objective"].surrogate.eps'),
-    **dict.fromkeys(("entropy_coeff", "entropy_coef", "entropy_bonus"), '["entropy"].coef'),
-    **dict.fromkeys(("critic_coeff", "value_coef"), '["critic"].coef'),
-    **dict.fromkeys(("clip_value", "value_clip"), '["critic"].clip'),
-    "loss_critic_type": '["critic"].loss',
-    "beta": '["kl"].coef',
-}
-_PART_OF = {
+# Names that TorchRL's losses and our presets have, and what to do instead on an Objective.
+_INSTEAD = {
+    **dict.fromkeys(("clip_epsilon", "clip"), 'Set loss.terms["objective"].surrogate.eps'),
+    **dict.fromkeys(("entropy_coeff", "entropy_coef", "entropy_bonus"), 'Set loss.terms["entropy"].coef'),
+    **dict.fromkeys(("critic_coeff", "value_coef"), 'Set loss.terms["critic"].coef'),
+    **dict.fromkeys(("clip_value", "value_clip"), 'Set loss.terms["critic"].clip'),
+    "loss_critic_type": 'Set loss.terms["critic"].loss',
+    "beta": 'Set loss.terms["kl"].coef',
+    "actor": "Set actor_network",
+    "critic": "Set critic_network",
     "kl": 'Add a term: loss.terms["kl"] = KLTerm(kl)',
     "normalize_advantage": "Run Whiten() on the batch first",
 }
@@ -47,12 +46,8 @@ def assign(loss: Any, name: str, value: Any, store: Callable[[str, Any], None]) 
         loss.set_keys(mask=DEFAULT if value == "auto" else value)
     elif name == "critic_network":
         return _set_critic(loss, value)
-    elif name in ("actor", "critic") and ours:
-        raise AttributeError(f"Nothing reads {name} on an Objective. Set {name}_network.")
-    elif name in _OF_A_TERM and ours:
-        raise AttributeError(f"Nothing reads {name} on an Objective. Set loss.terms{_OF_A_TERM[name]}.")
-    elif name in _PART_OF and ours:
-        raise AttributeError(f"Nothing reads {name} on an Objective. {_PART_OF[name]}.")
+    elif name in _INSTEAD and ours:
+        raise AttributeError(f"Nothing reads {name} on an Objective. {_INSTEAD[name]}.")
     elif ours and hasattr(loss, "layout"):  # the constructor sets that last
         check_name(loss, name)
     return store(name, value)

@@ -1,4 +1,4 @@
-"""Gradient accumulation over micro-batches and ranks, with the result of one batch."""
+"""Accumulates gradients over micro-batches and ranks, with the result that one batch would give."""
 
 import contextlib
 import itertools
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torchrl.modules import set_recurrent_mode
 
 from objectives._utils.distributed import Group, rank, sum_over, world_size
+from objectives._utils.internals import uncompiled
 from objectives.batch.view import BatchView
 from objectives.loss.objective import Objective, unwrap
 from objectives.loss.reduction import Totals
-from objectives.loss.replicas import backward_on_replica
 from objectives.scoring.recurrent import sequence_flag, sequence_starts
 
 
@@ -25,10 +26,10 @@ def accumulate(
     max_tokens: int | None = None,
     process_group: Group = None,
 ) -> TensorDictBase:
-    """Add the gradient of `batch` to the parameters, part by part, and return the whole's output.
+    """Add the gradient of `batch` to the parameters, part by part, and return the batch's output.
 
-    The batch is cut along dimension 0, so a recurrent one must be `[B, T]`. Parts of a token batch lose
-    the leading and trailing columns that `attention_mask` calls padding in all their rows.
+    The batch is cut along dimension 0, so a recurrent batch must be `[B, T]`. In a batch of tokens, each part
+    is trimmed of the leading and trailing columns that are padding in all its rows.
 
     Args:
         loss: An `Objective`, which may be compiled or wrapped in DDP. DDP then synchronises once.
@@ -52,7 +53,7 @@ def accumulate(
     objective = unwrap(loss)
     process_group = process_group or getattr(loss, "process_group", None)
     parts = BatchView(batch, objective.layout).cut(micro_batch_size, max_tokens)
-    _check_memory(objective, batch, parts)
+    _check_sequences(objective, batch, parts)
 
     # One all-reduce carries the counts and every rank's number of parts.
     mine = objective.count(batch)
@@ -69,12 +70,12 @@ def accumulate(
     cuts: list[tuple[Tensor, Tensor]] = []
     for index, part in enumerate(parts, start=1):
         with loss.no_sync() if can_defer and index < len(parts) else contextlib.nullcontext():
-            out = loss(_cut_off(part, cuts), totals=totals)
+            out = loss(_detach_live_entries(part, cuts), totals=totals)
             if not out["total"].requires_grad:
                 raise ValueError(
                     '"total" has no gradient. Unfreeze the networks, or keep the graph of log_prob.'
                 )
-            backward_on_replica(loss, out["total"])
+            _backward(loss, out["total"])
         outs.append(out.detach())
     reached = [(entry, leaf.grad) for entry, leaf in cuts if leaf.grad is not None]
     if reached:
@@ -82,8 +83,8 @@ def accumulate(
     return objective.merge(outs, process_group)
 
 
-def _check_memory(loss: Objective, batch: TensorDictBase, parts: list[TensorDictBase]) -> None:
-    """In a flat batch, dimension 0 is time."""
+def _check_sequences(loss: Objective, batch: TensorDictBase, parts: list[TensorDictBase]) -> None:
+    """Refuse to cut a recurrent network's sequence. That can happen only in a flat batch."""
     if len(parts) < 2 or batch.ndim > 1:
         return
     view, cuts = BatchView(batch, loss.layout), list(itertools.accumulate(map(len, parts[:-1])))
@@ -97,11 +98,34 @@ def _check_memory(loss: Objective, batch: TensorDictBase, parts: list[TensorDict
         )
 
 
-def _cut_off(part: TensorDictBase, cuts: list[tuple[Tensor, Tensor]]) -> TensorDictBase:
-    """Stop at the batch's live entries, so that the graph behind them runs once for all parts."""
+def _detach_live_entries(part: TensorDictBase, cuts: list[tuple[Tensor, Tensor]]) -> TensorDictBase:
+    """Detach the entries that have a graph, and list them in `cuts`. Their graph then runs only once."""
     part = part.copy()
     for key, entry in list(part.items(True, True)):
         if isinstance(entry, Tensor) and entry.requires_grad:
             cuts.append((entry, entry.detach().requires_grad_()))
             part.set(key, cuts[-1][1])
     return part
+
+
+def _backward(loss: Any, total: Tensor) -> None:
+    """Run `total.backward()`, and keep DDP from waiting for the gradient of an unused parameter."""
+    replica = uncompiled(loss)
+    if isinstance(replica, DistributedDataParallel) and replica.require_backward_grad_sync:
+        if replica.find_unused_parameters:
+            replica.reducer.prepare_for_backward([total])  # its own search does not look inside a TensorDict
+        else:
+            total = _VisitWeights.apply(total, *(each for each in replica.parameters() if each.requires_grad))
+    total.backward()
+
+
+class _VisitWeights(torch.autograd.Function):
+    """Makes the backward pass visit each weight, and adds nothing to its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, *weights: Tensor) -> Tensor:
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *(None for _ in ctx.needs_input_grad[1:])

@@ -10,7 +10,7 @@ from objectives._utils.checks import Scalar, check_number, check_part, wrong_typ
 from objectives._utils.keys import Key, as_key
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import EffectiveSampleSize, Mean, Metric
-from objectives.functional.surrogates import PolicyInputs, Surrogate
+from objectives.functional.protocol import PolicyInputs, Surrogate
 from objectives.scoring.decisions import Decisions
 from objectives.terms.named import NamedTerm
 from objectives.terms.protocol import TermOutput

@@ -2,8 +2,7 @@
 
 import torch
 
-from objectives.batch.packed import PackedSelection
-from objectives.batch.selection import Selection
+from objectives.batch.selection import PackedSelection, Selection
 
 
 def packed(positions, chosen=None, device="cpu"):

@@ -92,9 +92,9 @@ def test_a_pasted_copy_of_a_part_works_like_the_original(kind, monkeypatch):
 
 
 def test_every_built_in_part_is_pasted():
-    folders = ("surrogates", "terms", "filters", "advantages")
+    places = {"surrogates", "terms", "filters", "advantages"}
     kinds = [kind for kind in map(vars(o).get, o.__all__) if inspect.isclass(kind)]
-    parts = {k for k in kinds if k.__module__.split(".")[-2] in folders and "protocol" not in k.__module__}
+    parts = {k for k in kinds if places & set(k.__module__.split(".")) and "protocol" not in k.__module__}
     assert parts - {o.LengthAdaptive} == set(USES)
 
 

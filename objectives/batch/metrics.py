@@ -1,17 +1,105 @@
-"""Metrics made of means and variances."""
+"""Metrics that merge exactly. Each has a few statistics, a rule to combine them, and a formula."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from objectives._utils.numerics import like
-from objectives.batch.metrics.base import Metric
 from objectives.batch.selection import Selection, at_least_one
+
+KINDS: "dict[str, type[Metric]]" = {}
+"""Every kind of metric, by the name under which an output carries its statistics."""
+
+
+@dataclass
+class Metric:
+    """Values to report, without gradient.
+
+    Attributes:
+        values: One per decision.
+        over: The decisions to summarise. By default, all that are trained on.
+    """
+
+    kind: ClassVar[str]
+    values: Tensor
+    over: Selection | None = None
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = f"{cls.__module__}.{cls.__qualname__}"
+        KINDS[cls.kind] = cls
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        """Return the only statistic. A `Mean` has several, which `moments` computes instead."""
+        return values
+
+    @staticmethod
+    def combine(parts: Tensor) -> Tensor:
+        """Return the statistics of a whole batch. Each row of `parts` holds those of one part."""
+        return parts.sum(0)
+
+    @staticmethod
+    def result(stats: list) -> Tensor:
+        return stats[0]
+
+
+class Sum(Metric):
+    """Reports the sum of the values, or a count of booleans. Use it as you would `Mean`."""
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return valid.sum(values)
+
+
+@dataclass
+class Nothing(Sum):
+    """A count that is known to be 0."""
+
+    values: Any = 0
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return values
+
+
+class Max(Metric):
+    """Reports the largest value, or 0 if there is none. Use it as you would `Mean`."""
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return torch.where(valid.dense(values.device), values, -torch.inf).max()
+
+    @staticmethod
+    def combine(parts: Tensor) -> Tensor:
+        return parts.amax(0)
+
+    @staticmethod
+    def result(stats: list) -> Tensor:
+        return stats[0].masked_fill(stats[0] == -torch.inf, 0)
+
+
+class Min(Max):
+    """Reports the smallest value, or 0 if there is none. Use it as you would `Mean`."""
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return super().measure(-values, valid)
+
+    @staticmethod
+    def result(stats: list) -> Tensor:
+        return 0 - Max.result(stats)
+
+
+class Setting(Metric):
+    """One number that does not depend on the batch, such as a coefficient."""
+
+    def measure(self, values: Tensor, valid: Selection) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def combine(parts: Tensor) -> Tensor:
+        return parts[0]
 
 
 class Mean(Metric):
-    """The mean, and 0 of nothing. Of booleans, a share.
+    """Reports the mean of the values, or 0 if there is none. The mean of booleans is a share.
 
     Examples:
         >>> import objectives as o
@@ -65,7 +153,7 @@ class ExplainedVariance(Mean):
 
 
 def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> dict[str, list]:
-    """The statistics of several means over one selection, in a few kernels for all of them."""
+    """Compute the statistics of several means over one selection, in a few kernels for all of them."""
     columns, ends = [], [0]
     for metric in metrics.values():
         for column in metric._columns():

@@ -1,4 +1,4 @@
-"""What a surrogate is: a function from `PolicyInputs` to `Surrogate`."""
+"""A surrogate is a function from `PolicyInputs` to `Surrogate`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,24 +9,18 @@ from torch import Tensor
 
 @dataclass
 class PolicyInputs:
-    """What a surrogate works from. Each tensor has one number per decision.
+    """The input of a surrogate. Each tensor has one number per decision.
 
     A surrogate that uses neither the ratio nor `old_log_prob` needs no old log-prob in the batch.
 
     Attributes:
         log_prob: The live joint log-prob.
-        log_ratio: Live less old, clamped to ±20.
-        ratio: Its exponential.
-        advantage: A constant.
+        log_ratio: The live log-prob minus the old one, clamped to ±20.
+        ratio: The exponential of `log_ratio`.
+        advantage: The advantage, without gradient.
         sequence_mean: Averages a tensor over the valid decisions of each sequence, and keeps its shape.
-        old_log_prob: The joint log-prob before the update, a constant.
+        old_log_prob: The joint log-prob before the update, without gradient.
         sequence_sum: Like `sequence_mean`, for the sum.
-
-    Examples:
-        >>> import torch, objectives as o
-        >>> ratio, advantage = torch.tensor([1.5]), torch.tensor([2.0])
-        >>> o.Clip(0.2)(o.PolicyInputs(ratio.log(), ratio.log(), ratio, advantage, torch.mean)).gain
-        tensor([2.4000])
     """
 
     log_prob: Tensor
@@ -40,13 +34,13 @@ class PolicyInputs:
 
 @dataclass
 class Surrogate:
-    """What a surrogate gives back.
+    """The output of a surrogate.
 
     Attributes:
-        gain: To maximise, per decision.
+        gain: The number to maximise at each decision.
         clipped: True where the ratio was out of range. Its mean is reported as `clip_fraction`.
-        metrics: What else to report, by name, each in a `Mean`, `Sum`, `Max` or `Min`. List the names in
-            the surrogate's attribute `reports`, and the loss's `out_keys` has them.
+        metrics: Other values to report, by name, each in a `Mean`, `Sum`, `Max` or `Min`. To have them in the
+            loss's `out_keys`, list their names in the surrogate's attribute `reports`.
 
     Examples:
         >>> import objectives as o
