@@ -80,10 +80,11 @@ MOVED = {
 
 ADDED: dict[str, dict[str, Any]] = {
     "objectives.advantages.GAE": {"value_norm": None},
+    "objectives.advantages.OverlongPenalty": {"process_group": None},
     "objectives.advantages.Rescore": {"max_tokens": None},
     "objectives.advantages.TDError": {"value_norm": None},
-    "objectives.advantages.TokenGAE": {"value_norm": None},
-    "objectives.batch.layout.Tokens": {"position_ids": "position_ids"},
+    "objectives.advantages.TokenGAE": {"value_norm": None, "process_group": None},
+    "objectives.batch.layout.Tokens": {"position_ids": "position_ids", "episode_id": "episode_id"},
     "objectives.lm._shortcuts.Shortcuts": {"squash": None, "packs_under": None},
     "objectives.networks.actor.ActorNetwork": {"mask_keys": {}},
     "objectives.recipes.ppo.policy.Policy": {"body": None},

@@ -18,20 +18,22 @@ from objectives.batch.layout import Layout, Tokens
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 
-_SCALES = ("group", "batch", None)
+_SCALES = ("group", "batch", "mean", None)
 
 
 class GroupAdvantage(BatchModule):
     """(reward - baseline) / (deviation + eps), one number per sample.
 
     Groups go by `group_id`, in any order and of any sizes. Masked samples are absent; filtered ones count.
+    Rows with one `episode_id` count once, with the sum of their rewards, and all get the same advantage.
     A group of one, or of equal rewards, gets exactly 0 from every baseline but `"given"`.
 
     Args:
         baseline: The group's `"mean"` (GRPO); the mean of the others, `"leave_one_out"` (RLOO); the mean
             weighted by length, `"length_weighted"` (OPO); or `"given"` in `reward_baseline` (ReMax).
         scale: The unbiased deviation of the rewards of the `"group"` or of the `"batch"`, or `None`
-            (Dr. GRPO). Where it is exactly 0, nothing is divided.
+            (Dr. GRPO). Where it is exactly 0, nothing is divided. `"mean"` divides by the group's mean
+            reward, and gives 0 where that is not above 0 (MaxRL).
         eps: Added to the deviation.
         layout: Where things are.
         process_group: The ranks that groups may span. Equal ids on two ranks are then one group.
@@ -80,7 +82,7 @@ class GroupAdvantage(BatchModule):
         given = self.baseline == "given"
         keys = [self.layout.reward, self.layout.reward_baseline] if given else [self.layout.reward]
         rewards = sample_rewards(view, keys)
-        if given and self.scale is None:  # needs no groups
+        if given and self.scale is None and self.layout.episodes_in(view.batch) is None:  # needs no groups
             check_rewards(view, rewards, keys)
             real = view.real().of_sequences()
             return real.blank((rewards[:, 0] - rewards[:, 1]).reshape(real.shape))
@@ -212,6 +214,9 @@ class FlagUniformGroups(BatchModule):
 def _divisor(groups: Groups, scale: str | None, eps: float) -> Tensor:
     if scale is None:
         return torch.ones_like(groups.rewards)
+    if scale == "mean":  # a sum that only rounding keeps from 0 is not above it
+        total, size = groups.sum(groups.rewards), groups.sum(groups.rewards.abs())
+        return torch.where(total > torch.finfo(total.dtype).eps * size, total / groups.size(), math.inf)
     if scale == "group":
         variance = groups.sum(groups.centred() ** 2) / (groups.size() - 1).clamp_min(1)
     else:

@@ -1,26 +1,26 @@
-"""The samples of a batch, or of all ranks' batches, sorted into groups."""
+"""The episodes of a batch, or of all ranks' batches, sorted into groups."""
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from objectives._utils.distributed import Group, list_over, rank
+from objectives._utils.distributed import Group, list_over
 from objectives._utils.internals import is_read_from_a_buffer
 from objectives._utils.keys import Key, show
-from objectives.advantages.ids import group_ids
+from objectives.batch.ids import numbered, read_ids
 from objectives.batch.rewards import check_nothing_lost, lost_reward, sample_reward
+from objectives.batch.turns import Turns
 from objectives.batch.view import BatchView
 
 
 class Groups:
-    """The rewards of all unmasked samples, flat, with each one's group. All ranks hold the same.
+    """The rewards of all unmasked episodes, with each one's group. All ranks hold the same.
 
     Attributes:
-        rewards: `[samples, columns]`, a column for each kind of reward. With `gaps`, NaN where one lacks.
-        lengths: `[samples, 1]`, how many decisions each has.
+        rewards: `[episodes, columns]`, a column for each kind of reward. With `gaps`, NaN where one lacks.
+        lengths: `[episodes, 1]`, how many decisions each has.
     """
 
     def __init__(
@@ -32,36 +32,34 @@ class Groups:
                 "sampled. Run it on whole groups before buffer.extend, or let the buffer run it then: "
                 "buffer.append_transform(module, invert=True)."
             )
-        device = rewards.device
-        self._shape = view.batch.shape
-        self._real = view.real().of_sequences().dense(device).reshape(-1)
-        decisions = view.decisions().dense(device)
-        lengths = (decisions.sum(-1) if view.has_sequences else decisions).reshape(-1, 1).to(rewards.dtype)
-        rows = self._real.nonzero().squeeze(-1)
-        table = torch.cat([lengths, rewards.reshape(len(lengths), len(names))], 1)[rows]
-        mine = (table if group is None else table.cpu(), group_ids(view, rows), rows.tolist())
+        turns = self._turns = Turns(view, group)
         lost = next(filter(None, (lost_reward(view, name) for name in dict.fromkeys(names))), None)
-        tables, ids, places, faults = zip(*list_over((*mine, lost), group), strict=True)
+        mine = read_ids(view, view.layout.group_id, turns.rows)
+        ids, faults = zip(*list_over((mine, lost), group), strict=True)
         # Checked after the exchange, so that every rank raises and none is left waiting.
         for fault in filter(None, faults):
             raise fault
-        for other, (table, place) in enumerate(zip(tables, places, strict=True)):
-            _check_finite(table[:, 1:], names, place, "" if group is None else f" of rank {other}", gaps)
-        table = torch.cat(tables).to(device)
-        self.lengths, self.rewards = table[:, :1], table[:, 1:]
-        self._index = numbered(ids).to(device)
-        start = sum(len(place) for place in places[: rank(group)])
-        self._mine = slice(start, start + len(rows))
+        decisions = view.decisions().dense(rewards.device)
+        lengths = (decisions.sum(-1) if view.has_sequences else decisions).reshape(-1, 1).to(rewards.dtype)
+        table = turns.gathered(torch.cat([lengths, rewards.reshape(len(lengths), len(names))], 1))
+        _check_finite(table[:, 1:], names, turns.name, gaps)
+        lacking = table.isnan().long()
+        _once(turns, lacking, "has a reward that is NaN in only some turns. Make it NaN in all or in none.")
+        index = _once(turns, numbered(ids), f"has several values of {show(view.layout.group_id)}.")
+        totals = turns.per_episode(table)
+        if names[-1] == view.layout.reward_baseline and len(names) > 1 and not gaps:
+            totals[:, -1] = _given(turns, table[:, -1], names[-1])
+        self.lengths, self.rewards, self._index = totals[:, :1], totals[:, 1:], index.to(table.device)
 
     def among(self, rows: Tensor, column: int) -> "Groups":
-        """One kind of reward, as if there were only these samples. It has no `local`."""
+        """One kind of reward, as if there were only these episodes. It has no `local`."""
         some = copy.copy(self)
         some.rewards, some.lengths = self.rewards[rows, column, None], self.lengths[rows]
         some._index = self._index[rows].unique(return_inverse=True)[1]
         return some
 
     def sum(self, x: Tensor) -> Tensor:
-        """For each sample, the sum of `x` over its group."""
+        """For each episode, the sum of `x` over its group."""
         return torch.zeros_like(x).index_add_(0, self._index, x)[self._index]
 
     def size(self) -> Tensor:
@@ -76,7 +74,7 @@ class Groups:
         return self.rewards - lowest[self._index]
 
     def is_uniform(self) -> Tensor:
-        """For each sample, whether all rewards of its group are equal."""
+        """For each episode, whether all rewards of its group are equal."""
         return self.sum(self.above_lowest()) == 0
 
     def centred(self) -> Tensor:
@@ -84,10 +82,24 @@ class Groups:
         return shifted - self.sum(shifted) / self.size()
 
     def local(self, x: Tensor) -> Tensor:
-        """This rank's share of one value per sample, in the batch's shape, with 0 at masked samples."""
-        out = x.new_zeros(self._real.shape)
-        out[self._real] = x.reshape(-1)[self._mine]
-        return out.reshape(self._shape)
+        """Each episode's value at its samples on this rank, in the batch's shape, and 0 at masked ones."""
+        return self._turns.local(x.reshape(-1)[self._turns.episode])
+
+
+def _once(turns: Turns, x: Tensor, problem: str) -> Tensor:
+    """For each episode, what all of its turns must agree on."""
+    lowest = turns.per_episode(x, "amin")
+    turns.refuse(x != lowest[turns.episode], problem)
+    return lowest
+
+
+def _given(turns: Turns, baseline: Tensor, key: Key) -> Tensor:
+    """A baseline stands for the whole episode, whether each turn repeats it or only one holds it."""
+    lowest, highest = turns.per_episode(baseline, "amin"), turns.per_episode(baseline, "amax")
+    given = torch.where(highest == 0, lowest, highest)
+    differs = (baseline != 0) & (baseline != given[turns.episode])
+    turns.refuse(differs, f"has several values of {show(key)}. Store one baseline for the whole episode.")
+    return given
 
 
 def _leave_one_out(groups: Groups) -> Tensor:
@@ -118,7 +130,7 @@ def check_rewards(view: BatchView, rewards: Tensor, names: Sequence[Key]) -> Non
     for name in names:
         check_nothing_lost(view, name)
     real = view.real().of_sequences().dense(rewards.device).reshape(-1, 1)
-    _check_finite(torch.where(real, rewards, 0), names, range(len(rewards)), "")
+    _check_finite(torch.where(real, rewards, 0), names, "row {}".format)
 
 
 def unusable(rewards: Tensor) -> Tensor:
@@ -127,20 +139,10 @@ def unusable(rewards: Tensor) -> Tensor:
 
 
 def _check_finite(
-    rewards: Tensor, names: Sequence[Key], rows: Sequence[int], where: str, gaps: bool = False
+    rewards: Tensor, names: Sequence[Key], name: Callable[[int], str], gaps: bool = False
 ) -> None:
     for row, column in (unusable(rewards) if gaps else ~rewards.isfinite()).nonzero()[:1].tolist():
         raise ValueError(
-            f"{show(names[column])} is {rewards[row, column].item()} in row {rows[row]}{where}. If it could "
-            "not be computed, set the row's mask to false, which also keeps it out of its group's baseline."
+            f"{show(names[column])} is {rewards[row, column].item()} in {name(row)}. If it could not be "
+            "computed, set its episode's mask to false, which also keeps it out of its group's baseline."
         )
-
-
-def numbered(ids: Sequence[Any]) -> Tensor:
-    """Ids of any kind, from all ranks, as 0, 1, 2 and so on."""
-    if isinstance(ids[0], Tensor):
-        return torch.cat(list(ids)).unique(return_inverse=True)[1]
-    seen: dict[Any, int] = {}
-    return torch.tensor(
-        [seen.setdefault(label, len(seen)) for part in ids for label in part], dtype=torch.long
-    )

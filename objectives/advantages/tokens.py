@@ -1,4 +1,4 @@
-"""Advantages per token. Tokens that the policy did not choose are skipped, and cost no discount."""
+"""Advantages per token. They run on through the rows of an episode, and skip the tokens not chosen."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,10 +18,10 @@ from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.layout import Tokens
 from objectives.batch.rewards import credited
 from objectives.batch.selection import Selection
+from objectives.batch.turns import Turns
 from objectives.batch.value_units import record_units
 from objectives.batch.view import BatchView
 from objectives.functional.kl import KL
-from objectives.functional.scan import discounted_sum, shift_left
 from objectives.functional.value_norm import ValueNorm, check_value_norm, in_reward_units
 from objectives.scoring.modules import check_module, keys_in
 from objectives.scoring.workspace import Workspace
@@ -52,7 +52,7 @@ class _TokenReturns(BatchModule):
 
     layout: Tokens
 
-    def __init__(self, gamma: Scalar, kl: KL | None, layout: Tokens) -> None:
+    def __init__(self, gamma: Scalar, kl: KL | None, layout: Tokens, process_group: Group) -> None:
         super().__init__(layout)
         check_type(f"{type(self).__name__}'s layout", layout, Tokens, "Tokens()")
         check_number("gamma", gamma, high=1)
@@ -61,6 +61,7 @@ class _TokenReturns(BatchModule):
             check_choice("The estimator of a KL in the reward", kl.estimator, ("k1", "k2", "k3", "abs"))
         self.gamma = gamma
         self.kl = kl
+        self.process_group = process_group
 
     def _keys(self) -> tuple[list[Key], list[Key]]:
         layout = self.layout
@@ -73,11 +74,19 @@ class _TokenReturns(BatchModule):
     def _reads(self) -> list[Key]:
         raise NotImplementedError
 
-    def _rewards(self, view: BatchView, valid: Selection) -> Tensor:
+    def _turns(self, view: BatchView) -> Turns:
+        turns = Turns(view, self.process_group)
+        turns.check_order()
+        return turns
+
+    def _rewards(self, view: BatchView, valid: Selection, turns: Turns) -> Tensor:
         keys = [self.layout.reward]
         check_rewards(view, sample_rewards(view, keys), keys)
         reward = view.number(self.layout.reward)
-        return credited(view, reward) if reward.shape == view.shape else on_last_token(reward, valid)
+        if reward.shape == view.shape:
+            return credited(view, reward)
+        silent = valid.lengths() == 0  # such a turn's reward goes to the last chosen token before it
+        return on_last_token(reward + turns.later(torch.where(silent, reward, 0), silent), valid)
 
     def _penalty(self, view: BatchView, valid: Selection) -> Tensor | float:
         if self.kl is None:
@@ -87,9 +96,9 @@ class _TokenReturns(BatchModule):
 
 
 class TokenGAE(_TokenReturns):
-    """GAE along each answer, which ends at its last chosen token. Writes `advantage` and `value_target`.
+    """GAE along each episode, which ends at its last chosen token. Writes `advantage` and `value_target`.
 
-    The reward is one per token, or one per answer, which goes to its last chosen token. A reward on a tool's
+    The reward is one per token, or one per row, which goes to its last chosen token. A reward on a tool's
     output goes to the last chosen token before it.
 
     Args:
@@ -101,6 +110,7 @@ class TokenGAE(_TokenReturns):
         value_lmbda: A λ of its own for `value_target`.
         value_norm: The `ValueNorm` of the critic's `ValueTerm`, if it has one.
         layout: Where things are.
+        process_group: The ranks that an episode's rows may span.
 
     Examples:
         >>> import torch, objectives as o
@@ -121,11 +131,12 @@ class TokenGAE(_TokenReturns):
         value_lmbda: Scalar | LengthAdaptive | None = None,
         value_norm: ValueNorm | None = None,
         layout: Tokens = Tokens(),
+        process_group: Group = None,
     ) -> None:
         if critic is not None:
             check_module("critic", critic)
         check_value_norm(value_norm)
-        super().__init__(gamma, kl, layout)
+        super().__init__(gamma, kl, layout, process_group)
         for name, value in (("lmbda", lmbda), ("value_lmbda", lmbda if value_lmbda is None else value_lmbda)):
             if not callable(value):
                 check_number(name, value, high=1)
@@ -139,21 +150,21 @@ class TokenGAE(_TokenReturns):
         return [self.layout.state_value] if self.critic is None else keys_in(self.critic)
 
     def _write(self, view: BatchView) -> None:
-        layout, valid = self.layout, view.decisions()
-        reward = self._rewards(view, valid) - self._penalty(view, valid)
+        layout, valid, turns = self.layout, view.decisions(), self._turns(view)
+        reward = self._rewards(view, valid, turns) - self._penalty(view, valid)
         if self.critic is not None:
             space = Workspace(view, valid)
             space.run(self.critic)
             view.write(layout.state_value, valid.blank(space.value()))
         value = valid.blank(in_reward_units(view.number(layout.state_value), self.value_norm))
         record_units(view, value, self.value_norm)
-        next_value = shift_left(_to_go(value, 0.0, valid), 0)
+        next_value = turns.to_go(value, _decay(0.0, value, valid))[:, 1:]
         delta = valid.blank(reward + self.gamma * next_value - value)
 
         def estimate(lmbda: Scalar | LengthAdaptive) -> Tensor:
             if callable(lmbda):
-                lmbda = lmbda(valid.sequence_sum(torch.ones_like(delta)))
-            return valid.blank(_to_go(delta, wide(self.gamma) * wide(lmbda), valid))
+                lmbda = lmbda(turns.total(valid.sequence_sum(torch.ones_like(delta))))
+            return valid.blank(_to_go(delta, wide(self.gamma) * wide(lmbda), valid, turns))
 
         advantage = estimate(self.lmbda)
         view.write(layout.advantage, advantage)
@@ -170,11 +181,11 @@ class ReinforcePlusPlus(_TokenReturns):
 
     Args:
         gamma: The discount.
-        baseline: One of `GroupAdvantage`'s, taken from each answer's reward first.
+        baseline: One of `GroupAdvantage`'s, taken from each episode's reward first.
         kl: Each token's reward loses `kl.coef` times KL(old ‖ ref).
         kl_to_go: Whether a token also pays for the KL of later ones. If not, only for its own, as in NeMo-RL.
         layout: Where things are.
-        process_group: The ranks that share the groups and the whitening.
+        process_group: The ranks that share the groups, the episodes and the whitening.
 
     Examples:
         >>> import objectives as o
@@ -197,8 +208,8 @@ class ReinforcePlusPlus(_TokenReturns):
         layout: Tokens = Tokens(),
         process_group: Group = None,
     ) -> None:
-        super().__init__(gamma, kl, layout)
-        self.baseline, self.kl_to_go, self.process_group = baseline, kl_to_go, process_group
+        super().__init__(gamma, kl, layout, process_group)
+        self.baseline, self.kl_to_go = baseline, kl_to_go
         self._declare()
 
     def _reads(self) -> list[Key]:
@@ -210,24 +221,36 @@ class ReinforcePlusPlus(_TokenReturns):
         )
 
     def _write(self, view: BatchView) -> None:
-        valid = view.decisions()
+        valid, turns = view.decisions(), self._turns(view)
         centred = (
             None if self.baseline is None else self._centring(self.baseline)._advantage(view).reshape(-1, 1)
         )
-        reward, penalty = self._rewards(view, valid), self._penalty(view, valid)
+        reward, penalty = self._rewards(view, valid, turns), self._penalty(view, valid)
         if centred is not None:  # the baseline comes off at the end, where a final reward arrives
-            reward = reward - on_last_token(valid.sequence_sum(reward), valid) + on_last_token(centred, valid)
+            last, total = valid.only(is_last_turn(turns, valid)), turns.total(valid.sequence_sum(reward))
+            reward = reward - on_last_token(total, last) + on_last_token(centred, last)
         if self.kl_to_go:
-            returns = _to_go(reward - penalty, self.gamma, valid)
+            returns = _to_go(reward - penalty, self.gamma, valid, turns)
         else:
-            returns = _to_go(reward, self.gamma, valid) - penalty
+            returns = _to_go(reward, self.gamma, valid, turns) - penalty
         view.write(self.layout.value_target, valid.blank(returns))
         view.write(self.layout.advantage, valid.blank(whiten(returns, valid, (0, 1), self.process_group)))
 
 
-def _to_go(x: Tensor, decay: Scalar, valid: Selection) -> Tensor:
-    """The discounted sum over this and later chosen tokens. Other positions pass it on as it is."""
-    return discounted_sum(x, torch.where(valid.dense(x.device), decay * torch.ones_like(x), 1))
+def _to_go(x: Tensor, decay: Scalar, valid: Selection, turns: Turns) -> Tensor:
+    """The discounted sum over this and the episode's later chosen tokens."""
+    return turns.to_go(x, _decay(decay, x, valid))[:, :-1]
+
+
+def _decay(decay: Scalar, like: Tensor, valid: Selection) -> Tensor:
+    """A position that was not chosen passes a sum on as it is."""
+    return torch.where(valid.dense(like.device), decay * torch.ones_like(like), 1)
+
+
+def is_last_turn(turns: Turns, valid: Selection) -> Tensor:
+    """For each row, whether no later row of its episode has a chosen token."""
+    speaks = torch.as_tensor(valid.lengths() > 0).float()
+    return turns.later(speaks, 1 - speaks) == 0
 
 
 def on_last_token(reward: Tensor, valid: Selection) -> Tensor:

@@ -9,10 +9,13 @@ from tensordict import TensorDictBase, pad
 from torch import Generator, Tensor
 from torchrl.modules import set_recurrent_mode
 
-from objectives._utils.keys import show
+from objectives._utils.keys import Key, show
+from objectives._utils.numerics import align
 from objectives._utils.preserve import preserved
+from objectives.advantages import GDPO
 from objectives.batch.episodes import find_episodes, state_pairs
-from objectives.batch.layout import Layout
+from objectives.batch.layout import Layout, Tokens
+from objectives.batch.turns import Turns
 from objectives.batch.view import BatchView, device_of
 from objectives.scoring.modules import state_keys
 from objectives.testing import edits
@@ -48,7 +51,8 @@ def same_advantages(module: Any, batch: TensorDictBase, layout: Layout, generato
     keys = [key for key in (layout.advantage, layout.value_target) if layout.find(wanted, key)]
     if not keys:
         raise NotApplicable("the module writes no advantage")
-    for what, stored, may_refuse in _storages(view, generator):
+    storages = _storages(view, generator) if _is_rollout(view) else _row_storages(view, module, generator)
+    for what, stored, may_refuse in storages:
         try:
             found = written(stored)
         except Exception as error:
@@ -81,12 +85,6 @@ def _same_first_ratio(subject: Subject, generator: Generator) -> None:
 
 def _storages(view: BatchView, generator: Generator) -> Iterator[Storage]:
     batch = view.batch
-    rows = torch.randperm(len(batch), generator=generator)
-    if not _is_rollout(view):
-        yield "shuffling the rows", batch[rows], False
-        if view.layout.choices_in(batch):
-            yield "padding with more tokens", edits.with_columns(view.layout, batch, view.shape[1]), False
-        return
     episodes = find_episodes(view)
     ends = episodes.stops.reshape(*batch.shape, -1).all(-1).movedim(episodes.time, -1).reshape(-1)
     order = [dim for dim in range(batch.ndim) if dim != episodes.time]
@@ -103,6 +101,36 @@ def _storages(view: BatchView, generator: Generator) -> Iterator[Storage]:
         yield "flattening the batch, without ids,", flat.exclude(("collector", "traj_ids"), "traj_ids"), True
         yield "putting time first", _unnamed(by_row.transpose(0, 1)), True
         yield "shuffling the steps", flat[torch.randperm(len(flat), generator=generator)], True
+
+
+def _row_storages(view: BatchView, module: Any, generator: Generator) -> Iterator[Storage]:
+    layout, batch, episode = view.layout, view.batch, Turns(view, None).episode
+    if len(episode.unique()) == len(episode):  # the turns of an episode must stay in order
+        yield "shuffling the rows", batch[torch.randperm(len(batch), generator=generator)], False
+    if not isinstance(layout, Tokens):
+        return
+    others = [key for part in module.modules() if isinstance(part, GDPO) for key in part.keys or ()]
+    rewards = {layout.reward, *others} & set(batch.keys(True, True))
+    padded = edits.with_columns(layout, batch, view.shape[1])
+    for key in rewards:
+        if batch[key].shape[:2] == view.shape:
+            padded[key][:, view.shape[1] :] = 0  # a reward there may be refused as misplaced
+    yield "padding with more tokens", padded, False
+    if layout.episode_id is not None and not layout.episodes_in(batch):
+        yield "holding each episode as a row for each turn", _in_turns(view, layout, rewards), False
+
+
+def _in_turns(view: BatchView, layout: Tokens, rewards: set[Key]) -> TensorDictBase:
+    """Each answer as two rows: its first token, and then the rest."""
+    chosen = view.decisions().dense(device_of(view.batch))
+    early = (chosen.cumsum(1) < 2) & (chosen.sum(1, keepdim=True) > 1)
+    turns = []
+    for part, is_last in ((early, False), (~early, True)):
+        turn = view.batch.exclude(("next", "done")).set(layout.episode_id, view.batch[_PLACE])
+        for key in rewards:
+            turn[key] = turn[key] * (align(part, turn[key]) if turn[key].shape[:2] == view.shape else is_last)
+        turns.append(turn.set(layout.token_mask, chosen & part))
+    return torch.cat(turns)
 
 
 def _is_rollout(view: BatchView) -> bool:
@@ -132,8 +160,8 @@ def _compare(
     def by_sample(batch: TensorDictBase) -> Tensor:
         view = BatchView(batch, layout)
         values = view.decisions().blank(read(view)).reshape(batch.numel(), -1)
-        places = batch[_PLACE].reshape(-1)
-        return values[places.argsort()][int((places == 0).sum()) :]
+        places = batch[_PLACE].reshape(-1)  # padding has the place 0, and turns share theirs
+        return values.new_zeros(wanted.numel() + 1, values.shape[1]).index_add_(0, places, values)[1:]
 
     before, after = by_sample(wanted), by_sample(found)
     after = after[:, : before.shape[1]]

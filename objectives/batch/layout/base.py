@@ -102,6 +102,10 @@ class Layout:
         """Where the trajectory ids are."""
         return None
 
+    def episodes_in(self, batch: TensorDictBase) -> Key | None:
+        """The entry that says which samples are the turns of one episode."""
+        return None
+
     def choices_in(self, batch: TensorDictBase) -> list[Key]:
         """The flags that are false at real positions where the policy chose nothing."""
         return []

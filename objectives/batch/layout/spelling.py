@@ -12,7 +12,7 @@ _IF_PRESENT: dict[str, Key] = {
     "traj_ids": ("collector", "traj_ids"),
 }
 RESULTS = ("reward", "done", "terminated")
-_MAY_BE_OFF = ("attention_mask", "position_ids")
+_MAY_BE_OFF = ("attention_mask", "position_ids", "episode_id")
 _LISTS = ("mask", "action", "old_log_prob")
 _TORCHRL_NAMES = {"value": "state_value", "sample_log_prob": "old_log_prob", "priority_weight": "weight"}
 
@@ -44,7 +44,9 @@ def renamed(layout: Any, keys: dict[str, Any]) -> Any:
             continue  # PPOTrainer sets these on any loss
         if name not in defaults:
             raise ValueError(f"set_keys got {given}=, which is not a key. Use {', '.join(defaults)}.")
-        if (key is None and name not in (*_IF_PRESENT, "position_ids")) or key == name == "action":
+        if (
+            key is None and name not in (*_IF_PRESENT, "position_ids", "episode_id")
+        ) or key == name == "action":
             key = defaults[name]
         elif name in RESULTS:
             key = under_next(as_key(name, key))

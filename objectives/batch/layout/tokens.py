@@ -24,6 +24,8 @@ class Tokens(Layout):
         token_mask: True on the tokens that the policy chose.
         position_ids: For packed rows, `[B, T]`: a sequence begins at each 0, and an entry that is per sample
             is stored per token. Under this key it is read if it is there; any other is required.
+        episode_id: Rows with one id are the turns of one episode, in the batch's order. It is read if it is
+            there, like `position_ids`.
 
     Examples:
         >>> import objectives as o
@@ -38,6 +40,7 @@ class Tokens(Layout):
     attention_mask: Key | None = "attention_mask"
     token_mask: Key = "token_mask"
     position_ids: Key | None = "position_ids"
+    episode_id: Key | None = "episode_id"
     old_log_prob: Key = "old_log_prob"
 
     decision: ClassVar[str] = "token"
@@ -77,6 +80,10 @@ class Tokens(Layout):
     def positions_in(self, batch: TensorDictBase) -> Key | None:
         key = self.position_ids
         return None if key == "position_ids" and self.find(batch, key) is None else key
+
+    def episodes_in(self, batch: TensorDictBase) -> Key | None:
+        key = self.episode_id
+        return None if key == "episode_id" and self.find(batch, key) is None else key
 
     def shape_advice(self, found: torch.Size, shape: torch.Size) -> str:
         if found[:2] == shape:

@@ -1,9 +1,10 @@
-"""Reading `group_id`, which may hold numbers or text."""
+"""Reads the ids of groups and episodes, which may be numbers or text."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import NonTensorData
 from torch import Tensor
 
@@ -14,9 +15,8 @@ from objectives.batch.advice import advice_for
 from objectives.batch.view import BatchView
 
 
-def group_ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
+def read_ids(view: BatchView, key: Key, rows: Tensor) -> Tensor | list[Any]:
     """The ids of these samples of the flattened batch, on the host."""
-    key = view.layout.group_id
     place = view.find(key)
     if place is None:
         raise missing([key], view.batch, advice_for(key, view.batch, view.layout))
@@ -30,6 +30,14 @@ def group_ids(view: BatchView, rows: Tensor) -> Tensor | list[Any]:
             f"{list(view.batch.shape)}."
         )
     return ids.reshape(-1)[rows].cpu()
+
+
+def numbered(ids: Sequence[Any]) -> Tensor:
+    """Ids of any kind, from all ranks, as 0, 1, 2 and so on."""
+    if isinstance(ids[0], Tensor):
+        return torch.cat(list(ids)).unique(return_inverse=True)[1]
+    seen: dict[Any, int] = {}
+    return torch.tensor([seen.setdefault(each, len(seen)) for part in ids for each in part], dtype=torch.long)
 
 
 def _labels(view: BatchView, place: Key) -> list[Any]:
