@@ -1,4 +1,4 @@
-"""What differs between kinds of devices, found out by asking them and not by their names."""
+"""Handles what differs between devices. It tests what a device can do, and does not go by its name."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -32,7 +32,7 @@ def moved_not_cast(buffer: Tensor, convert: Callable[[Tensor], Tensor]) -> Tenso
 
 
 def on_host(entries: Mapping[Any, Tensor | None]) -> dict[Any, Any]:
-    """The tensors as NumPy arrays, for one wait in all. Those on the host share their memory."""
+    """Return the tensors as NumPy arrays, with one wait for the device. CPU tensors are not copied."""
     away = {key: entry for key, entry in entries.items() if entry is not None and not entry.is_cpu}
     found = {key: None if x is None or key in away else x.numpy() for key, x in entries.items()}
     if away:

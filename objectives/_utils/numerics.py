@@ -1,4 +1,4 @@
-"""The few tensor operations that the laws on precision and extremes rest on."""
+"""Small tensor operations that keep results precise and finite."""
 
 import torch
 from torch import Tensor

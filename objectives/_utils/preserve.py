@@ -1,4 +1,4 @@
-"""Experiments on a user's modules that leave no trace."""
+"""Lets us experiment on a user's modules without changing them."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What an assignment to a built-in part does: it takes effect, or it is refused."""
+"""Checks an assignment to a built-in part, so that it takes effect or is refused."""
 
 import difflib
 import functools

@@ -1,4 +1,4 @@
-"""Filters: they take real samples out of the loss, after those have counted in the advantages."""
+"""Filters take samples out of the loss. Unlike masked samples, these still count in the advantages."""
 
 from objectives.filters.drop import Drop
 from objectives.filters.log_prob_error import LogProbError

@@ -1,4 +1,4 @@
-"""Dropping flagged samples."""
+"""The filter that drops flagged samples."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -13,7 +13,7 @@ from objectives.filters.protocol import FilterOutput
 
 @dataclass
 class Drop(Settings):
-    """Samples whose flag is true leave the loss. Reports how many did as `num_<key>_filtered`.
+    """Drops the samples whose flag is true, and reports their number as `num_<key>_filtered`.
 
     Attributes:
         key: The flag. A plain key is looked up under `"next"` first, where an environment's step writes it.

@@ -1,4 +1,4 @@
-"""Dropping the sequences on which sampler and trainer disagree."""
+"""The filter that compares the sampler's log-probs with the trainer's."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -26,7 +26,7 @@ class LogProbError(Settings):
     `masked_correct_pct`: the share, from 0 to 1, of the dropped sequences whose reward is 1.
 
     Attributes:
-        threshold: The largest error that is kept. A NaN is never kept. `None` only measures.
+        threshold: The largest error that is kept. A NaN is dropped. With `None`, nothing is dropped.
 
     Examples:
         >>> import torch, objectives as o
@@ -65,12 +65,9 @@ class LogProbError(Settings):
         for key in view.layout.old_keys():
             gap = gap - view.log_prob(key, advice)
         error = valid.sequence_mean(clamp_log_ratio(gap).abs().exp())
-        # A NaN is no error under the threshold.
-        too_far = (
-            torch.zeros_like(error, dtype=torch.bool)
-            if self.threshold is None
-            else ~(error <= self.threshold)
-        )
+        too_far = torch.zeros_like(error, dtype=torch.bool)
+        if self.threshold is not None:
+            too_far = ~(error <= self.threshold)  # which a NaN is too
         before = valid.of_sequences()
         kept, dropped = before.only(~too_far), before.only(too_far)
         correct = too_far if self.threshold is None else sample_reward(view, view.layout.reward, valid) == 1

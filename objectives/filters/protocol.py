@@ -1,4 +1,4 @@
-"""What a filter is."""
+"""A filter is a function from a batch and its valid decisions to a `FilterOutput`."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -12,18 +12,11 @@ from objectives.batch.view import BatchView
 
 @dataclass
 class FilterOutput:
-    """What a filter gives back.
+    """The output of a filter.
 
     Attributes:
-        keep: False where decisions leave the loss; it broadcasts against them. `None` keeps all.
+        keep: False at the decisions to drop. It broadcasts against them. `None` keeps them all.
         metrics: What to report, by name.
-
-    Examples:
-        >>> import objectives as o
-        >>> def rewarded(view, valid):
-        ...     missing = view.number(view.layout.reward).isnan()
-        ...     return o.FilterOutput(~missing, {"num_unrewarded": o.Sum(missing, valid.of_sequences())})
-        >>> loss = o.grpo(None, filters=[rewarded])
     """
 
     keep: Tensor | None
@@ -31,7 +24,7 @@ class FilterOutput:
 
 
 class Filter(Protocol):
-    """Decides from stored entries alone, so that a batch can be counted without running a network.
+    """Chooses decisions to drop. It reads only stored entries, so that counting a batch runs no network.
 
     A filter may also have `reads(layout)` and `reports`, which feed the loss's `in_keys` and `out_keys`.
 

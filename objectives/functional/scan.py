@@ -15,7 +15,7 @@ _TINY = torch.tensor(1e-30, dtype=torch.float32, device="cpu").numpy()
 def discounted_sum(x: Tensor, decay: Tensor) -> Tensor:
     """y[t] = x[t] + decay[t] · y[t + 1] along the last dimension, with y = 0 past the end.
 
-    A decay of 0 is a wall: not even NaN gets through it.
+    A decay of 0 ends the sum, even if a NaN follows it.
     """
     return discounted_sum_(x.clone(), decay.clone())
 
@@ -23,7 +23,7 @@ def discounted_sum(x: Tensor, decay: Tensor) -> Tensor:
 def discounted_sum_(x: Tensor, decay: Tensor) -> Tensor:
     """`discounted_sum`, which may write over both of its arguments."""
     decay = decay if decay.shape == x.shape else decay.expand_as(x)
-    # Guarding the walls costs more than the sum itself, and on the host it is free to see if there is need.
+    # Stopping NaN at the decays of 0 costs more than the sum, so on the host we first see if there is any.
     are_arrays = _is_an_array(x) and _is_an_array(decay) and _arrays_may_underflow()
     if not (are_arrays and x.numel() and math.isfinite(x.sum().item())):
         _halve(x, decay[..., :-1], _add_guarded)
@@ -42,13 +42,13 @@ def growing_sum(x: Tensor, decay: Tensor) -> Tensor:
 
 
 def _is_an_array(x: Tensor) -> bool:
-    """Whether nothing is lost by working on its memory."""
+    """Whether NumPy can work on the tensor's memory in its place."""
     is_plain = not torch.compiler.is_compiling() and type(x) is Tensor and not x.requires_grad
     return is_plain and x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
 
 def _arrays_may_underflow() -> bool:
-    """Long products of decays do, and a program can make that an error."""
+    """Long products of decays underflow, and `numpy.seterr` can make that an error."""
     try:
         return not _TINY * _TINY
     except FloatingPointError:
@@ -56,8 +56,8 @@ def _arrays_may_underflow() -> bool:
 
 
 def _on_arrays(y: Any, links: Any, length: int) -> None:
-    """Rows of `length`, end to end. Most of the calls are slices, which cost far less than on tensors."""
-    links[length - 1 :: length] = 0  # with a wall behind each, the rows are one sequence
+    """Sum rows of `length` that lie end to end. Most calls are slices, which cost far less in NumPy."""
+    links[length - 1 :: length] = 0  # now the rows can be summed as one sequence
     if length > _SHORT and len(y) > _CACHED:
         return _halve(y, links[:-1], _add)
     size = _CACHED // length * length

@@ -17,12 +17,12 @@ class ValueNorm(Settings, nn.Module):
     """Lets a critic learn (target - mean) / std, whatever the size of the rewards (Yu et al., 2022).
 
     Give the same object to `ValueTerm` and to the advantage module, as `value_norm=`. The critic's output,
-    and so `state_value`, is then in standard units; `value_target` and `advantage` stay in those of the
+    `state_value`, is then normalised. `value_target` and `advantage` stay in the units of the
     rewards. Before the first `update` the mean is 0 and the std 1.
 
     Args:
-        beta: Each update weighs this much less than the next. With `None` every target weighs the same.
-        eps: The least variance.
+        beta: The decay of the statistics at each update. With `None`, every target weighs the same.
+        eps: The smallest variance to divide by.
 
     Examples:
         >>> norm = ValueNorm()
@@ -86,7 +86,7 @@ class ValueNorm(Settings, nn.Module):
 
 
 def in_reward_units(value: Tensor, value_norm: ValueNorm | None) -> Tensor:
-    """What a critic's output stands for."""
+    """Convert a critic's output to the units of the rewards."""
     return value if value_norm is None else value_norm.denormalize(value)
 
 
