@@ -19,7 +19,7 @@ from objectives._utils.internals import allowed_indices, uncompiled
 from objectives._utils.keys import Key, missing, overlap, show, with_suffix
 from objectives._utils.numerics import add_up, constant, same_but_for_ones
 from objectives.compat.masks import Masks
-from objectives.scoring.heads import Head, head_of
+from objectives.scoring.heads import head_of
 from objectives.scoring.modules import chained, random_layer_fault
 from objectives.scoring.old_policy import check_is_old
 from objectives.scoring.stored_actions import THE_ACTION, fit_action
@@ -80,7 +80,7 @@ def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Ten
     if isinstance(action, Tensor):
         stand_in: Tensor | bool = False
         action = constant(action) if action.is_floating_point() else action
-        if _has_reliable_shape(dist) and (head := Head(dist)).action_shape[: batch.ndim] == batch.shape:
+        if _has_reliable_shape(dist) and (head := head_of(dist)).action_shape[: batch.ndim] == batch.shape:
             action = fit_action(key, action, head.action_shape)
             stand_in = head.any_action(action) if masks.found else False
         action = masks.fill(action, stand_in)
@@ -121,7 +121,7 @@ def ordered_tensordict(heads: Mapping[Key, Tensor], shape: tuple[int, ...] = ())
 def check_is_repeatable(actor: nn.Module) -> None:
     """Refuse an actor with a layer such as dropout, under which the ratio is noise."""
     stages = _stages(actor)
-    end = max((index for index, stage in enumerate(stages) if hasattr(stage, "get_dist")), default=0)
+    end = max([0] + [index for index, stage in enumerate(stages) if hasattr(stage, "get_dist")])
     if (fault := random_layer_fault(actor, stages[: end + 1])) is not None:
         raise fault
 
