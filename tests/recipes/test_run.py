@@ -243,3 +243,16 @@ def test_a_saved_option_that_is_no_number_is_named(name, value):
         RunError, match=f'"{name}" in config.json must be a number, but is {json.dumps(value)}'
     ):
         ToyConfig.from_json({name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [("=1+1/kl", "'=1+1/kl"), (" @a", "' @a"), ("a\0\r\x1b", r"a\x00\r\x1b"), ('é, "a"', 'é, "a"')],
+)
+def test_a_users_name_stays_text_in_the_table_also_after_a_resume(config, name, column):
+    for iterations in (1, 2):
+        with Run(config, resume=iterations == 2) as run:
+            run.start(iterations, shared={})
+            run.log({"frames": 1, "return": 0, name: iterations})
+            run.finish()
+    assert [row[column] for row in rows(config.out)] == ["1", "2"]

@@ -1,8 +1,10 @@
 """Putting a checkpoint back into a run's parts, under options that may have been edited since."""
 
+import filecmp
 import json
+import os
+import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -13,13 +15,8 @@ from objectives._utils.devices import random_states, set_random_states
 from objectives.recipes.run.config import RunConfig
 from objectives.recipes.run.errors import RunError, first_line
 
-_ARGUMENTS = (
-    "out",
-    "steps",
-    "frames",
-    "threads",
-    "device",
-)  # of `resume`, and never why a checkpoint does not fit
+# Those of `resume`, which are never why a checkpoint does not fit.
+_ARGUMENTS = ("out", "steps", "frames", "threads", "device")
 
 
 class Stateful(Protocol):
@@ -59,7 +56,7 @@ def edited_options(config: RunConfig, before: Mapping[str, Any]) -> list[str]:
     now = config.to_json()
     edited = [name for name in now if name in before and now[name] != before[name] and name not in _ARGUMENTS]
     for name in edited:
-        if name in config.fixed and (now[name] is None or not _has_moved(before[name])):
+        if name in config.fixed and not _is_same_elsewhere(before[name], now[name]):
             raise RunError(
                 f'"{name}" cannot change during a run: it was {json.dumps(before[name])}, and is now '
                 f"{json.dumps(now[name])}. Undo that edit of config.json, or start a new run."
@@ -96,10 +93,12 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
             kl.coef.copy_(coef)
 
 
-def _has_moved(option: object) -> bool:
-    """Whether `option` is a path that leads nowhere now, as on another machine."""
-    path = Path(str(option).partition(".py:")[0] + (".py" if ".py:" in str(option) else ""))
-    return path.is_absolute() and not path.exists()
+def _is_same_elsewhere(before: object, now: object) -> bool:
+    """Whether a path has moved, as to another machine, or ``file.py:function`` is now in a copy of the file."""
+    (old, *then), (new, *name) = (re.split(r"(?<=\.py):", str(option)) for option in (before, now))
+    if now is None or not os.path.isabs(old):
+        return False
+    return not os.path.exists(old) or (then == name and os.path.isfile(new) and filecmp.cmp(old, new, False))
 
 
 def _penalties(part: Stateful) -> list[KL]:

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import importlib.util
 import json
@@ -246,11 +245,10 @@ def test_a_copy_of_the_loop_trains_like_the_command(edited_loop, train):
     assert edited_loop().metrics == train().metrics
 
 
-def test_the_first_batch_is_audited(edited_loop, capsys):
+def test_a_first_batch_that_the_audit_proves_wrong_stops_the_run(edited_loop):
     colder = "model.scorer.temperature = 0.3; batch = rollouts.collect(step); model.scorer.temperature = 1.0"
-    with contextlib.suppress(RunError):
+    with pytest.raises(RunError, match=r"fails the audit \(temperature\)"):
         edited_loop("batch = rollouts.collect(step)", colder)
-    assert capsys.readouterr().err.count("fails the audit (temperature)") == 1
 
 
 def test_a_batch_that_makes_the_loss_non_finite_is_audited(edited_loop, tmp_path):
