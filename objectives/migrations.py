@@ -84,12 +84,14 @@ ADDED: dict[str, dict[str, Any]] = {
     "objectives.advantages.Rescore": {"max_tokens": None},
     "objectives.advantages.TDError": {"value_norm": None},
     "objectives.advantages.TokenGAE": {"value_norm": None, "process_group": None},
+    "objectives.batch.layout.Layout": {"old_kl": "old_kl", "ref_kl": "ref_kl"},
     "objectives.batch.layout.Tokens": {"position_ids": "position_ids", "episode_id": "episode_id"},
     "objectives.lm._shortcuts.Shortcuts": {"squash": None, "packs_under": None},
     "objectives.networks.actor.ActorNetwork": {"mask_keys": {}},
     "objectives.recipes.ppo.policy.Policy": {"body": None},
+    "objectives.terms.NLLTerm": {"action": None},
     "objectives.terms.PolicyTerm": {"coef": 1.0, "advantage": None},
-    "objectives.terms.ValueTerm": {"value": None, "target": None, "value_norm": None},
+    "objectives.terms.ValueTerm": {"value": None, "target": None, "value_norm": None, "max_loss": None},
 }
 """For each class, the attributes that old objects may lack, with the values that keep their behaviour."""
 

@@ -108,6 +108,7 @@ def grpo(
     actor: nn.Module | None,
     *,
     clip: Range = 0.2,
+    entropy_coef: Scalar = 0.0,
     kl: KL | None = None,
     correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
@@ -116,8 +117,9 @@ def grpo(
 ) -> Objective:
     """Group relative policy optimisation (Shao et al., 2024), for use with `GroupAdvantage()`.
 
-    `kl` is against the reference policy. The paper reduces with `"sequence_mean"`, under which a token of a
-    long answer counts for less.
+    `kl` is against the reference policy. `entropy_coef` needs the live `entropy`, which
+    `TokenScorer(model, entropy=True)` writes. The paper reduces with `"sequence_mean"`, under which a token
+    of a long answer counts for less.
 
     Returns:
         An `Objective`. It reads `token_mask`, `advantage` and `old_log_prob`, and gives `total`,
@@ -131,13 +133,15 @@ def grpo(
         >>> o.grpo(None)(batch)["total"]
         tensor(0.6667)
     """
-    return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
+    policy = PolicyTerm(Clip(clip), correction=correction)
+    return _on_tokens(actor, policy, entropy_coef, kl, filters, reduction, layout)
 
 
 def dapo(
     actor: nn.Module | None,
     *,
     clip: Range = (0.2, 0.28),
+    entropy_coef: Scalar = 0.0,
     kl: KL | None = None,
     correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
@@ -160,7 +164,8 @@ def dapo(
         >>> o.dapo(None)(batch)["total"]
         tensor(0.6667)
     """
-    return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
+    policy = PolicyTerm(Clip(clip), correction=correction)
+    return _on_tokens(actor, policy, entropy_coef, kl, filters, reduction, layout)
 
 
 def dr_grpo(
@@ -168,6 +173,7 @@ def dr_grpo(
     *,
     length: float,
     clip: Range = 0.2,
+    entropy_coef: Scalar = 0.0,
     kl: KL | None = None,
     correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
@@ -191,13 +197,14 @@ def dr_grpo(
     """
     check_number("length", length, above=0)
     policy = PolicyTerm(Clip(clip), correction=correction)
-    return _on_tokens(actor, policy, kl, filters, "sequence_sum", layout, length)
+    return _on_tokens(actor, policy, entropy_coef, kl, filters, "sequence_sum", layout, length)
 
 
 def gspo(
     actor: nn.Module | None,
     *,
     clip: Range = (3e-4, 4e-4),
+    entropy_coef: Scalar = 0.0,
     kl: KL | None = None,
     correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
@@ -219,13 +226,14 @@ def gspo(
         tensor(1.5000)
     """
     policy = PolicyTerm(Clip(clip), ratio="sequence", correction=correction)
-    return _on_tokens(actor, policy, kl, filters, reduction, layout)
+    return _on_tokens(actor, policy, entropy_coef, kl, filters, reduction, layout)
 
 
 def cispo(
     actor: nn.Module | None,
     *,
     clip: Range = (None, 4.0),
+    entropy_coef: Scalar = 0.0,
     kl: KL | None = None,
     correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
@@ -248,13 +256,15 @@ def cispo(
         >>> o.cispo(None)(batch)["total"]
         tensor(-0.6667)
     """
-    return _on_tokens(actor, PolicyTerm(CISPO(clip), correction=correction), kl, filters, reduction, layout)
+    policy = PolicyTerm(CISPO(clip), correction=correction)
+    return _on_tokens(actor, policy, entropy_coef, kl, filters, reduction, layout)
 
 
 def distill(
     actor: nn.Module | None,
     *,
     clip: Range = (0.2, 0.28),
+    entropy_coef: Scalar = 0.0,
     kl: KL | None = None,
     correction: Weights | Sequence[Weights] | None = None,
     filters: Sequence[Filter] = (),
@@ -277,19 +287,23 @@ def distill(
         >>> o.distill(None)(o.TeacherAdvantage()(batch))["total"]
         tensor(-0.5000)
     """
-    return _on_tokens(actor, PolicyTerm(Clip(clip), correction=correction), kl, filters, reduction, layout)
+    policy = PolicyTerm(Clip(clip), correction=correction)
+    return _on_tokens(actor, policy, entropy_coef, kl, filters, reduction, layout)
 
 
 def _on_tokens(
     actor: nn.Module | None,
     policy: PolicyTerm,
+    entropy_coef: Scalar,
     kl: KL | None,
     filters: Sequence[Filter],
     reduction: str,
     layout: Layout,
     length: float | None = None,
 ) -> Objective:
-    terms: list[Term] = [policy] if kl is None else [policy, KLTerm(kl)]
+    terms: list[Term] = [policy] if _is_off(entropy_coef) else [policy, EntropyTerm(entropy_coef)]
+    if kl is not None:
+        terms.append(KLTerm(kl))
     filters = _after_flag(filters)
     return Objective(actor, terms=terms, layout=layout, filters=filters, reduction=reduction, length=length)
 

@@ -11,7 +11,8 @@ from objectives._utils.keys import Key, as_key
 from objectives.advantages.module import BatchModule
 from objectives.batch.layout import Layout, Steps, Tokens
 from objectives.batch.view import BatchView, device_of
-from objectives.scoring.log_probs import score_for_a_ratio, scorer_for
+from objectives.scoring.log_probs import HeadScorer, score_for_a_ratio, scorer_for
+from objectives.scoring.reference import parameters_key, stored_distributions
 from objectives.scoring.workspace import Workspace
 
 _UNNAMED = Steps()
@@ -26,8 +27,9 @@ class Rescore(BatchModule):
     Args:
         actor: The policy to score with.
         layout: The loss's layout. If you name none, a `TokenScorer`'s own is taken.
-        into: Where to write the joint log-prob, such as `"ref_log_prob"`. By default the old log-probs are
-            replaced, and with them any stored distribution parameters.
+        into: Where to write the joint log-prob, such as `"ref_log_prob"`. A probabilistic actor's
+            distributions go beside it, under `"ref_log_prob_params"`, for an exact KL. By default the old
+            log-probs are replaced, and with them any stored distribution parameters.
         max_tokens: The most rows times columns that are scored at once, as in `accumulate`.
 
     Examples:
@@ -64,16 +66,26 @@ class Rescore(BatchModule):
     def _keys(self) -> tuple[list[Key], list[Key]]:
         scorer = scorer_for(self.actor, self.layout)
         reads = self.actor.in_keys if hasattr(self.actor, "optional_in_keys") else scorer.in_keys
-        return reads, scorer.old_keys if self.into is None else [self.into]
+        if self.into is None:
+            return reads, scorer.old_keys
+        return reads, [self.into, parameters_key(self.into)] if isinstance(scorer, HeadScorer) else [
+            self.into
+        ]
 
     def _write(self, view: BatchView) -> None:
-        for key, entry in (self._score(view) if self.max_tokens is None else self._in_parts(view)).items():
+        entries = self._score(view) if self.max_tokens is None else self._in_parts(view)
+        if self.into is not None and (stale := view.find(parameters_key(self.into))):
+            del view.batch[stale]
+        for key, entry in entries.items():
             view.batch.set(key, entry)
 
     def _score(self, view: BatchView) -> dict[Key, Tensor]:
         with set_recurrent_mode(True):
             scores = score_for_a_ratio(self.actor, Workspace(view, view.decisions()))
-        return scores.stored_entries() if self.into is None else {self._place(self.into): scores.log_prob}
+        if self.into is None:
+            return scores.stored_entries()
+        place = self._place(self.into)
+        return {place: scores.log_prob} | stored_distributions(scores.heads, parameters_key(place))
 
     def _in_parts(self, view: BatchView) -> dict[Key, Tensor]:
         # Parts lose columns, so each carries the places of those that it keeps.

@@ -13,6 +13,7 @@ from objectives.batch.packing import unpacked
 from objectives.batch.rewards import lost_reward
 from objectives.scoring.log_probs import HeadScorer
 from objectives.scoring.workspace import Workspace
+from objectives.terms import KLTerm
 
 
 def nothing_valid(probe: Probe) -> Iterator[Finding]:
@@ -142,6 +143,18 @@ def _groups(probe: Probe) -> Groups | None:
         return Groups(view, sample_rewards(view, keys), keys, None)
     except ValueError:  # packed rows, several rewards, or a non-finite one, which has a check of its own
         return None
+
+
+def unread_reference(probe: Probe) -> Iterator[Finding]:
+    key = probe.layout.ref_log_prob
+    penalties = [term for term in probe.terms if isinstance(term, KLTerm)]
+    if penalties and probe.stored(key) is not None and probe.view.find(key) not in probe.loss.in_keys:
+        yield Finding(
+            "unread_reference",
+            f'The batch has {show(key)}, but "{penalties[0].name}" is the KL to the old policy, as in '
+            'ppo(kl=). To hold the policy near the reference, set loss.terms["ref_kl"] = KLTerm(kl, '
+            'name="ref_kl"). If the old policy is meant, leave that entry out of the batch.',
+        )
 
 
 def token_entries(probe: Probe) -> Iterator[Finding]:

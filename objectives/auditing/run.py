@@ -60,6 +60,7 @@ def _checks(probe: Probe) -> Iterator[Finding]:
     for check in (
         data.masks,
         data.groups,
+        data.unread_reference,
         *_OF_LAYOUT.get(probe.layout.decision, _OF_STEPS),
         memory.critic_state,
     ):

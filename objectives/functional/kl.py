@@ -81,7 +81,7 @@ class KL(Settings, nn.Module):
         coef: The coefficient, kept in the buffer `coef`, which no cast of the module narrows. A tensor
             is followed as you change it in place; with `adapt` it only gives the first value.
         estimator: With d = log b - log a: `"k1"` is -d, `"k2"` d²/2, `"k3"` exp(d) - 1 - d and `"abs"` |d|.
-            `"exact"` uses the stored distribution parameters and no clamp.
+            `"exact"` uses the stored distributions and no clamp.
         input_clamp: Bounds d on both sides.
         output_clamp: Bounds the estimate on both sides.
         adapt: `Band`, `Proportional`, or any function from `(measured, steps)` to a factor.

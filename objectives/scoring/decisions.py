@@ -5,15 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from objectives._utils.keys import Key
+from objectives._utils.keys import Key, show
 from objectives._utils.numerics import add_up, clamp_log_ratio, widen
 from objectives.batch.advice import NO_ACTOR
+from objectives.batch.layout import Keys
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
 from objectives.scoring.actor_parts import may_write
 from objectives.scoring.log_probs import Scorer, Scores
 from objectives.scoring.modules import output_key, read_by, unchain
 from objectives.scoring.workspace import Workspace
+
+NO_CRITIC = "With critic=None the batch must hold the live value, with its graph."
 
 
 class Decisions:
@@ -126,9 +129,33 @@ class Decisions:
         self._require_ratio()
         return torch.zeros_like(self.log_prob) if self._on_policy else self.scores.exact_kl()
 
-    def value(self, critic: nn.Module, key: Key | None = None) -> Tensor:
-        """What `critic` now writes under `key`, by default `state_value`. It sees what the actor wrote."""
-        return self.valid.blank(self._run(critic).value(key))
+    def reference_kl(self) -> Tensor:
+        """KL(live ‖ reference) from the distributions that `Rescore` stored, summed over heads."""
+        return self.scores.reference_kl(lambda: self.ratio)
+
+    def log_prob_of(self, action: Keys, where: Selection | None = None) -> Tensor:
+        """The live log-prob of another stored action, at the valid decisions or at those of `where`."""
+        space = self._after(len(self._trunk))
+        space.valid = where or self.valid
+        return self._scorer.score(space, len(self._trunk), action).log_prob
+
+    def value(self, critic: nn.Module | None, key: Key | None = None) -> Tensor:
+        """What `critic` now writes under `key`, by default `state_value`. It sees what the actor wrote.
+
+        With `None` the actor writes the value, or else the batch holds it.
+        """
+        if critic is not None:
+            return self.valid.blank(self._run(critic).value(key))
+        key = key or self.layout.state_value
+        if self._scorer.stages and any(
+            place in self.scores.space.outputs for place in self.layout.places(key)
+        ):
+            return self.valid.blank(self.scores.space.value(key))
+        value = self.view.tensor(key, NO_CRITIC)
+        has_policy = self._scorer.stages or self.view.find(self.layout.log_prob)
+        if torch.is_grad_enabled() and not value.requires_grad and has_policy and self.log_prob.requires_grad:
+            raise ValueError(f"{show(key)} has no gradient, so no critic would be trained. {NO_CRITIC}")
+        return self.valid.blank(widen(self.view.fit(key, value)))
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         """The mean of `x` over the valid decisions of each sequence, repeated along it."""

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from objectives._utils.keys import Key, show, show_all, with_suffix
 from objectives._utils.numerics import add_up, widen
 from objectives.batch.advice import NO_ACTOR, NO_OLD_LOG_PROB
-from objectives.batch.layout import Layout, as_list
+from objectives.batch.layout import Keys, Layout, as_list
 from objectives.scoring import old_policy
 from objectives.scoring.actor_parts import Draw, OpaqueDraw, has_draw, stages_of
 from objectives.scoring.modules import check_module, keys_in, keys_out, random_layer_fault, read_by, unchain
-from objectives.scoring.stored_actions import Ratio, ScoredHead
+from objectives.scoring.reference import reference_kl
+from objectives.scoring.stored_actions import Ratio, ScoredHead, other_actions
 from objectives.scoring.workspace import Workspace
 
 
@@ -28,7 +29,7 @@ class HeadScorer:
         self._actor, self.stages, self.head_masks = actor, stages, layout.head_flags()
         self.draws: list[Draw] = []
         self.trunk: list[nn.Module] = []
-        self._conditions: list[Key] = []  # what is read after a draw, which may be its action
+        self.conditions: list[Key] = []  # what is read after a draw, which may be its action
         self.head_keys: dict[Key, Key] = {}
         self.joint_key = None
         for count, stage in enumerate(stages, start=1):
@@ -38,7 +39,7 @@ class HeadScorer:
                 self.head_keys.update(stage.log_prob_keys)
                 self.joint_key = self.joint_key or stage.joint_key
             elif self.draws:
-                self._conditions += keys_in(stage)
+                self.conditions += keys_in(stage)
             else:
                 self.trunk.append(stage)
         self.action_keys = dict(zip(self.head_keys, self.head_keys, strict=True))
@@ -67,8 +68,11 @@ class HeadScorer:
     def in_keys(self) -> list[Key]:
         return [*read_by(self.stages), *self.action_keys.values(), *self.head_masks.values()]
 
-    def score(self, space: Workspace, start: int = 0) -> "HeadScores":
+    def score(self, space: Workspace, start: int = 0, action: Keys | None = None) -> "HeadScores":
         heads: list[ScoredHead] = []
+        places = (
+            self.action_keys if action is None else other_actions([*self.action_keys], action, space.view)
+        )
         active = {key: space.valid.only(space.view.flag(on)) for key, on in self.head_masks.items()}
         for stage in self.stages[start:]:
             if not isinstance(stage, Draw):
@@ -77,9 +81,9 @@ class HeadScorer:
             alone = active and len(stage.log_prob_keys) == 1
             used = active.get(stage.out_keys[0], space.valid) if alone else space.valid
             for key, head in stage.heads(space, used.guard).items():
-                place = self.action_keys[key]
+                place = places[key]
                 heads.append(ScoredHead(key, stage, head, space.view, place, active.get(key, space.valid)))
-                if key in self._conditions:  # later heads see the action that was taken, not a new draw
+                if key in self.conditions:  # later heads see the action that was taken, not a new draw
                     space.set(key, heads[-1].condition(space.view.tensor(place).detach()))
         return HeadScores(self, space, heads)
 
@@ -109,6 +113,15 @@ class HeadScores:
     def exact_kl(self) -> Tensor:
         return old_policy.exact_kl(self.scorer.draws, self.heads, self.space)
 
+    def reference_kl(self, ratio: Ratio) -> Tensor:
+        """What depends on a stored action is weighted by `ratio`, as if the live policy had drawn that."""
+        parts, conditioned = [], False
+        for head in self.heads:
+            divergence, is_exact = reference_kl(head, self.space.view)
+            parts.append(divergence if is_exact and not conditioned else ratio() * divergence)
+            conditioned = conditioned or head.key in self.scorer.conditions
+        return add_up(parts)
+
     def stored_entries(self) -> dict[Key, Tensor]:
         """What a collector would have stored, had this actor drawn the batch's actions."""
         entries = {self.scorer.head_keys[head.key]: head.active.blank(head.log_prob) for head in self.heads}
@@ -136,7 +149,9 @@ class WrittenScorer:
     def random_layer_fault(self) -> Exception | None:
         return random_layer_fault(self._actor, self.stages)
 
-    def score(self, space: Workspace, start: int = 0) -> "WrittenScores":
+    def score(self, space: Workspace, start: int = 0, action: Keys | None = None) -> "WrittenScores":
+        if action is not None:
+            raise ValueError(f"action={action!r} needs a probabilistic actor, which can score any action.")
         for module in self.stages[start:]:
             space.run(module)
         return WrittenScores(self, space)
@@ -159,13 +174,25 @@ class WrittenScores:
         return {key: self._live(key)}
 
     def exact_kl(self) -> Tensor:
-        raise ValueError('estimator="exact" needs a probabilistic actor. With log-probs alone, use "k3".')
+        return self._written_kl(self.space.view.layout.old_kl)
+
+    def reference_kl(self, ratio: Ratio) -> Tensor:
+        return self._written_kl(self.space.view.layout.ref_kl)
 
     def stored_entries(self) -> dict[Key, Tensor]:
         keys = self.scorer.old_keys
         if len(keys) != 1:
             raise ValueError(f"One log-prob cannot be written to {show_all(keys)}. Name one key.")
         return {self.space.view.layout.places(keys[0])[0]: self.log_prob}
+
+    def _written_kl(self, key: Key) -> Tensor:
+        try:
+            return self._live(key)
+        except KeyError:
+            raise ValueError(
+                f'estimator="exact" needs a probabilistic actor, or the live KL under {show(key)} beside the '
+                'live log-prob. With log-probs alone, use "k3".'
+            ) from None
 
     def _live(self, key: Key) -> Tensor:
         space = self.space

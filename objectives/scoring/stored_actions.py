@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._utils.keys import Key, missing, show
+from objectives._utils.keys import Key, join, missing, path, show, show_all
 from objectives._utils.numerics import align, constant, same_but_for_ones, widen
 from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.selection import Selection
@@ -31,7 +32,7 @@ class ScoredHead:
     def __init__(
         self, key: Key, draw: Draw, head: Head, view: BatchView, place: Key, active: Selection
     ) -> None:
-        self.key, self.draw, self.head, self.active = key, draw, head, active
+        self.key, self.place, self.draw, self.head, self.active = key, place, draw, head, active
         self.per_decision, shape = active.per_decision, head.action_shape
         action, dims = view.tensor(place, THE_ACTION), len(view.shape)
         whole = not action.is_floating_point()
@@ -76,6 +77,23 @@ class ScoredHead:
         # The second term is 0, and adds the score-function gradient that sampling hides.
         fixed = log_prob.detach()
         return -ratio().detach() * (fixed + fixed * (log_prob - fixed))
+
+
+def other_actions(heads: list[Key], named: Key | list[Key], view: BatchView) -> dict[Key, Key]:
+    """Where each head's action is, given a key for each head, or one key under which they all lie."""
+    keys = named if isinstance(named, list) else [_under(named, head, view) for head in heads]
+    if len(set(keys)) != len(keys) or len(keys) != len(heads):
+        raise ValueError(
+            f"action={named!r} does not hold an action for each of {show_all(heads)}. "
+            "Store each head's under its name there, or give a list with a key for each."
+        )
+    return dict(zip(heads, keys, strict=True))
+
+
+def _under(key: Key, head: Key, view: BatchView) -> Key:
+    places = (join(key, path(head)[start:]) for start in range(len(path(head))))
+    is_nested = isinstance(view.batch.get(view.find(key) or key, None), TensorDictBase)
+    return next(filter(view.find, places), key) if is_nested else key
 
 
 def fit_action(key: Key, action: Tensor, shape: torch.Size) -> Tensor:

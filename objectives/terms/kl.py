@@ -10,6 +10,7 @@ from objectives.batch.layout import Layout
 from objectives.batch.metrics import Mean, Setting
 from objectives.functional.kl import KL
 from objectives.scoring.decisions import Decisions
+from objectives.scoring.reference import parameters_key
 from objectives.terms.named import NamedTerm
 from objectives.terms.protocol import TermOutput
 
@@ -19,7 +20,8 @@ class KLTerm(NamedTerm):
 
     Args:
         kl: The estimator, clamps and coefficient.
-        against: `"reference"` is KL(live ‖ ref), from `ref_log_prob`. `"old"` is KL(old ‖ live).
+        against: `"reference"` is KL(live ‖ ref), from what `Rescore(frozen, into="ref_log_prob")` stored.
+            `"old"` is KL(old ‖ live).
         weighted: Puts the live policy first and multiplies by each decision's live ratio. Only this gives
             k1 and k3 the gradient of KL(live ‖ ref); plain k3 has that of KL(ref ‖ live), and plain k1 none.
         name: Stands for `kl` in the output keys, so that a loss can hold two penalties.
@@ -49,7 +51,7 @@ class KLTerm(NamedTerm):
 
     @property
     def reads_distributions(self) -> bool:
-        return self.kl.estimator == "exact"
+        return self.kl.estimator == "exact" and self.against == "old"
 
     @property
     def coef(self) -> Tensor:
@@ -61,7 +63,10 @@ class KLTerm(NamedTerm):
         self.kl.coef = value
 
     def reads(self, layout: Layout) -> list[Key]:
-        return [layout.ref_log_prob] if self.against == "reference" else []
+        exact = self.kl.estimator == "exact"
+        if self.against == "old":
+            return [layout.old_kl] if exact else []
+        return [layout.ref_log_prob, *([parameters_key(layout.ref_log_prob), layout.ref_kl] if exact else [])]
 
     def forward(self, step: Decisions) -> TermOutput:
         divergence = self._divergence(step)
@@ -72,16 +77,13 @@ class KLTerm(NamedTerm):
         return self.name + metric.removeprefix("kl")
 
     def _check_exact(self) -> None:
-        if self.kl.estimator == "exact" and (self.against != "old" or self.weighted):
-            raise ValueError(
-                f'estimator="exact" needs against="old" and weighted=False, got against="{self.against}" and '
-                f'weighted={self.weighted}. Only the old distributions are stored; otherwise use "k3".'
-            )
+        if self.kl.estimator == "exact" and self.weighted:
+            raise ValueError('estimator="exact" has the right gradient as it is. Leave weighted=False.')
 
     def _divergence(self, step: Decisions) -> Tensor:
         self._check_exact()
         if self.kl.estimator == "exact":
-            return step.exact_kl()
+            return step.exact_kl() if self.against == "old" else step.reference_kl()
         if self.against == "old" and not self.weighted:
             return self.kl(step.old_log_prob, step.log_prob)
         other = step.old_log_prob if self.against == "old" else step.read_log_prob(step.layout.ref_log_prob)

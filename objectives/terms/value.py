@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from objectives._utils.checks import Scalar, check_bound, check_number
-from objectives._utils.keys import Key, as_key
-from objectives._utils.numerics import within
+from objectives._utils.keys import Key, as_key, join, path
+from objectives._utils.numerics import bound, within
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import ExplainedVariance
 from objectives.batch.value_units import check_units, unit_keys
@@ -30,11 +30,13 @@ class ValueTerm(NamedTerm):
     """The distance from the critic's value to `value_target`. Reports `explained_variance`.
 
     Args:
-        critic: A TensorDict module that writes `state_value`.
+        critic: A TensorDict module that writes `state_value`. With `None` the actor writes that entry, or
+            else the batch holds it with its graph.
         coef: The coefficient.
         loss: `"l2"` is the plain squared error, without a half; `"l1"`; `"smooth_l1"`.
         clip: Takes the larger of two distances: the value's, and that of the value held within `clip` of
-            the stored `state_value`.
+            the stored `state_value`. Without a critic, the stored one is `old_state_value`.
+        max_loss: Caps the distance, as RLlib's `vf_clip_param` does. Beyond it there is no gradient.
         value: The key in place of the layout's `state_value`, for a second critic.
         target: The key in place of its `value_target`.
         value_norm: Standardises the target, so that the critic's output and `clip` are in standard units.
@@ -56,33 +58,39 @@ class ValueTerm(NamedTerm):
 
     def __init__(
         self,
-        critic: nn.Module,
+        critic: nn.Module | None,
         *,
         coef: Scalar = 0.5,
         loss: str = "l2",
         clip: Scalar | None = None,
+        max_loss: Scalar | None = None,
         value: Key | None = None,
         target: Key | None = None,
         value_norm: ValueNorm | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        check_module("critic", critic)
+        if critic is not None:
+            check_module("critic", critic)
         check_number("The value coefficient", coef)
         check_bound("The value clip", clip)
+        check_bound("max_loss", max_loss)
         check_value_norm(value_norm)
         self.critic = critic
         self.value_norm = value_norm
         self.coef = coef
         self.loss = loss
         self.clip = clip
+        self.max_loss = max_loss
         self.value = None if value is None else as_key("value", value)
         self.target = None if target is None else as_key("target", target)
 
     def reads(self, layout: Layout) -> list[Key]:
-        stored = [] if self.clip is None else [self.value or layout.state_value]
-        units = unit_keys(layout, self.value or layout.state_value, self.value_norm)
-        return [*keys_in(self.critic), self.target or layout.value_target, *stored, *units]
+        key = self.value or layout.state_value
+        stored = [] if self.clip is None else [self._stored(key)]
+        units = unit_keys(layout, key, self.value_norm)
+        inputs = [key] if self.critic is None else keys_in(self.critic)
+        return [*inputs, self.target or layout.value_target, *stored, *units]
 
     def forward(self, step: Decisions) -> TermOutput:
         distance, key = _DISTANCES[self.loss], self.value or step.layout.state_value
@@ -94,7 +102,10 @@ class ValueTerm(NamedTerm):
         error = value - target
         loss = distance(error)
         if self.clip is not None:
-            old = step.read(key)
+            old = step.read(self._stored(key))
             loss = torch.maximum(loss, distance(old + within(value - old, self.clip) - target))
         metrics = self._labelled({"explained_variance": ExplainedVariance(error, target=target)})
-        return TermOutput(loss, metrics, self.coef)
+        return TermOutput(bound(loss, None, self.max_loss), metrics, self.coef)
+
+    def _stored(self, key: Key) -> Key:
+        return key if self.critic is not None else join(path(key)[:-1], f"old_{path(key)[-1]}")

@@ -15,6 +15,7 @@ from objectives.batch.view import BatchView, device_of
 from objectives.loss.objective import Objective
 from objectives.scoring.log_probs import scorer_for
 from objectives.scoring.modules import keys_in
+from objectives.terms import ValueTerm
 
 POSITION = "_position"
 
@@ -59,9 +60,12 @@ class Subject:
         )
         self.weights = [weight for weight in loss.parameters() if weight.requires_grad]
         self.probes: dict[Key, Tensor] = {}
-        if actor is None:  # the live entries are then what has a gradient, wherever a row moves to
+        own = self.layout
+        live = [own.log_prob, own.entropy, own.old_kl, own.ref_kl] if actor is None else []
+        live += [t.value or own.state_value for t in terms if isinstance(t, ValueTerm) and t.critic is None]
+        if live:  # these entries then have a gradient, wherever a row moves to
             self.batch[POSITION] = torch.arange(view.shape.numel(), device=device_of(batch)).view(view.shape)
-            for key in filter(None, map(view.find, (self.layout.log_prob, self.layout.entropy))):
+            for key in filter(None, map(view.find, live)):
                 self.probes[key] = batch[key].new_zeros(view.shape.numel(), requires_grad=True)
         self._per_sample: set[str] = set()
         self.dtype = self.run(self.batch, None).outputs["total"].dtype

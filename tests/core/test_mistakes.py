@@ -68,9 +68,9 @@ OPTIONS = {
     ),
     "kl as a number": (lambda s, t: o.grpo(t.actor, kl=0.04), r"kl must be a KL\(coef\), got 0.04"),
     "unknown estimator": (lambda s, t: o.KL(0.1, estimator="low_var_kl"), "'low_var_kl' is not known.*'k3'"),
-    "exact to a reference": (
-        lambda s, t: o.grpo(t.actor, kl=o.KL(0.1, estimator="exact")),
-        'needs against="old"',
+    "exact and weighted": (
+        lambda s, t: o.KLTerm(o.KL(0.1, estimator="exact"), weighted=True),
+        "Leave weighted=False",
     ),
     "exact in the reward": (
         lambda s, t: o.ReinforcePlusPlus(kl=o.KL(0.1, estimator="exact")),

@@ -187,3 +187,13 @@ def test_half_precision_log_probs_are_subtracted_in_float32():
         torch.tensor([-9.0, -0.01], dtype=torch.bfloat16),
     )
     same(o.KL(1.0, estimator="k1")(a, b), a.float() - b.float(), 0)
+
+
+@pytest.mark.parametrize(("against", "key"), [("old", "old_kl"), ("reference", "ref_kl")])
+def test_without_an_actor_the_batch_holds_the_exact_kl(against, key):
+    live = f64([1.0, 30.0, math.nan], grad=True)
+    batch = batch_of(log_prob=[0.0] * 3, collector={"mask": ~live.isnan()}, **{key: live})
+    loss = o.Objective(None, terms=[o.KLTerm(o.KL(0.2, estimator="exact"), against=against)])
+    out = loss(batch.select(*loss.in_keys, strict=False))
+    close(out["kl"], 15.5)
+    close(grad(out, live), [0.1, 0.1, 0])

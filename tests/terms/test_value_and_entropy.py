@@ -9,6 +9,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import TanhNormal
 
 import objectives as o
+from objectives.testing import check_laws
 from tests.actors import build, stretched
 from tests.tools import batch_of, close, f64, fixed_actor, grad, same
 
@@ -120,3 +121,41 @@ def test_float64_on_either_side_gives_a_float64_value_loss(wide):
     )
     out = value_loss(coef=f64(2.0), clip=0.25)(batch.set(wide, batch[wide].double()))
     same(out["total"], f64(1.125))
+
+
+def test_without_a_critic_the_batch_holds_the_live_value():
+    new = f64([1.5, 0.5, 1.1, math.nan], grad=True)
+    batch = batch_of(state_value=new, old_state_value=[1.0] * 4, value_target=[2.0] * 4)
+    batch["collector", "mask"] = ~new.isnan()
+    loss = o.Objective(None, terms=[o.ValueTerm(None, coef=3.0, clip=0.2)])
+    out = loss(batch)
+    close(out["total"], 0.64 + 2.25 + 0.81)
+    close(grad(out, new), [0, -3, -1.8, 0])
+    assert check_laws(loss, batch, laws=[2, 3, 5, 6, 9]).ok
+
+
+def test_without_a_critic_the_actor_may_write_the_value():
+    actor = TensorDictModule(lambda x: (x, 2 * x), ["x"], ["log_prob", "state_value"])
+    batch = batch_of(x=f64([1.0], grad=True), state_value=[7.0], value_target=[5.0])
+    close(o.Objective(actor, terms=[o.ValueTerm(None, coef=1.0)])(batch)["total"], 9)
+
+
+def test_a_stored_value_is_not_taken_for_the_live_one():
+    setup = build("categorical")
+    with pytest.raises(ValueError, match='"state_value" has no gradient'):
+        o.Objective(setup.actor, terms=[o.PolicyTerm(o.Clip()), o.ValueTerm(None)])(setup.batch)
+
+
+def test_an_error_beyond_the_cap_has_no_gradient():
+    new = f64([1.0, 5.0], grad=True)
+    out = value_loss(coef=2.0, max_loss=4.0)(batch_of(new=new, value_target=[0.5, 0.0]))
+    close(out["total"], 0.25 + 4)
+    close(grad(out, new), [1, 0])
+
+
+@pytest.mark.parametrize(
+    "preset", [o.grpo, o.dapo, o.gspo, o.cispo, o.distill, functools.partial(o.dr_grpo, length=2)]
+)
+def test_the_token_presets_take_an_entropy_bonus(preset):
+    batch = batch_of(log_prob=[[0.0, 0, 0]], entropy=[[1.0, 2, 9]], token_mask=[[1, 1, 0]], advantage=[1.0])
+    close(preset(None, entropy_coef=0.1)(batch)["total"] - preset(None)(batch)["total"], -0.15)

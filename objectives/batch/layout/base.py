@@ -28,6 +28,8 @@ class Layout:
         weight: Multiplies the terms, not the denominators. Default: `"priority_weight"`.
         log_prob: The live log-prob, when the actor writes one or there is no actor.
         entropy: The live entropy, likewise.
+        old_kl: The live KL(old ‖ live), likewise, for a `KL` whose estimator is `"exact"`.
+        ref_kl: The same for KL(live ‖ reference).
         old_log_prob: The log-prob under the policy that the update starts from.
         ref_log_prob: The log-prob under a fixed reference policy.
         generation_log_prob: The log-prob that the sampler saw.
@@ -42,6 +44,8 @@ class Layout:
     weight: Key | None = DEFAULT
     log_prob: Key = "log_prob"
     entropy: Key = "entropy"
+    old_kl: Key = "old_kl"
+    ref_kl: Key = "ref_kl"
     old_log_prob: Keys | None = None
     ref_log_prob: Key = "ref_log_prob"
     generation_log_prob: Key = "generation_log_prob"
