@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+import torchrl
+
 
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or say which extra brings it."""
@@ -16,3 +18,12 @@ def require(module: str, extra: str) -> ModuleType:
             f'run pip install ".[{extra}]" in a checkout.',
             name=error.name,
         ) from None
+
+
+def require_torchrl(extra: str) -> None:
+    """Refuse any TorchRL but the release that the drop-ins and the command are built on."""
+    if torchrl.__version__.split(".")[:2] != ["0", "15"]:
+        raise ImportError(
+            f'This needs TorchRL 0.15, but {torchrl.__version__} is installed. The "{extra}" extra of '
+            f'tdobjectives installs it: run pip install ".[{extra}]" in a checkout.'
+        )
