@@ -27,10 +27,10 @@ def imported(paths):
     return packages - sys.stdlib_module_names - {"objectives", "objectives_envs"}
 
 
-def test_the_core_imports_only_torch_tensordict_and_torchrl():
+def test_the_core_imports_only_torchrl_and_what_that_needs():
     optional = ("lm", "recipes", "cli.py", "__main__.py")
     core = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in optional]
-    assert imported(core) == {"torch", "tensordict", "torchrl"}
+    assert imported(core) == {"torch", "tensordict", "torchrl", "numpy"}
 
 
 def test_every_package_that_we_import_is_declared():

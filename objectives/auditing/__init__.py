@@ -1,4 +1,4 @@
-"""Finding the silent faults in a user's own pipeline."""
+"""Finds the faults in a user's pipeline that raise no error."""
 
 from objectives.auditing.report import AuditReport, Finding
 from objectives.auditing.run import audit

@@ -1,4 +1,4 @@
-"""The suspects for a first ratio other than 1. Each names its cause and the fix, or returns `None`."""
+"""Possible causes of a first ratio other than 1. Each function returns a finding if its cause fits."""
 
 import math
 from collections.abc import Callable
@@ -41,15 +41,8 @@ def sampled_in_training_mode(gap: Gap) -> Finding | None:
 
 
 def shuffled_steps(gap: Gap) -> Finding | None:
-    probe = gap.probe
-    states = [] if probe.actor is None else state_keys(probe.actor)
-    for key in states:
-        if probe.stored(key) is None:
-            return Finding(
-                "recurrent",
-                f"The actor is recurrent, but the batch lacks its state {show(key)}. Keep that entry.",
-            )
-    if not states or not gap.is_closed_by(gap.of(probe.score(recurrent=False))):
+    is_recurrent = gap.probe.actor is not None and state_keys(gap.probe.actor)
+    if not is_recurrent or not gap.is_closed_by(gap.of(gap.probe.score(recurrent=False))):
         return None
     return Finding(
         "recurrent",
@@ -128,9 +121,8 @@ def half_precision(gap: Gap) -> Finding | None:
     weights = [] if probe.actor is None else list(probe.actor.parameters())
     device = stored.device.type
     for dtype in _HALVES:
-        used = any(weight.dtype is dtype for weight in weights) or torch.equal(
-            stored.to(dtype).to(stored), stored
-        )
+        used = any(weight.dtype is dtype for weight in weights)
+        used |= torch.equal(stored.to(dtype).to(stored), stored)
         used |= torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is dtype
         noise = 8 * torch.finfo(dtype).eps * (1 + stored.abs().mean().item())
         if used and gap.size(gap.live) < noise:
@@ -149,7 +141,7 @@ def half_precision(gap: Gap) -> Finding | None:
 
 
 def truncating_side(gap: Gap) -> str | None:
-    """Cutting choices off raises the probability of every one that is left."""
+    """Name the side that rules out some choices, which raises the probability of all the others."""
     one_sided = gap.values.max() < TOLERANCE or gap.values.min() > -TOLERANCE
     if not one_sided or gap.off.sum() < 8 or gap.values.std() < TOLERANCE:
         return None

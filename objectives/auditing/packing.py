@@ -1,4 +1,4 @@
-"""Packed rows that the loss takes for single sequences, and networks that do."""
+"""Checks for packed rows that the loss, or the actor, treats as single sequences."""
 
 from collections.abc import Iterator
 
@@ -60,13 +60,10 @@ def leaking_actor(probe: Probe) -> Iterator[Finding]:
     first = attended & (index == index.masked_fill(~attended, index.shape[1]).amin(1, keepdim=True))
     other = torch.where(tokens == tokens[attended].max(), tokens[attended].min(), tokens[attended].max())
     changed = probe.score(probe.batch.copy().set(probe.layout.tokens, torch.where(first, other, tokens)))
-    noise = (
-        (probe.score().log_prob - probe.scores.log_prob).abs().max()
-    )  # of dropout, which has its own check
+    live = probe.scores.log_prob
+    noise = (probe.score().log_prob - live).abs().max()  # from dropout, which has its own check
     half = any(weight.element_size() < 4 for weight in probe.actor.parameters())
-    moved = (
-        (changed.log_prob - probe.scores.log_prob).abs() > (0.1 if half else TOLERANCE) + 4 * noise
-    ) & ~first
+    moved = ((changed.log_prob - live).abs() > (0.1 if half else TOLERANCE) + 4 * noise) & ~first
     if (moved & probe.mask).any():
         yield Finding(
             "packed",

@@ -1,4 +1,4 @@
-"""A loss and a batch under audit, and the means to score the batch again under other conditions."""
+"""Holds the loss and the batch under audit, and scores the batch again under other conditions."""
 
 import functools
 from typing import Any

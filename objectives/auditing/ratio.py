@@ -44,12 +44,9 @@ def first_ratio(probe: Probe) -> Iterator[Finding]:
     if probe.stored(key) is None:
         return
     gap = Gap(probe, key, probe.valid.blank(probe.view.log_prob(key)), None)
-    guarded = probe.is_guarded()
+    expected = ("half_precision", "stale_weights", "ratio") if probe.is_guarded() else ("half_precision",)
     for finding in _explain([gap], every_head=True) if gap.off.any() else ():
-        expected = finding.check == "half_precision" or (
-            guarded and finding.check in ("stale_weights", "ratio")
-        )
-        yield Note(finding.check, finding.message) if expected else finding
+        yield Note(finding.check, finding.message) if finding.check in expected else finding
 
 
 def _old_gaps(probe: Probe) -> list[Gap]:

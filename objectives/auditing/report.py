@@ -1,4 +1,4 @@
-"""What an audit found, for a terminal and for a notebook."""
+"""The result of an audit, which prints in a terminal and in a notebook."""
 
 import html
 import textwrap
@@ -12,10 +12,6 @@ class Finding:
     Attributes:
         check: A short, stable name for the kind of fault, such as `"temperature"`.
         message: The key or head, the figure, the likely cause and the fix.
-
-    Examples:
-        >>> Finding("no_signal", "Every advantage is 0.").check
-        'no_signal'
     """
 
     check: str
@@ -24,7 +20,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Note(Finding):
-    """Worth knowing, but no fault."""
+    """Something that is worth knowing, but is not a fault."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +29,7 @@ class AuditReport:
 
     Attributes:
         findings: The faults.
-        notes: What is worth knowing but is no fault, such as a gap that a `Correction` takes care of.
+        notes: Things that are worth knowing but are not faults, such as a gap that a `Correction` covers.
 
     Examples:
         >>> AuditReport([Finding("no_signal", "Every advantage is 0.")])

@@ -1,4 +1,4 @@
-"""The laws as a tool: check a surrogate, a term or a whole loss, ours or TorchRL's."""
+"""Checks the laws on a surrogate, a term, an advantage module or a whole loss, ours or TorchRL's."""
 
 from objectives.testing.check import LawReport, LawResult, check_laws, law_table
 

@@ -1,7 +1,7 @@
-"""Running the laws on a subject, and reporting what they found."""
+"""Runs the laws on a subject, and reports what they found."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,18 +22,13 @@ from objectives.testing.subject import Broken, NotApplicable, Subject
 
 @dataclass(frozen=True)
 class LawResult:
-    """What one law found.
+    """The result of checking one law.
 
     Attributes:
         law: Its number.
         name: Its name.
-        status: `"holds"`, `"broken"`, or `"n/a"` where the subject has nothing that the law speaks of.
+        status: `"holds"`, `"broken"`, or `"n/a"` if the law does not apply to the subject.
         message: On which input it broke and what changed, or why it does not apply.
-
-    Examples:
-        >>> from objectives import Clip
-        >>> check_laws(Clip(), laws=3).results
-        [LawResult(law=3, name='Padding is free', status='holds', message='')]
     """
 
     law: int
@@ -44,13 +39,7 @@ class LawResult:
 
 @dataclass(frozen=True, repr=False)
 class LawReport:
-    """The results of `check_laws`, one for each law. It is true when none is broken.
-
-    Examples:
-        >>> from objectives import Clip
-        >>> check_laws(Clip(), laws=[2, 3]).ok
-        True
-    """
+    """The results of `check_laws`, one for each law. It is true when none is broken."""
 
     results: list[LawResult]
 
@@ -84,15 +73,12 @@ def check_laws(
 
     Args:
         subject: A surrogate, a term, an advantage module, an `Objective` or a TorchRL loss.
-        batch: A small batch, of four rows or more, that the loss can run on. A surrogate or term without
-            one is tried on built-in steps, agents and tokens. Float64 makes the checks sharpest.
-        layout: Where things are in `batch`, unless the subject is an `Objective`, which knows.
+        batch: A small batch, of four rows or more, that the loss can run on. Without it, a surrogate or
+            a term is tried on built-in steps, agents and tokens. The checks are strictest in float64.
+        layout: The layout of `batch`. An `Objective` uses its own.
         advantage: The advantage module used with the loss, for laws 4, 8, 10 and 15.
         laws: The numbers of the laws to check. By default all are checked.
         seed: Chooses the masks and splits.
-
-    Returns:
-        A `LawReport`, which is true when no law is broken.
 
     Examples:
         >>> from objectives import Surrogate
@@ -122,10 +108,7 @@ def check_laws(
 
 
 def law_table(reports: Mapping[str, LawReport]) -> str:
-    """A Markdown table with a row for each law and a column for each report.
-
-    Returns:
-        The table as text.
+    """Return a Markdown table with a row for each law and a column for each report.
 
     Examples:
         >>> from objectives import Clip
@@ -144,31 +127,27 @@ def law_table(reports: Mapping[str, LawReport]) -> str:
 def _check_advantage(
     law: int, module: Any, batch: TensorDictBase, layout: Layout | None, seed: int
 ) -> LawResult:
-    name = LAWS[law][0]
     if law != 15:
-        return LawResult(law, name, "n/a", "the subject is no loss")
+        return LawResult(law, LAWS[law][0], "n/a", "the subject is no loss")
     own = (part.layout for part in module.modules() if isinstance(getattr(part, "layout", None), Layout))
-    try:
-        same_advantages(module, batch, layout or next(own, Steps()), torch.Generator().manual_seed(seed))
-    except (Broken, NotApplicable) as reason:
-        return LawResult(law, name, "broken" if isinstance(reason, Broken) else "n/a", str(reason))
-    return LawResult(law, name, "holds")
+    return _try(law, seed, same_advantages, module, batch, layout or next(own, Steps()))
 
 
 def _check(law: int, subjects: dict[str, Subject], seed: int) -> LawResult:
-    name, experiment = LAWS[law]
-    reasons = []
+    """A law holds if no subject breaks it, and it applies to at least one."""
+    results = []
     for where, subject in subjects.items():
         with preserved(subject.loss):
             subject.loss.eval()
-            try:
-                experiment(subject, torch.Generator().manual_seed(seed))
-            except NotApplicable as reason:
-                reasons.append(str(reason))
-            except Broken as fault:
-                return LawResult(law, name, "broken", f"{where}: {fault}" if where else str(fault))
-    return (
-        LawResult(law, name, "n/a", reasons[0])
-        if len(reasons) == len(subjects)
-        else LawResult(law, name, "holds")
-    )
+            results.append(result := _try(law, seed, LAWS[law][1], subject))
+        if result.status == "broken":
+            return replace(result, message=f"{where}: {result.message}") if where else result
+    return next((result for result in results if result.status == "holds"), results[0])
+
+
+def _try(law: int, seed: int, experiment: Callable[..., None], *arguments: Any) -> LawResult:
+    try:
+        experiment(*arguments, torch.Generator().manual_seed(seed))
+    except (Broken, NotApplicable) as reason:
+        return LawResult(law, LAWS[law][0], "broken" if isinstance(reason, Broken) else "n/a", str(reason))
+    return LawResult(law, LAWS[law][0], "holds")

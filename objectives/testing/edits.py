@@ -1,4 +1,4 @@
-"""The changes to a batch that the laws say make no difference."""
+"""Changes to a batch that, by the laws, must make no difference."""
 
 import torch
 from tensordict import TensorDictBase
@@ -12,7 +12,7 @@ from objectives.batch.view import device_of
 from objectives.testing.subject import NotApplicable, Subject
 
 
-def some(shape: torch.Size, generator: torch.Generator) -> Tensor:
+def random_flags(shape: torch.Size, generator: torch.Generator) -> Tensor:
     """Random flags: false on all of the first row, true on all of the second, and mixed after."""
     flags = torch.rand(shape, generator=generator) < 0.4
     flags[0], flags[1] = False, True
@@ -36,6 +36,10 @@ def masked(subject: Subject, batch: TensorDictBase, where: Tensor) -> TensorDict
     return batch.copy().set(key, mask.masked_fill(align(where.to(mask.device), mask), 0))
 
 
+def partly_masked(subject: Subject, generator: torch.Generator) -> TensorDictBase:
+    return masked(subject, subject.batch, random_flags(subject.batch.shape, generator))
+
+
 def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float | None) -> TensorDictBase:
     """`batch` with `value` in every float at an excluded decision; network inputs get `inputs` or stay."""
     view, out = subject.view(batch), batch.copy()
@@ -54,11 +58,8 @@ def filled(subject: Subject, batch: TensorDictBase, value: float, inputs: float 
 def with_rows(subject: Subject, batch: TensorDictBase, dim: int) -> TensorDictBase:
     """`batch` with a masked copy of its first three positions appended along `dim`."""
     extra = batch[(slice(None),) * dim + (slice(3),)]
-    nothing, everything = (
-        torch.zeros(batch.shape, dtype=torch.bool),
-        torch.ones(extra.shape, dtype=torch.bool),
-    )
-    return torch.cat([masked(subject, batch, nothing), masked(subject, extra, everything)], dim)
+    parts = [masked(subject, batch, torch.tensor(False)), masked(subject, extra, torch.tensor(True))]
+    return torch.cat(parts, dim)
 
 
 def with_columns(layout: Layout, batch: TensorDictBase, width: int) -> TensorDictBase:

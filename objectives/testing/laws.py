@@ -33,56 +33,40 @@ def joint_first(subject: Subject, generator: Generator) -> None:
 
 
 def masked_is_absent(subject: Subject, generator: Generator) -> None:
-    batch = edits.masked(subject, subject.batch, edits.some(subject.batch.shape, generator))
+    batch = edits.partly_masked(subject, generator)
     _same(subject, edits.filled(subject, batch, 7.5, None), batch, "storing 7.5 at masked positions")
     zeroed = edits.filled(subject, batch, 0.0, 0.0)
     for value in (math.nan, math.inf, -math.inf):
-        _same(
-            subject,
-            edits.filled(subject, batch, value, value),
-            zeroed,
-            f"storing {value} at masked positions",
-        )
+        filled = edits.filled(subject, batch, value, value)
+        _same(subject, filled, zeroed, f"storing {value} at masked positions")
 
 
 def padding_is_free(subject: Subject, generator: Generator) -> None:
     batch = subject.batch
     for dim in range(batch.ndim):
-        _same(
-            subject,
-            edits.with_rows(subject, batch, dim),
-            batch,
-            f"padding dimension {dim} with masked samples",
-        )
+        longer = edits.with_rows(subject, batch, dim)
+        _same(subject, longer, batch, f"padding dimension {dim} with masked samples")
     if subject.layout.choices_in(batch):
         wider = edits.with_columns(subject.layout, batch, subject.view(batch).shape[1])
         _same(subject, wider, batch, "padding with more tokens")
 
 
 def dropped_is_deleted(subject: Subject, generator: Generator) -> None:
-    drops = [
-        part
-        for part in getattr(subject.loss, "filters", ())
-        if hasattr(part, "key") and hasattr(part, "required")
-    ]
+    filters = getattr(subject.loss, "filters", ())
+    drops = [part for part in filters if hasattr(part, "key") and hasattr(part, "required")]
     if not drops:
         raise NotApplicable("the loss has no Drop filter")
     batch = subject.batch
-    rows = edits.some(batch.shape[:1], generator).to(device_of(batch))
+    rows = edits.random_flags(batch.shape[:1], generator).to(device_of(batch))
     places = drops[0].reads(subject.layout)
     key = (subject.stored(*places) or places)[0]
     flag = batch.get(key, torch.zeros(batch.shape, dtype=torch.bool, device=rows.device))
     flagged = batch.copy().set(key, flag.masked_fill(align(rows, flag), 1))
     what = f"flagging rows with {show(key)} instead of deleting them"
     # Filters that come earlier still see the rows.
-    earlier = subject.loss.filters[: subject.loss.filters.index(drops[0]) + 1]
-    _same(
-        subject,
-        flagged,
-        batch[~rows],
-        what,
-        tuple(n for part in earlier for n in getattr(part, "reports", ())),
-    )
+    earlier = filters[: filters.index(drops[0]) + 1]
+    their_metrics = tuple(name for part in earlier for name in getattr(part, "reports", ()))
+    _same(subject, flagged, batch[~rows], what, their_metrics)
     if subject.advantage is not None:
         found, wanted = (_advantages(subject, part) for part in (flagged, batch))
         if not subject.close(found, wanted):
@@ -90,7 +74,7 @@ def dropped_is_deleted(subject: Subject, generator: Generator) -> None:
 
 
 def any_split(subject: Subject, generator: Generator) -> None:
-    batch = edits.masked(subject, subject.batch, edits.some(subject.batch.shape, generator))
+    batch = edits.partly_masked(subject, generator)
     cut = int(torch.randint(3, len(batch), (), generator=generator))
     parts = [batch[:1], batch[1:2], batch[2:cut], batch[cut:]]  # the second is all masked
     what = f"splitting into {[len(part) for part in parts]} rows"
@@ -189,21 +173,21 @@ def no_signal(subject: Subject, generator: Generator) -> None:
 
 
 def device_never_waits(subject: Subject, generator: Generator) -> None:
-    batch = edits.masked(subject, subject.batch, edits.some(subject.batch.shape, generator))
+    batch = edits.partly_masked(subject, generator)
     wanted = subject.run(batch, "the batch")
     live, state = subject.live(batch), _state(subject)
     before = live.detach().clone()
-    with syncs.watch(subject.networks) as seen:
+    with syncs.watch(subject.networks) as (waits, waits_in_networks):
         subject.loss(live)
-    if seen.own:
-        raise Broken(f"a call reads a tensor on the host ({seen.own[0]})")
+    if waits:
+        raise Broken(f"a call reads a tensor on the host ({waits[0]})")
     for key in {*leaf_keys(live), *leaf_keys(before)}:
         if not _equal(live.get(key, None), before.get(key, None)):
             raise Broken(f"a call changes {show(key)} in its input")
     for key, value in _state(subject).items():
         if not _equal(value, state[key]):
             raise Broken(f'a call changes "{key}" in the loss')
-    if seen.in_networks:  # then the networks themselves cannot be one graph
+    if waits_in_networks:  # then the networks themselves cannot be one graph
         return
     try:
         torch.compiler.reset()

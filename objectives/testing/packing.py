@@ -33,7 +33,7 @@ def packing_is_free(subject: Subject, generator: Generator) -> None:
 
 def _compare(subject: Subject, generator: Generator) -> None:
     layout, width = subject.loss.layout, subject.view(subject.batch).shape[1]
-    masked = edits.masked(subject, subject.batch, edits.some(subject.batch.shape, generator))
+    masked = edits.partly_masked(subject, generator)
     for batch, room in ((subject.batch, 3 * width), (masked, 2 * width)):
         try:
             packed = pack(batch, max_tokens=room, layout=layout)

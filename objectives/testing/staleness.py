@@ -27,7 +27,7 @@ def nothing_is_stale(subject: Subject, generator: Generator) -> None:
 
 
 def _stored_copies(subject: Subject) -> None:
-    """What the actor's networks write is theirs to write anew, but for the old policy's own record."""
+    """The loss must not read a stored copy of what the actor writes, except to rebuild the old policy."""
     batch, layout, scorer = subject.batch, subject.layout, subject.scorer
     written = [key for stage in scorer.stages if isinstance(stage, nn.Module) for key in keys_out(stage)]
     critics = [key for network in subject.networks[1:] for key in keys_out(network)[-1:]]
@@ -109,10 +109,8 @@ def _changed_settings(subject: Subject, part: Any) -> None:
         return  # it cannot be built again from its attributes
     settings = {name: getattr(part, name) for name in names}
     for name in (name for name, value in settings.items() if isinstance(value, float)):
-        value, what = (
-            0.9 * settings[name],
-            f"assigning {type(part).__name__}.{name}, instead of building with it,",
-        )
+        value = 0.9 * settings[name]
+        what = f"assigning {type(part).__name__}.{name}, instead of building with it,"
         try:
             with torch.random.fork_rng(devices=[]):
                 fresh = type(part)(**settings | {name: value})
