@@ -1,6 +1,16 @@
-"""Drop-in replacements for TorchRL's PPO losses, and a hook for TorchRL's trainers."""
+"""Drop-in replacements for TorchRL's losses, and a hook for TorchRL's trainers."""
 
-from objectives.compat.hooks import AdaptKL
-from objectives.compat.ppo import ClipPPOLoss, IPPOLoss, KLPENPPOLoss, MAPPOLoss, PPOLoss
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["AdaptKL", "ClipPPOLoss", "IPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "PPOLoss"]
+if TYPE_CHECKING:
+    from objectives.compat.torchrl import *  # noqa: F403
+
+__all__ = ["A2CLoss", "AdaptKL", "ClipPPOLoss", "IPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "PPOLoss"]  # noqa: F405
+
+
+def __getattr__(name: str) -> Any:
+    """Import the drop-ins on first use. They need one version of TorchRL, and the other adapters do not."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("objectives.compat.torchrl"), name)

@@ -25,7 +25,7 @@ def critic_weights(loss: Any) -> contextlib.AbstractContextManager:
     With `separate_losses`, the weights that it shares with the actor are detached. TorchRL does this only
     for a functional loss.
     """
-    weights, critic = loss.critic_network_params, loss.critic_network
+    weights, critic = loss.critic_network_params if loss.functional else None, loss.critic_network
     if loss.separate_losses and weights is None:
         shared = set(loss.actor_network.parameters())
         weights = TensorDict.from_module(critic).apply(lambda x: x.detach() if x in shared else x)

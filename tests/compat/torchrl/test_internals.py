@@ -9,7 +9,7 @@ from torchrl.modules import RunningValueNorm
 
 from objectives import compat as ours
 from tests.actors import build
-from tests.compat.sides import MULTI, SINGLE, UNDER_AGENTS, agree, with_next
+from tests.compat.torchrl.sides import MULTI, SINGLE, UNDER_AGENTS, agree, with_next
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

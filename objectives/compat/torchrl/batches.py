@@ -1,8 +1,7 @@
 """Read a batch by the `tensor_keys` of a TorchRL loss."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -10,13 +9,14 @@ from torch import Tensor, nn
 from torchrl.modules import TanhNormal
 
 from objectives._utils.checks import check_type
-from objectives._utils.keys import Key, as_key, join, missing, overlap, show, show_all
+from objectives._utils.internals import lookup
+from objectives._utils.keys import Key, as_key, join, missing, overlap, path, show, show_all
 from objectives._utils.numerics import add_up, align, constant, same_but_for_ones, widen
 from objectives.batch.layout import Agents, Steps
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView, device_of, stand_in
-from objectives.compat.actors import heads_of, read, sum_to_shape
-from objectives.compat.masks import Masks, agent_group
+from objectives.compat.torchrl.actors import heads_of, log_prob_of, read
+from objectives.compat.torchrl.masks import Masks, sum_to_shape
 from objectives.scoring.actor_parts import Draw, stages_of
 from objectives.scoring.modules import keys_out
 from objectives.scoring.old_policy import heads_if_stored, unrounded
@@ -28,23 +28,14 @@ PRESENT = "_present"
 """The key of a mask that `working_copy` adds. It is false for absent agents and for placeholder rows."""
 
 
-@dataclass
-class PolicyStep:
-    """The inputs of the policy's loss. Each tensor ends in a dimension of 1, as in TorchRL.
+class Step(NamedTuple):
+    """The inputs of the actor's loss."""
 
-    Attributes:
-        stored: The batch as it was before the actor wrote into it.
-        log_weight: The log-ratio, before it is clipped.
-        correction: A constant to add to the log-ratio, with `delay_actor` or `max_importance_ratio`.
-        dist: The live distribution.
-    """
-
-    stored: TensorDictBase
+    batch: TensorDictBase
+    stored: TensorDictBase  # the batch before any network wrote into it
     masks: Masks
-    advantage: Tensor
-    log_weight: Tensor
-    correction: Tensor | float
-    dist: Any
+    advantage: Tensor  # with a last dimension of 1, as in TorchRL
+    shape: torch.Size  # of the decisions
 
 
 def keys_of(keys: Any) -> list[Key]:
@@ -52,7 +43,13 @@ def keys_of(keys: Any) -> list[Key]:
 
 
 def group_of(batch: TensorDictBase, keys: Any) -> Key | None:
-    return agent_group(batch, keys_of(keys.action))
+    """Return the key of the sub-TensorDict that holds all actions, if it has a dimension of agents."""
+    actions = [path(key) for key in keys_of(keys.action)]
+    for depth in range(1, len(actions[0])):
+        names = actions[0][:depth]
+        if (group := lookup(batch, names)) is not None and group.ndim > batch.ndim:
+            return join(names) if all(action[:depth] == names for action in actions) else None
+    return None
 
 
 def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> TensorDictBase:
@@ -66,8 +63,8 @@ def working_copy(given: TensorDictBase, keys: Any, default_masks: bool) -> Tenso
                 batch.set(key, batch.get(join(group, key)))
         if default_masks and join(group, "mask") in Agents(group).masks_in(batch):
             batch.set(PRESENT, batch.get(join(group, "mask")))
-    if default_masks and "mask" in batch and "mask" in Steps().masks_in(batch):  # from split_trajectories
-        present = batch.get(PRESENT, None)
+    if default_masks and lookup(batch, "mask") is not None and "mask" in Steps().masks_in(batch):
+        present = batch.get(PRESENT, None)  # split_trajectories writes this mask
         unpadded = batch.get("mask").reshape(batch.shape)
         batch.set(PRESENT, unpadded if present is None else present & align(unpadded, present))
     if 0 in given.shape:
@@ -99,13 +96,17 @@ def for_each_agent(entry: Tensor, batch: TensorDictBase, keys: Any) -> Tensor:
     return entry.unsqueeze(-1).expand(*batch.get(group).shape[: batch.ndim + 1], 1)
 
 
-def check_aligned(key: Key, advantage: Tensor, log_weight: Tensor) -> None:
-    """Refuse an advantage that broadcasting would pair with the wrong ratios."""
-    if advantage.ndim != log_weight.ndim:
+def aligned(keys: Any, advantage: Tensor, live: Tensor) -> Tensor:
+    """Shape the advantage to multiply `live`, or refuse it if broadcasting would pair the wrong steps."""
+    if advantage.ndim < live.ndim and advantage.shape == (*live.shape[: advantage.ndim - 1], 1):
+        return align(advantage, live)
+    wider = [a > b for a, b in zip(advantage.shape, live.shape, strict=False) if a != b]
+    if advantage.ndim != live.ndim or (any(wider) and not all(wider)):
         raise ValueError(
-            f"{show(key)} has shape {list(advantage.shape)}, but the ratios have {list(log_weight.shape)}. "
-            "Give it one value for each log-prob, or for each sample, and a last dimension of 1."
+            f"{show(keys.advantage)} has shape {list(advantage.shape)}, but the log-probs have "
+            f"{list(live.shape)}. Give it one value for each, or for each sample, and a last dimension of 1."
         )
+    return advantage
 
 
 def no_advantage(batch: TensorDictBase, keys: Any) -> Exception:
@@ -117,14 +118,22 @@ class _NoAdvantage(KeyError, RuntimeError):
     """Both kinds of error, since we raise `KeyError` for a missing key and TorchRL `RuntimeError`."""
 
 
-def stored_action_keys(
-    actor: Any, heads: list[Key], named: list[Key], batch: TensorDictBase
-) -> dict[Key, Key]:
+def live_log_probs(
+    actor: Any, dist: Any, batch: TensorDictBase, actions: list[Key], masks: Masks
+) -> dict[Key, Tensor]:
+    """Return each head's log-prob of its stored action."""
+    heads = heads_of(dist, actions[0])
+    places = _stored_action_keys(actor, list(heads), actions, batch)
+    return {key: log_prob_of(head, batch, places[key], masks) for key, head in heads.items()}
+
+
+def _stored_action_keys(actor: Any, heads: list[Key], named: list[Key], batch: Any) -> dict[Key, Key]:
     """Map each head to the key of its stored action: its own key, unless `set_keys` named another."""
-    own = keys_of(getattr(actor, "dist_sample_keys", heads))
-    renamed = set(own) == set(heads) != set(named) and len(named) == len(own)
-    if renamed and all(isinstance(batch.get(key, None), Tensor) for key in named):
-        return dict(zip(own, named, strict=True))
+    if set(heads) != set(named):
+        own = keys_of(getattr(actor, "dist_sample_keys", heads))
+        fits = set(own) == set(heads) and len(named) == len(own)
+        if fits and all(isinstance(lookup(batch, key), Tensor) for key in named):
+            return dict(zip(own, named, strict=True))
     return dict(zip(heads, heads, strict=True))
 
 
@@ -164,7 +173,7 @@ def at_stored_actions(old: Tensor, actor: Any, dist: Any, batch: TensorDictBase,
     )
     if not heads or len(heads) != len(live):
         return old
-    places = stored_action_keys(actor, list(heads), named, batch)
+    places = _stored_action_keys(actor, list(heads), named, batch)
     total = functools.partial(sum_to_shape, "log_prob", shape=old.shape)
     actions = [
         fit_action(key, read(batch, places[key], THE_ACTION), heads[key].action_shape) for key in heads

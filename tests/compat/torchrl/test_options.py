@@ -11,7 +11,7 @@ from torchrl.objectives import ValueEstimators
 
 from objectives import compat as ours
 from tests.actors import build, normal, single
-from tests.compat.sides import MULTI, SINGLE, UNDER_AGENTS, agree, result, total, with_next
+from tests.compat.torchrl.sides import MULTI, SINGLE, UNDER_AGENTS, agree, result, total, with_next
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")

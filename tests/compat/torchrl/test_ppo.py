@@ -20,7 +20,7 @@ from torchrl.objectives.value import GAE
 
 from objectives import compat as ours
 from tests.actors import build
-from tests.compat.sides import total
+from tests.compat.torchrl.sides import total
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,7 @@ from torchrl.modules import PopArtValueNorm, RunningValueNorm
 import objectives as o
 from objectives import compat as ours
 from tests.actors import build
-from tests.compat.sides import UNDER_AGENTS, agree, result, with_next
+from tests.compat.torchrl.sides import UNDER_AGENTS, agree, result, with_next
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -14,7 +14,7 @@ from torchrl import objectives as theirs
 import objectives as o
 from objectives import compat as ours
 from tests.actors import KINDS, WIDTH, build, composite, linear, normal, single
-from tests.compat.sides import SINGLE, agree, result, total, with_next
+from tests.compat.torchrl.sides import SINGLE, agree, result, total, with_next
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from objectives import compat as ours
-from tests.compat.sides import result, with_next
+from tests.compat.torchrl.sides import result, with_next
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -14,7 +14,7 @@ from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDic
 
 import objectives as o
 from objectives import compat as ours
-from tests.compat.sides import result
+from tests.compat.torchrl.sides import result
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
