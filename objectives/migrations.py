@@ -57,6 +57,9 @@ MOVED = {
     # Small files that are now one.
     **{f"{module}.{file}.*": f"{module}.*" for module, files in _FOLDED.items() for file in files.split()},
     "objectives.loss.totals.Totals": "objectives.Totals",
+    # The drop-ins for TorchRL's losses.
+    "objectives.compat.hooks.*": "objectives.compat.torchrl.hooks.*",
+    "objectives.compat.ppo.*": "objectives.compat.torchrl.ppo.*",
     # The networks of `make_actor` and `make_critic`.
     "objectives.recipes.ppo.body.*": "objectives.networks.body.*",
     "objectives.recipes.ppo.encoders.*": "objectives.networks.encoders.*",
@@ -111,8 +114,8 @@ def _objective(loss: Any) -> None:
         _drop(loss, "_terms", "_scorer", "_fastest_scorer", "_trunk")
 
 
-@_upgrades("objectives.compat.ClipPPOLoss")
-@_upgrades("objectives.compat.KLPENPPOLoss")
+@_upgrades("objectives.compat.torchrl.ClipPPOLoss")
+@_upgrades("objectives.compat.torchrl.KLPENPPOLoss")
 def _torchrl_loss(loss: Any) -> None:
     """The first release held an `Objective` among its caches."""
     _drop(loss, *[name for name in vars(loss) if name.startswith("_cache")])
