@@ -1,4 +1,4 @@
-"""Checks of what the batch holds. None runs a network."""
+"""Checks of what the batch holds. None of them runs a network."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,8 @@ from objectives.auditing.report import Finding, Note
 from objectives.batch.packing import unpacked
 from objectives.batch.rewards import lost_reward
 from objectives.scoring.log_probs import HeadScorer
+from objectives.scoring.modules import state_keys
+from objectives.scoring.recurrent import KEEP_THE_STATE
 from objectives.scoring.workspace import Workspace
 from objectives.terms import KLTerm
 
@@ -179,3 +181,20 @@ def token_entries(probe: Probe) -> Iterator[Finding]:
         )
     if probe.stored(layout.reward) is not None and (fault := lost_reward(view, layout.reward)):
         yield Finding(fault.check, str(fault))
+
+
+def critic_state(probe: Probe) -> Iterator[Finding]:
+    """A collector runs only the actor, so a critic's state is often missing. The ratio does not show that."""
+    critics = [term.critic for term in probe.terms if hasattr(term, "critic")]
+    actors_own = [] if probe.actor is None else state_keys(probe.actor)
+    running = probe.mask if probe.stored("is_init") is None else probe.mask & ~probe.view.flag("is_init")
+    for key in dict.fromkeys(key for critic in critics for key in state_keys(critic)):
+        stored = probe.stored(key)
+        if key in actors_own or not running.any() or (stored is not None and stored.any()):
+            continue
+        found = "the batch lacks" if stored is None else "the batch holds only zeros as"
+        yield Finding(
+            "recurrent",
+            f"The critic is recurrent, but {found} its state {show(key)}, so it starts from zeros in the "
+            f"middle of episodes. {KEEP_THE_STATE}",
+        )

@@ -1,4 +1,4 @@
-"""The order of an audit's checks."""
+"""`audit`, which runs the checks in order."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 
 from objectives._utils.checks import BatchFault
 from objectives._utils.preserve import preserved
-from objectives.auditing import data, memory, model, order, packing
+from objectives.auditing import data, model, order, packing
 from objectives.auditing.probe import Probe
 from objectives.auditing.ratio import first_ratio
 from objectives.auditing.report import AuditReport, Finding, Note
@@ -21,7 +21,7 @@ _OF_LAYOUT = {
 
 
 def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
-    """Look for the faults that would let `loss` train on `batch` without a word.
+    """Look for faults in `batch` or `loss` that would spoil training and raise no error.
 
     Run it once on a fresh batch, after the advantages and before any update. It takes a few passes
     without gradient over the whole batch, and one with gradient over a row. The batch, the weights, their
@@ -29,7 +29,7 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
 
     Args:
         loss: An `Objective`, which may be compiled or wrapped in DDP, or a loss of `objectives.compat`.
-        batch: What the loss is about to be called on.
+        batch: The batch that you are about to train on.
 
     Returns:
         An `AuditReport`, which is true when nothing was found.
@@ -62,10 +62,10 @@ def _checks(probe: Probe) -> Iterator[Finding]:
         data.groups,
         data.unread_reference,
         *_OF_LAYOUT.get(probe.layout.decision, _OF_STEPS),
-        memory.critic_state,
+        data.critic_state,
     ):
         yield from check(probe)
-    # After any of these, the later checks would only report its echo.
+    # After any of these, the later checks would only report its consequences.
     for check in (data.nothing_valid, data.non_finite, model.non_finite_weights, model.impossible_actions):
         blocking = list(check(probe))
         if blocking:
