@@ -164,9 +164,20 @@ def _shortcuts(shortcuts: Any) -> None:
 
 @_upgrades("objectives.lm.TokenScorer")
 def _token_scorer(scorer: Any) -> None:
-    if not hasattr(scorer, "_likeliest"):
-        vars(scorer).update(value_head=None, _balance=False, _likeliest=0)
-        scorer._declare()
+    """Format 1 held three settings under private names, and its first release had no value head."""
+    held = vars(scorer)
+    if "_entropy" in held:
+        held.update(entropy=held.pop("_entropy"), balance_loss=held.pop("_balance", False))
+        held["teacher_top_k"] = held.pop("_likeliest", 0) or None
+        scorer.value_head = getattr(scorer, "value_head", None)
+
+
+@_upgrades("objectives.lm.TokenSampler")
+def _token_sampler(sampler: Any) -> None:
+    held = vars(sampler)
+    if "in_keys" in held:
+        held["prompt_key"], held["prompt_mask_key"] = held.pop("in_keys")
+        held.update(stop=[], tokenizer=None)
 
 
 @_upgrades("objectives.networks.heads.TanhHead")

@@ -8,15 +8,19 @@ _FLOAT16_PEAK = 2.0**14
 
 
 def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """The weight's own half precision where the device gains by it, and otherwise float32 or wider."""
-    own, device = weight.dtype, weight.device
-    wide = torch.promote_types(torch.promote_types(hidden.dtype, own), torch.float32)
-    is_cast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) is own
-    if wide is not torch.float32 or not (hidden.dtype is own or is_cast):
+    """The half precision of autocast or of both inputs where the device gains by it, or float32 or wider."""
+    device = weight.device.type
+    wide = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
+    own = torch.promote_types(hidden.dtype, weight.dtype)
+    if torch.is_autocast_enabled(device):
+        cast = torch.get_autocast_dtype(device)
+        own = cast if weight.dtype in (cast, torch.float32) else own
+    if wide is not torch.float32:
         return wide
-    if own is torch.bfloat16 and (device.type != "cpu" or has_bfloat16_units()):
+    if own is torch.bfloat16 and (device != "cpu" or has_bfloat16_units()):
         return own
-    return own if own is torch.float16 and _has_wide_results(weight) else wide  # rounded, a sum may overflow
+    # Rounded to float16, a sum may overflow.
+    return own if own is torch.float16 and _has_wide_results(weight.device, own) else wide
 
 
 def has_bfloat16_units() -> bool:
@@ -59,7 +63,7 @@ class HalfProducts(Products):
 
     def __init__(self, hidden: Tensor, weight: Tensor, chosen: Tensor) -> None:
         super().__init__(hidden, weight)
-        self._is_wide, self._chosen = _has_wide_results(weight), chosen
+        self._is_wide, self._chosen = _has_wide_results(hidden.device, hidden.dtype), chosen
         self._chosen_logit = weight[chosen[:, 0]].float().mul_(hidden).sum(1, keepdim=True)
         self._d_chosen = torch.zeros_like(self._chosen_logit)
 
@@ -87,6 +91,7 @@ class HalfProducts(Products):
             d_weight[ids] = rows.to(d_weight.dtype)
 
     def _multiply(self, left: Tensor, right: Tensor, unit: Tensor | None = None) -> Tensor:
+        right = right.to(left.dtype)  # under autocast, a slice of float32 weights
         product = torch.mm(left, right, out_dtype=torch.float32) if self._is_wide else left @ right
         return product if unit is None else product.mul_(unit)
 
@@ -103,11 +108,11 @@ def products_of(hidden: Tensor, weight: Tensor, chosen: Tensor) -> Products:
     return HalfProducts(hidden, weight, chosen) if hidden.itemsize == 2 else Products(hidden, weight)
 
 
-def _has_wide_results(weight: Tensor) -> bool:
+def _has_wide_results(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device has a kernel that hands out its float32 sums unrounded, as CUDA has."""
-    if weight.is_cpu:
+    if device.type == "cpu":
         return False
-    one = weight.new_ones(1, 1)
+    one = torch.ones(1, 1, device=device, dtype=dtype)
     try:
         torch.mm(one, one, out_dtype=torch.float32)
     except RuntimeError:

@@ -44,9 +44,9 @@ def score_tokens(
 ) -> TokenScores:
     """Score `tokens` under `softmax((hidden @ weight.T + bias) / temperature)`.
 
-    The logits are never held whole, in the forward or the backward pass. Half-precision weights are
-    multiplied as they are where the device gains by it. Sums, the softmax and the scores are float32 or
-    wider, also under autocast. Nothing is shifted: `hidden[i]` predicts `tokens[i]`.
+    The logits are never held whole, in the forward or the backward pass. The product takes the half
+    precision of the inputs, or of autocast, where the device gains by it. Sums, the softmax and the scores
+    are float32 or wider. Nothing is shifted: `hidden[i]` predicts `tokens[i]`.
 
     Args:
         hidden: The input of the model's head, `[*B, H]`.
@@ -110,7 +110,7 @@ def logits_at_once(device: torch.device) -> int:
 
 
 def check_temperature(temperature: float) -> None:
-    if not 0 < temperature < math.inf:
+    if temperature is None or not 0 < temperature < math.inf:
         raise ValueError(
             f"temperature must be above 0 and finite, but is {temperature}. "
             "For the likeliest tokens, sample with greedy=True."

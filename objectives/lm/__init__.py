@@ -8,11 +8,13 @@ from objectives.functional.token_scores import TokenScores, score_tokens  # noqa
 from objectives.lm.adapter import from_torchrl  # noqa: E402
 from objectives.lm.balance import BalanceTerm  # noqa: E402
 from objectives.lm.chats import from_chats  # noqa: E402
+from objectives.lm.critic import TokenCritic  # noqa: E402
 from objectives.lm.sampler import TokenSampler  # noqa: E402
 from objectives.lm.scorer import TokenScorer  # noqa: E402
 
 __all__ = [
     "BalanceTerm",
+    "TokenCritic",
     "TokenSampler",
     "TokenScorer",
     "TokenScores",

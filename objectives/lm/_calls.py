@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from objectives.lm._inputs import Inputs
 from objectives.lm._lengths import LengthLimits
 from objectives.lm._readers import CachedReader, HeadFunction, run_whole
-from objectives.lm._sequences import NOWHERE, Sequences
 from objectives.lm._shortcuts import calls_other_ranks
+from objectives.lm._text import NOWHERE, Sequences
 
 # What one more call of the model costs, in tokens: reading all weights, or launching all kernels.
 _CPU_CALL, _ACCELERATOR_CALL = 64, 2048
@@ -60,6 +60,11 @@ class Call:
         """Return the indices of the chosen tokens that the call predicts. Only here are tokens shifted."""
         return self.grid[self.predicts()] + 1
 
+    def at_predicted(self, entry: Tensor) -> Tensor:
+        """Return what an entry of the batch, `[B, T, *]`, holds at those tokens."""
+        tokens = self.predicted()
+        return entry[self.text.row[tokens], self.text.column[tokens]]
+
     def run(self, model: nn.Module, head: HeadFunction) -> Tensor:
         tokens, where = self.text.ids[self.grid], self.predicts()
         if self.begin is None:
@@ -82,9 +87,9 @@ class Planner:
     text: Sequences
     inputs: Inputs
     limits: LengthLimits
-    share_prompts: bool
-    keep_packed: bool
-    run_to_end: bool
+    share_prompts: bool = False
+    keep_packed: bool = False
+    run_to_end: bool = False
 
     def calls(self) -> list[Call]:
         text = self.text
@@ -142,6 +147,12 @@ class Planner:
         # Attention within an image or a prefix goes both ways, so here the padding needs a mask.
         arguments = self.inputs.at(text.row[starts], text.column[grid])
         return Call(text, grid, {**arguments, "attention_mask": (grid != NOWHERE).long()})
+
+
+def spread(calls: list[Call], parts: list[Tensor], shape: torch.Size) -> Tensor:
+    """Lay out each call's results for the tokens that it predicts as `[B, T, *]`, with 0 elsewhere."""
+    text, tokens, flat = calls[0].text, torch.cat([call.predicted() for call in calls]), torch.cat(parts)
+    return flat.new_zeros(*shape, *flat.shape[1:]).index_put((text.row[tokens], text.column[tokens]), flat)
 
 
 def _grid(starts: Tensor, ends: Tensor, pad_left: bool = False) -> Tensor:

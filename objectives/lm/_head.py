@@ -1,6 +1,7 @@
 """From the hidden states that reach a model's head to scores, holding few logits at a time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from objectives._utils.numerics import widen
 from objectives.functional.token_scores import Softmax, logits_at_once, sliced_softmax
 from objectives.lm._patches import replaced_forward, without_dropout
-from objectives.lm._readers import HeadFunction, transformer_of
+from objectives.lm._readers import HeadFunction, input_device, transformer_of
 from objectives.lm._settings import SamplingSettings
-from objectives.lm._shortcuts import Shortcuts, Squash
+from objectives.lm._shortcuts import Squash
 
 Run = Callable[[HeadFunction], Tensor]
 """Runs the model with a stand-in for its head, and gives what it returns as logits at N positions."""
@@ -29,29 +30,27 @@ class Scored(NamedTuple):
     value: Tensor
 
 
+@dataclass
 class Head:
-    """Scores in the place of the model's head, inside the model's call, where sharded weights are whole."""
+    """Scores in the place of the model's head, inside the model's call, where sharded weights are whole.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        shortcuts: Shortcuts,
-        settings: SamplingSettings,
-        entropy: bool,
-        likeliest: int,
-        value_head: nn.Module | None,
-    ) -> None:
-        self.transformer = transformer_of(model)
+    Attributes:
+        squash: What the model does to its head's output, or None if it must compute the logits itself.
+        kept: The ids that the sampler kept at each of the N positions, if they are known.
+    """
+
+    transformer: Any
+    squash: Squash | None
+    settings: SamplingSettings
+    kept: Tensor | None
+    entropy: bool
+    likeliest: int
+    value_head: nn.Module | None
+
+    def __post_init__(self) -> None:
         self.layer = self.transformer.get_output_embeddings()
         self.project = self.layer.forward
         self.linear = type(self.layer).forward is nn.Linear.forward and "forward" not in vars(self.layer)
-        self.squash = shortcuts.after_head(model)
-        self.settings, self.entropy, self.likeliest, self.value_head = (
-            settings,
-            entropy,
-            likeliest,
-            value_head,
-        )
 
     def score(self, run: Run, ids: Tensor) -> Scored:
         """Return the scores of `ids`, `[N, K]`, whose first column holds the chosen tokens."""
@@ -90,26 +89,32 @@ class Head:
             seen.append(hidden)
             return self.project(hidden)
 
-        found = self.settings.score(run(stand_in), ids, entropy=self.entropy, likeliest=self.likeliest)
+        found = self.settings.score(
+            run(stand_in), ids, self.kept, entropy=self.entropy, likeliest=self.likeliest
+        )
         return found.ids, self._columns(found, seen[-1] if seen else None)
 
     def _softmax(self, hidden: Tensor, ids: Tensor, squash: Squash) -> Softmax:
         wanted: dict[str, Any] = {"entropy": self.entropy, "likeliest": self.likeliest}
-        if self.linear and squash.cap is None and not self.settings.truncates:
+        if self.linear and squash.cap is None and not self.settings.truncates and self.kept is None:
             temperature = self.settings.temperature / squash.scale
             return sliced_softmax(hidden, self.layer.weight, self.layer.bias, ids, temperature, **wanted)
 
-        def score(hidden: Tensor, ids: Tensor) -> Softmax:
+        def score(hidden: Tensor, rows: slice) -> Softmax:
             with without_dropout(self.layer):  # also when this runs again, during backward
-                return self.settings.score(squash(widen(self.project(hidden))), ids, **wanted)
+                logits = squash(widen(self.project(hidden)))
+            kept = None if self.kept is None else self.kept[rows].to(ids.device)
+            return self.settings.score(logits, ids[rows], kept, **wanted)
 
         # Each piece costs a whole gradient of the head's weights, so it may be a fair share of their size.
         vocabulary = self.transformer.config.get_text_config().vocab_size
         size = max(logits_at_once(hidden.device) // vocabulary, hidden.shape[1] // 4, 1)
         if len(hidden) <= size:
-            return score(hidden, ids)
-        pairs = zip(hidden.split(size), ids.split(size), strict=True)
-        pieces = [checkpoint(score, *pair, use_reentrant=False) for pair in pairs]
+            return score(hidden, slice(None))
+        pieces = [
+            checkpoint(score, part, slice(index * size, (index + 1) * size), use_reentrant=False)
+            for index, part in enumerate(hidden.split(size))
+        ]
         log_probs, all_ids, entropies = zip(*pieces, strict=True)
         entropy = torch.cat(entropies) if self.entropy else None
         return Softmax(torch.cat(log_probs), torch.cat(all_ids), entropy)
@@ -131,7 +136,8 @@ def new_value_head(model: nn.Module) -> nn.Linear:
     transformer = transformer_of(model)
     layer = transformer.get_output_embeddings()
     dtype = torch.promote_types(transformer.dtype, torch.float32)
-    head = nn.Linear(layer.in_features, 1, device=layer.weight.device, dtype=dtype)
+    device = input_device(model) if layer.weight.is_meta else layer.weight.device
+    head = nn.Linear(layer.in_features, 1, device=device, dtype=dtype)
     nn.init.normal_(head.weight, std=1 / (layer.in_features + 1))
     nn.init.zeros_(head.bias)
     return head

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from objectives.lm._readers import run_whole, transformer_of
+from objectives.lm._readers import input_device, transformer_of
 
 # From these lengths on, a token's column in the batch may matter, and not just its position in its sequence.
 # A sliding window is not among them: it goes by distances, which neither left padding nor packing changes.
@@ -58,8 +58,7 @@ class LengthLimits:
     def reset_rope(self, model: nn.Module) -> None:
         """Run one token, since dynamic scaling keeps its longest call's frequencies until a short call."""
         if self.dynamic_after is not None:
-            token = torch.zeros(1, 1, dtype=torch.long, device=transformer_of(model).device)
-            run_whole(model, token, token.bool())
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(model)))
 
 
 def length_limits(model: nn.Module) -> LengthLimits:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from objectives._utils.distributed import sum_over
-from objectives.lm._readers import last_column, run_whole, transformer_of
+from objectives.lm._readers import input_device, last_column, run_whole
 from objectives.lm._shortcuts import calls_other_ranks
 
 
@@ -32,7 +32,7 @@ def in_lockstep(model: nn.Module) -> Iterator[None]:
 
     with model.register_forward_pre_hook(announce, prepend=True):
         yield
-    token = torch.zeros(1, 1, dtype=torch.long, device=transformer_of(model).device)
+    token = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
     while any_rank_calls(False):
         run_whole(model, token, last_column(token))
 

@@ -1,7 +1,7 @@
 """Changes to a user's model that last for one call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,10 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def calling_model(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off while a model is called, and afterwards give an FSDP2 model its shards back."""
-    with without_dropout(model):
+    """Turn dropout and cuDNN's attention off during a call, and then give an FSDP2 model its shards back."""
+    # A layer that is run again in the backward pass must take the same kernel both times.
+    kernels = nullcontext() if has_checkpoint_wrappers(model) else _without_cudnn_attention()
+    with without_dropout(model), kernels:
         yield
     if not torch.is_grad_enabled():
         # FSDP2 frees the root's weights in backward. Until then, an optimiser would be built on their copies.
@@ -55,6 +57,23 @@ def checkpointed_layers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
+def has_checkpoint_wrappers(model: nn.Module) -> bool:
+    """Whether torch's own wrappers, which we cannot patch, will run layers again in a backward pass."""
+    return torch.is_grad_enabled() and any(type(m).__name__ == "CheckpointWrapper" for m in model.modules())
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds and keeps a plan for each shape, and nearly every call here has a new one."""
+    cuda = torch.backends.cuda
+    enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(enabled and not cuda.math_sdp_enabled())  # it stays if the user singled it out
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(enabled)
+
+
 @contextmanager
 def _eval_mode(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
@@ -69,7 +88,7 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
 
 def _checkpointed(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def run(*args: Any) -> Any:
-        with _eval_mode(layer):  # The second run comes during backward, with the model in the user's mode.
+        with _eval_mode(layer), _without_cudnn_attention():  # The second run comes during backward.
             return forward(*args, **kwargs)
 
     return layer._gradient_checkpointing_func(run, *args)

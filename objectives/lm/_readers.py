@@ -84,16 +84,17 @@ class CachedReader:
 
 
 def transformer_of(model: nn.Module) -> Any:
-    """Return the Hugging Face model itself, also from inside a wrapper such as PEFT's."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            if module.get_output_embeddings() is not None and not module.config.is_encoder_decoder:
-                return module
-            break
-    raise ValueError(
-        f"model must be a Hugging Face causal language model, but is a {type(model).__name__}. "
-        "Load it with transformers.AutoModelForCausalLM.from_pretrained."
-    )
+    """Return the Hugging Face model itself, also from inside a wrapper such as PEFT's, or None."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Where the model takes its tokens. Weights that Accelerate has offloaded are on no real device."""
+    embeddings = transformer_of(model).get_input_embeddings()
+    if embeddings.weight.is_meta and hasattr(embeddings, "_hf_hook"):
+        return torch.device(embeddings._hf_hook.execution_device)
+    return embeddings.weight.device
 
 
 def packed_columns(keep: Tensor, side: Literal["left", "right"]) -> Tensor:

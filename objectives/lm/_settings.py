@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from objectives._utils.numerics import widen
-from objectives.functional.token_scores import Softmax, check_temperature
+from objectives.functional.token_scores import Softmax
 
 
 @dataclass(frozen=True)
@@ -16,33 +17,35 @@ class SamplingSettings:
     top_k: int | None
     top_p: float | None
 
-    def __post_init__(self) -> None:
-        check_temperature(self.temperature)
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top_k must be 1 or more, or None to keep every token, but is {self.top_k}.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, or None, but is {self.top_p}.")
-
     @property
     def truncates(self) -> bool:
         return self.top_k is not None or (self.top_p is not None and self.top_p < 1)
 
-    def log_softmax(self, logits: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Return log-probs `[N, V]`. The tokens in `keep`, `[N, 1]`, are never cut, so ratios stay finite."""
-        logits = widen(logits) / self.temperature
-        if self.truncates:
-            cut = logits < self._lowest_kept(logits.detach())
-            if keep is not None:
-                cut.scatter_(1, keep, False)
-            logits = logits.masked_fill(cut, -math.inf)
-        return logits.log_softmax(1)
+    def log_softmax(self, logits: Tensor, drawn: Tensor | None = None, kept: Tensor | None = None) -> Tensor:
+        """Return log-probs `[N, V]`.
 
-    def score(self, logits: Tensor, ids: Tensor, *, entropy: bool, likeliest: int) -> Softmax:
+        The `drawn` tokens, `[N, 1]`, are never cut, so ratios stay finite. The ids that a sampler `kept`,
+        `[N, K]` padded with -1, take the place of `top_k` and `top_p` in each row that has any.
+        """
+        logits = widen(logits) / self.temperature
+        if not self.truncates and kept is None:
+            return logits.log_softmax(1)
+        cut = logits < (self._lowest_kept(logits.detach()) if self.truncates else -math.inf)
+        if kept is not None:
+            cut |= (kept >= 0).any(1, keepdim=True)
+            cut.scatter_(1, torch.where(kept >= 0, kept, cast(Tensor, drawn)), False)
+        if drawn is not None:
+            cut.scatter_(1, drawn, False)
+        return logits.masked_fill(cut, -math.inf).log_softmax(1)
+
+    def score(
+        self, logits: Tensor, ids: Tensor, kept: Tensor | None, *, entropy: bool, likeliest: int
+    ) -> Softmax:
         """Like `sliced_softmax`. Truncation applies to the first of the `ids` and to the entropy alone."""
         ids = torch.cat([ids, logits.topk(min(likeliest, logits.shape[1])).indices], 1) if likeliest else ids
-        log_probs = self.log_softmax(logits, keep=ids[:, :1])
+        log_probs = self.log_softmax(logits, ids[:, :1], kept)
         picked = log_probs.gather(1, ids)
-        if self.truncates and ids.shape[1] > 1:
+        if (self.truncates or kept is not None) and ids.shape[1] > 1:
             whole = SamplingSettings(self.temperature, None, None).log_softmax(logits)
             picked = torch.cat([picked[:, :1], whole.gather(1, ids[:, 1:])], 1)
         if not entropy:

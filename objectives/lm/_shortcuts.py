@@ -1,5 +1,6 @@
 """Finding the fast paths that are right for a model, by trying them on a few tokens."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,23 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from objectives._utils.internals import output_is_hooked
-from objectives.lm._patches import calling_model, checkpointed_layers
-from objectives.lm._readers import PAD, CachedReader, PlainReader, last_column, run_whole, transformer_of
+from objectives.lm._patches import calling_model, checkpointed_layers, has_checkpoint_wrappers
+from objectives.lm._readers import (
+    PAD,
+    CachedReader,
+    PlainReader,
+    input_device,
+    last_column,
+    run_whole,
+    transformer_of,
+)
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
+# PEFT's adapters that treat a token the same whether or not it runs in one call with the earlier ones.
+_TOKEN_WISE_ADAPTERS = re.compile(
+    r"LORA|ADALORA|IA3|LOHA|LOKR|OFT|BOFT|VERA|VBLORA|RANDLORA|FOURIERFT|HRA|LN_TUNING|TRAINABLE_TOKENS"
+    r"|PROMPT_TUNING|P_TUNING|PREFIX_TUNING"
+)
 
 
 @dataclass(frozen=True)
@@ -55,10 +69,15 @@ class Shortcuts:
         if transformer_of(model).dtype is torch.float64:
             return False  # Most norms work in float32, so a shared prompt's gradient would differ by 1e-8.
         # FSDP frees a layer's weights, and checkpointing runs it again, without knowing about the cache.
-        return self.caches_keys_and_values and not calls_other_ranks(model) and not checkpointed_layers(model)
+        if calls_other_ranks(model) or checkpointed_layers(model) or has_checkpoint_wrappers(model):
+            return False
+        return self.caches_keys_and_values and _adapts_token_wise(model)
+
+    def can_continue(self, model: nn.Module) -> bool:
+        return self.caches and _adapts_token_wise(model)
 
     def can_pack(self, model: nn.Module) -> bool:
-        return self.packs_under == _attention_kernel(model)
+        return self.packs_under == _attention_kernel(model) and _adapts_token_wise(model)
 
 
 def calls_other_ranks(model: nn.Module) -> bool:
@@ -67,13 +86,29 @@ def calls_other_ranks(model: nn.Module) -> bool:
     return wrapped or hasattr(next(model.parameters()), "ds_id")
 
 
+def _adapts_token_wise(model: nn.Module) -> bool:
+    """No trial can show this: Activated LoRA, for one, starts to act only at certain tokens of a call."""
+    return all(
+        _TOKEN_WISE_ADAPTERS.fullmatch(config.peft_type)
+        and not getattr(config, "alora_invocation_tokens", None)
+        for holder in (model, transformer_of(model))
+        for config in getattr(holder, "peft_config", {}).values()
+    )
+
+
 def _attention_kernel(model: nn.Module) -> str:
     return str(transformer_of(model).config.get_text_config()._attn_implementation)  # it has no public name
 
 
 @torch.no_grad()
 def find_shortcuts(model: Any) -> Shortcuts:
-    prompts = torch.tensor([[PAD, PAD, PAD, 5, 3], [4, 7, 3, 6, 5]], device=transformer_of(model).device)
+    inner = transformer_of(model)
+    if inner is None or inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
+        raise ValueError(
+            f"model must be a Hugging Face causal language model, but is a {type(model).__name__}. "
+            "Load it with transformers.AutoModelForCausalLM.from_pretrained."
+        )
+    prompts = torch.tensor([[PAD, PAD, PAD, 5, 3], [4, 7, 3, 6, 5]], device=input_device(model))
     with calling_model(model), torch.autocast(prompts.device.type, enabled=False):
         _check_causal(model, prompts)
         expected = _continue(PlainReader(model), prompts)

@@ -11,7 +11,7 @@ from objectives._utils.numerics import widen
 from objectives.batch.layout import Layout
 from objectives.batch.metrics import Mean
 from objectives.lm._patches import calling_model
-from objectives.lm._readers import run_whole, transformer_of
+from objectives.lm._readers import input_device, run_whole, transformer_of
 from objectives.scoring.decisions import Decisions
 from objectives.terms.named import NamedTerm
 from objectives.terms.protocol import TermOutput
@@ -78,7 +78,7 @@ def imbalance(model: nn.Module, output: Any, sequence: Tensor) -> Tensor:
 @torch.no_grad()
 def check_balance(model: nn.Module) -> None:
     """Refuse a model whose own `aux_loss` on one sequence is not what `imbalance` gives."""
-    tokens = torch.tensor([[4, 7, 3, 6, 5]], device=transformer_of(model).device)
+    tokens = torch.tensor([[4, 7, 3, 6, 5]], device=input_device(model))
     name = type(model).__name__
     advice = f"balance_loss=True needs a mixture of experts with an aux_loss like Mixtral's, but {name}"
     try:

@@ -1,26 +1,31 @@
 """A Hugging Face causal model as the actor of a loss, its critic, or its teacher."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from objectives._utils.checks import check_count
+from objectives._utils.checks import check_count, check_number, check_type
+from objectives._utils.settings import check_name, is_built_in
 from objectives._utils.sharding import refusing_sharded_tensordicts
 from objectives.batch.layout import Tokens
-from objectives.lm._calls import Call, Planner
+from objectives.functional.token_scores import check_temperature
+from objectives.lm._calls import Call, Planner, spread
 from objectives.lm._head import Head, check_sharded_alike, new_value_head
 from objectives.lm._inputs import input_names, read_inputs
 from objectives.lm._lengths import length_limits
 from objectives.lm._patches import calling_model
+from objectives.lm._readers import transformer_of
 from objectives.lm._settings import SamplingSettings
 from objectives.lm._shortcuts import find_shortcuts
-from objectives.lm._text import read_ids, read_sequences
+from objectives.lm._text import SAMPLING_IDS, read_ids, read_sampling_ids, read_sequences, text_keys
 from objectives.lm.balance import BALANCE, check_balance, imbalance
 
 _TEACHER_IDS, _TEACHER_LOG_PROB, _STUDENT = "teacher_topk_ids", "teacher_topk_log_prob", "topk_log_prob"
+_CHANGE_THE_KEYS = ("model", "layout", "entropy", "value_head", "balance_loss", "teacher_top_k")
 
 
 class TokenScorer(TensorDictModuleBase):
@@ -30,17 +35,19 @@ class TokenScorer(TensorDictModuleBase):
     where `token_mask` is false. Each sequence is scored as if it were alone, wherever its padding is. Dropout
     is off during the call, whatever mode the model is in. A `TokenSampler` draws from the same distribution.
 
-    It also reads three kinds of entry if the batch has them. They are listed in `optional_in_keys`, and in
-    the `in_keys` of a loss.
+    It also reads these entries if the batch has them. They are listed in `optional_in_keys`, and in the
+    `in_keys` of a loss.
 
     - `position_ids` mark the sequences of a packed row.
     - Entries that the model's `forward` takes, such as `pixel_values`, are passed on to it.
+    - `sampling_ids`, `[B, T, K]` padded with -1, are the tokens that the sampler kept. The softmax is over
+      them, in place of `top_k` and `top_p`, at each position that has any.
     - `teacher_topk_ids`, `[B, T, K]`, are scored too, under the softmax over all tokens. The result is
       written as `topk_log_prob`.
 
     Args:
         model: Any Hugging Face causal language model. It may be wrapped by PEFT.
-        temperature: What the logits are divided by. You may change this attribute later.
+        temperature: What the logits are divided by.
         top_k: Keep only this many of the likeliest tokens.
         top_p: Keep only the likeliest tokens that together reach this probability.
         entropy: Whether to write `entropy` too.
@@ -63,6 +70,9 @@ class TokenScorer(TensorDictModuleBase):
         tensor([[  0.,   0., -11., -11.]])
     """
 
+    in_keys: list[NestedKey]
+    optional_in_keys: list[NestedKey]
+    optional_out_keys: list[NestedKey]
     is_deterministic = True  # it turns dropout off, so a loss need not refuse a model in training mode
 
     def __init__(
@@ -80,23 +90,38 @@ class TokenScorer(TensorDictModuleBase):
         layout: Tokens = Tokens(),
     ) -> None:
         super().__init__()
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
-        self._settings()
-        if teacher_top_k is not None:
-            check_count("teacher_top_k", teacher_top_k)
-        self._shortcuts = find_shortcuts(model)
-        if balance_loss:
-            check_balance(model)
-        self.model, self.layout, self.share_prompts = model, layout, share_prompts
-        self.value_head = new_value_head(model) if value_head else None
-        self._entropy, self._balance, self._likeliest = entropy, balance_loss, teacher_top_k or 0
-        self._declare()
+        self.temperature, self.top_k, self.top_p, self.entropy = temperature, top_k, top_p, entropy
+        self.teacher_top_k, self.share_prompts, self.layout = teacher_top_k, share_prompts, layout
+        self.model = model
+        self.balance_loss = balance_loss
+        self.value_head: Any = value_head
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Check a setting and let it take effect. `Settings` would run the model's trial for each."""
+        if is_built_in(self):
+            check_name(self, name)
+        if name == "temperature":
+            check_temperature(value)
+        elif name in ("top_k", "teacher_top_k") and value is not None:
+            check_count(name, value)
+        elif name == "top_p" and value is not None:
+            check_number(name, value, above=0, high=1)
+        elif name == "layout":
+            check_type(name, value, Tokens, "Tokens()")
+        elif name == "model":
+            self._shortcuts = find_shortcuts(value)
+        elif name == "balance_loss" and value:
+            check_balance(self.model)
+        elif name == "value_head" and not isinstance(value, nn.Module):
+            value = new_value_head(self.model) if value else None
+        super().__setattr__(name, value)
+        if name in _CHANGE_THE_KEYS and hasattr(self, "value_head"):
+            self._declare()
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         text, chosen = read_sequences(batch, self.layout, self.model)
-        teacher_ids = None
-        if not self._likeliest and _TEACHER_IDS in batch:
-            teacher_ids = read_ids(batch, _TEACHER_IDS, chosen, self.model)
+        teacher_ids = None if self.teacher_top_k else read_ids(batch, _TEACHER_IDS, chosen, self.model)
+        kept = read_sampling_ids(batch, self.layout, chosen, self.model)
         planner = Planner(
             self.model,
             text,
@@ -104,43 +129,46 @@ class TokenScorer(TensorDictModuleBase):
             length_limits(self.model),
             share_prompts=self.share_prompts and self._shortcuts.can_share_prompts(self.model),
             keep_packed=self._shortcuts.can_pack(self.model),
-            run_to_end=self._balance,
+            run_to_end=self.balance_loss,
         )
-        trains = torch.is_grad_enabled() and not self._likeliest
+        trains = torch.is_grad_enabled() and not self.teacher_top_k
         with torch.set_grad_enabled(trains), refusing_sharded_tensordicts(self), calling_model(self.model):
             if trains and self.value_head is not None:
                 check_sharded_alike(self.model, self.value_head)
             planner.limits.reset_rope(self.model)
             calls = planner.calls()
-            parts = [self._score(call, teacher_ids) for call in calls]
-        tokens = torch.cat([call.predicted() for call in calls])
+            parts = [self._score(call, teacher_ids, kept) for call in calls]
         for key in parts[0]:
-            flat = torch.cat([part[key] for part in parts])
-            zeros = flat.new_zeros(*chosen.shape, *flat.shape[1:])
-            batch.set(key, zeros.index_put((text.row[tokens], text.column[tokens]), flat))
+            batch.set(key, spread(calls, [part[key] for part in parts], chosen.shape))
         return batch
 
-    def _score(self, call: Call, teacher_ids: Tensor | None) -> dict[NestedKey, Tensor]:
+    def _score(self, call: Call, teacher_ids: Tensor | None, kept: Tensor | None) -> dict[NestedKey, Tensor]:
         """Return each entry, as a flat list over the tokens that the call predicts."""
-        text, tokens = call.text, call.predicted()
-        ids = text.ids[tokens, None]
+        text = call.text
+        ids = text.ids[call.predicted(), None]
         if teacher_ids is not None:
-            ids = torch.cat([ids, teacher_ids[text.row[tokens], text.column[tokens]]], 1)
-        if self._balance:
+            ids = torch.cat([ids, call.at_predicted(teacher_ids)], 1)
+        if self.balance_loss:
             call.arguments["output_router_logits"] = True
         head = Head(
-            self.model, self._shortcuts, self._settings(), self._entropy, self._likeliest, self.value_head
+            transformer_of(self.model),
+            self._shortcuts.after_head(self.model),
+            self._settings(),
+            None if kept is None else call.at_predicted(kept),
+            self.entropy,
+            self.teacher_top_k or 0,
+            self.value_head,
         )
         found = head.score(partial(call.run, self.model), ids)
 
         entries = {self.layout.log_prob: found.log_probs[:, 0]}
-        if self._entropy:
+        if self.entropy:
             entries[self.layout.entropy] = found.entropy[:, 0]
         if self.value_head is not None:
             entries[self.layout.state_value] = found.value[:, 0]
-        if self._balance:
+        if self.balance_loss:
             entries[BALANCE] = imbalance(self.model, call.output, text.sequence[call.grid])[call.predicts()]
-        if self._likeliest:
+        if self.teacher_top_k:
             entries |= {_TEACHER_IDS: found.ids[:, 1:], _TEACHER_LOG_PROB: found.log_probs[:, 1:]}
         if teacher_ids is not None:
             entries[_STUDENT] = found.log_probs[:, 1:]
@@ -150,19 +178,16 @@ class TokenScorer(TensorDictModuleBase):
         return SamplingSettings(self.temperature, self.top_k, self.top_p)
 
     def _declare(self) -> None:
-        layout, teaches = self.layout, bool(self._likeliest)
+        layout, teaches = self.layout, bool(self.teacher_top_k)
         self._inputs = input_names(self.model)
-        optional = [layout.position_ids, *self._inputs, None if teaches else _TEACHER_IDS]
-        self.in_keys = [
-            key for key in (layout.tokens, layout.attention_mask, layout.token_mask) if key is not None
-        ]
-        self.optional_in_keys = [key for key in (layout.attention_mask, *optional) if key is not None]
+        self.in_keys, optional = text_keys(layout)
+        self.optional_in_keys = [*optional, *self._inputs, SAMPLING_IDS, *([] if teaches else [_TEACHER_IDS])]
         self.optional_out_keys = [] if teaches else [_STUDENT]
         writes = {
             layout.log_prob: True,
-            layout.entropy: self._entropy,
+            layout.entropy: self.entropy,
             layout.state_value: self.value_head is not None,
-            BALANCE: self._balance,
+            BALANCE: self.balance_loss,
             _TEACHER_IDS: teaches,
             _TEACHER_LOG_PROB: teaches,
         }

@@ -140,7 +140,7 @@ def test_bad_input_is_refused_with_its_cause():
     scorer = TokenScorer(tiny_model())
     with pytest.raises(ValueError, match="Pass TokenScorer"):
         TokenSampler(scorer.model, max_new_tokens=1)
-    with pytest.raises(ValueError, match="max_new_tokens must be 1 or more"):
+    with pytest.raises(ValueError, match=r"max_new_tokens must be .* 1 or more"):
         TokenSampler(scorer, max_new_tokens=0)
     with pytest.raises(TypeError, match="min_p"):
         TokenSampler(scorer, max_new_tokens=1, min_p=0.1)
@@ -165,3 +165,58 @@ def test_a_real_chat_model_scores_its_own_answers_alike():
     assert tokenizer.pad_token_id == tokenizer.eos_token_id in batch["tokens"][batch["token_mask"]]
     assert_close(batch["log_prob"], expected, atol=1e-3, rtol=0)
     assert_close(batch["generation_log_prob"], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("stop", ["10", ["0+1", "00"]])
+def test_an_answer_ends_with_the_token_that_completes_a_stop_string(stop):
+    model, tokenizer = tiny_model("head with a bias"), tiny_tokenizer()
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data.fill_(-30)[[END, 3, 4, 13]] = torch.tensor([-2.0, 0, 0, 0])
+    sampler = TokenSampler(TokenScorer(model), max_new_tokens=6, stop=stop, tokenizer=tokenizer)
+    batch = sampler(prompts(*["434"] * 100))  # "101", which must not count
+
+    stops, kinds = ("</s>", *sampler.stop), set()
+    for row in batch:
+        text = tokenizer.decode(row["tokens"][row["token_mask"]])
+        assert not any(each in text[:-1] for each in stops)
+        assert row["ended"] == text.endswith(stops) and (row["ended"] or len(text) == 6)
+        assert row["stopped"] == text.endswith(stops[1:])
+        kinds.add((row["ended"].item(), row["stopped"].item()))
+    assert len(kinds) == 3
+
+
+def test_the_text_environment_keeps_a_stop_string_and_takes_it_for_no_end_token():
+    model, tokenizer, examples = tiny_model("head with a bias"), tiny_tokenizer(), [Example("1+1=", "2")]
+    model.lm_head.bias.data[[3, 4]] += 200
+    env = TextEnv(examples, tokenizer, prompts_per_batch=1, group_size=50, max_new_tokens=4)
+    sampler = TokenSampler(
+        TokenScorer(model, temperature=3.0), max_new_tokens=4, stop="11", tokenizer=tokenizer
+    )
+    batch = env.step(sampler(env.reset()))
+    assert env.completions(batch) == [tokenizer.decode(row["tokens"][row["token_mask"]]) for row in batch]
+    assert batch["stopped"].any() and batch["next", "overlong"].equal(~batch["stopped"])
+
+
+@pytest.mark.parametrize("mask", ["attention_mask", None])
+def test_a_second_call_adds_a_turn(mask):
+    scorer = TokenScorer(tiny_model(), temperature=2.0, layout=Tokens(attention_mask=mask))
+    sampler = TokenSampler(scorer, max_new_tokens=3, end_tokens=range(9))
+    batch = sampler(prompts(*UNEVEN))
+    first, reply = batch.clone(), torch.full((6, 2), 7)
+    real = first["token_mask"].flip(1).cumsum(1).flip(1) > 0 if mask is None else first[mask]
+    batch["prompt"] = torch.cat([first["tokens"], reply], 1)
+    batch["prompt_mask"] = torch.cat([real, reply > 0], 1)
+    batch = scorer(sampler(batch))
+
+    for before, row in zip(first, batch, strict=True):
+        flags, counts = row["token_mask"].unique_consecutive(return_counts=True)
+        assert flags.sum() == 2 and counts[1] == before["token_mask"].sum()
+    assert_close(batch["generation_log_prob"], batch["log_prob"], atol=2e-4, rtol=0)
+
+
+def test_a_second_call_that_would_lose_the_answers_is_refused():
+    sampler = TokenSampler(TokenScorer(tiny_model()), max_new_tokens=2)
+    batch = sampler(prompts("34", "56"))
+    with pytest.raises(ValueError, match="already holds answers"):
+        sampler(batch)
+    assert sampler(batch.exclude(*sampler.out_keys))["tokens"].shape == (2, 4)

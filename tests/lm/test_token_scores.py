@@ -76,7 +76,8 @@ def test_half_precision_is_computed_in_float32_without_units_for_it(dtype, autoc
         (torch.bfloat16, torch.bfloat16, False, torch.bfloat16),
         (torch.float32, torch.bfloat16, True, torch.bfloat16),
         (torch.float32, torch.bfloat16, False, torch.float32),
-        (torch.bfloat16, torch.float32, True, torch.float32),
+        (torch.bfloat16, torch.float32, False, torch.float32),
+        (torch.float32, torch.float32, True, torch.bfloat16),
         (torch.float16, torch.float16, False, torch.float32),
         (torch.float64, torch.bfloat16, True, torch.float64),
     ],
@@ -89,6 +90,25 @@ def test_bfloat16_units_multiply_bfloat16_weights(hidden, weight, autocast, expe
             scores = score_tokens(leaves[0].to(hidden), leaves[1].to(weight), tokens, temperature=0.7)
         scores.log_prob.sum().backward()
     assert seen.dtypes == {expected} and scores.log_prob.itemsize >= 4
+
+
+def test_float32_weights_under_autocast_are_no_further_from_float64_than_the_models_own_head(monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16_units", lambda: True)
+    hidden, weight = torch.randn(64, 32), torch.randn(600, 32, requires_grad=True)
+    tokens = (hidden @ weight.T).softmax(1).multinomial(1)
+
+    def own(hidden, weight):
+        logits = hidden @ weight.T
+        return logits.log_softmax(1, dtype=hidden.dtype).gather(1, tokens)[:, 0]
+
+    with torch.autocast("cpu"):
+        found = [score_tokens(hidden, weight, tokens[:, 0]).log_prob, own(hidden, weight)]
+    exact, ours, theirs = (
+        (each, *torch.autograd.grad(each.sum(), weight))
+        for each in (own(hidden.double(), weight.double()), *found)
+    )
+    for right, mine, peer in zip(exact, ours, theirs, strict=True):
+        assert (mine - right).norm() < (peer - right).norm()
 
 
 @pytest.mark.parametrize("units", [False, True])

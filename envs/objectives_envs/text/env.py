@@ -103,7 +103,7 @@ class TextEnv(EnvBase):
 
     def completions(self, batch: TensorDictBase) -> list[str]:
         """Return each row's answer as text, without its end token."""
-        return self._decode(*self._answers(batch))
+        return self._answers(batch)[1]
 
     def pop_logged_metrics(self) -> dict[str, list[float]]:
         """Return the values that the rewards have passed to TRL's `log_metric` since the last call."""
@@ -168,11 +168,9 @@ class TextEnv(EnvBase):
         return self._order[offset]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        answers, ended = self._answers(tensordict)
+        answers, texts, ended = self._answers(tensordict)
         examples = [self.examples[index] for index in tensordict["example_id"].tolist()]
-        totals, parts = self._panel(
-            list(map(Sample, examples, self._decode(answers, ended), answers)), self.trainer_state
-        )
+        totals, parts = self._panel(list(map(Sample, examples, texts, answers)), self.trainer_state)
         reward = torch.tensor(totals)[:, None]
         overlong = ~torch.tensor(ended)[:, None]
         outcome: dict[Any, torch.Tensor] = {
@@ -188,19 +186,19 @@ class TextEnv(EnvBase):
         observation = tensordict.select("prompt", "prompt_mask", "group_id", "example_id")
         return TensorDict({**observation, **outcome}, self.batch_size, device=self.device)
 
-    def _answers(self, batch: TensorDictBase) -> tuple[list[list[int]], list[bool]]:
-        """Return each answer up to and with its first end token, and whether it has one."""
+    def _answers(self, batch: TensorDictBase) -> tuple[list[list[int]], list[str], list[bool]]:
+        """Return each answer up to and with its first end token, its text, and whether it ended by itself."""
         tokens, chosen = (batch[key].flatten(0, -2).cpu() for key in ("tokens", "token_mask"))
         answers = [row[mask].tolist() for row, mask in zip(tokens, chosen, strict=True)]
-        ends = set(self.end_tokens)
+        ends, stopped = (
+            set(self.end_tokens),
+            batch.get("stopped", torch.zeros(len(tokens))).flatten().tolist(),
+        )
         if self._asks_policy and "ended" in batch:  # A model may have more end tokens than its tokenizer.
-            stopped = zip(answers, batch["ended"].flatten().tolist(), strict=True)
-            ends.update(answer[-1] for answer, ended in stopped if ended)
-        lengths = [next((n for n, token in enumerate(a, 1) if token in ends), None) for a in answers]
-        return [a[:n] for a, n in zip(answers, lengths, strict=True)], [n is not None for n in lengths]
-
-    def _decode(self, answers: list[list[int]], ended: list[bool]) -> list[str]:
-        texts = [answer[:-1] if has_end else answer for answer, has_end in zip(answers, ended, strict=True)]
-        return [
-            self.tokenizer.decode([token for token in text if token not in self._silent]) for text in texts
-        ]
+            rows = zip(answers, batch["ended"].flatten().tolist(), stopped, strict=True)
+            ends.update(answer[-1] for answer, ended, by_string in rows if ended and not by_string)
+        places = [next((n for n, token in enumerate(a) if token in ends), len(a)) for a in answers]
+        pairs = list(zip(answers, places, strict=True))
+        texts = [self.tokenizer.decode([t for t in a[:n] if t not in self._silent]) for a, n in pairs]
+        ended = [n < len(a) or bool(by_string) for (a, n), by_string in zip(pairs, stopped, strict=True)]
+        return [a[: n + 1] for a, n in pairs], texts, ended
