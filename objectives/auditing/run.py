@@ -41,11 +41,12 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
         >>> [finding.check for finding in o.audit(o.ppo(None, None), batch).findings]
         ['non_finite']
     """
+    convert = getattr(loss, "as_tokens", lambda batch: batch)  # the drop-ins for language models have one
     loss = loss.as_objective(batch) if hasattr(loss, "as_objective") else unwrap(loss)
     found: list[Finding] = []
     with preserved(loss), torch.no_grad():
         try:
-            for finding in _checks(Probe(loss, batch)):
+            for finding in _checks(Probe(loss, convert(batch))):
                 found.append(finding)  # what came before an error is kept
         except BatchFault as fault:
             if all(finding.check != fault.check for finding in found):

@@ -98,6 +98,9 @@ def check_laws(
     if isinstance(subject, LossModule):
         if batch is None:
             raise ValueError("A whole loss needs a batch to be checked on: check_laws(loss, batch).")
+        if hasattr(subject, "as_tokens"):  # a drop-in for language models
+            with preserved(subject), torch.no_grad():
+                subject, batch = subject.as_objective(batch), subject.as_tokens(batch)
         subjects = {"": Subject(subject, batch, layout, advantage)}
     else:
         term = subject if isinstance(getattr(subject, "name", None), str) else PolicyTerm(subject)
