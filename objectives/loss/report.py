@@ -14,6 +14,7 @@ from objectives.batch.selection import Selection
 from objectives.loss.reduction import Totals
 
 CARRIED = "_part:"  # an output carries statistics for `merge` as "_part:<kind of metric>:<name>"
+_OF_SOME = " of some"  # follows the kind of a metric that has a selection of its own
 
 
 class Report:
@@ -46,7 +47,8 @@ class Report:
                 metric = self.metrics[name]
                 out[name] = metric.result(stats)
                 if totals is not None:
-                    out[f"{CARRIED}{metric.kind}:{name}"] = torch.stack([like(each, total) for each in stats])
+                    kind = metric.kind + ("" if metric.over is None else _OF_SOME)
+                    out[f"{CARRIED}{kind}:{name}"] = torch.stack([like(each, total) for each in stats])
         return scalars(out)
 
     def _statistics(self, valid: Selection, total: Tensor) -> dict[str, list]:
@@ -80,5 +82,14 @@ def merge(outs: Sequence[TensorDictBase], group: Group) -> TensorDictBase:
     return TensorDict(merged, batch_size=())
 
 
+def kinds_of(out: TensorDictBase) -> dict[str, type[Metric] | None]:
+    """The kind of each scalar in a part's output, or `None` for a mean over only some of the decisions."""
+    return {
+        key.split(":", 2)[2]: None if key.startswith(f"{CARRIED}{Mean.kind}{_OF_SOME}:") else _kind(key)
+        for key in out.keys()  # noqa: SIM118
+        if key.startswith(CARRIED)
+    }
+
+
 def _kind(key: str) -> type[Metric]:
-    return KINDS[key.split(":")[1]]
+    return KINDS[key.split(":")[1].removesuffix(_OF_SOME)]
