@@ -46,7 +46,7 @@ def audit(loss: Any, batch: TensorDictBase) -> AuditReport:
     found: list[Finding] = []
     with preserved(loss), torch.no_grad():
         try:
-            for finding in _checks(Probe(loss, convert(batch))):
+            for finding in _checks(Probe(loss, torch.enable_grad()(convert)(batch))):
                 found.append(finding)  # what came before an error is kept
         except BatchFault as fault:
             if all(finding.check != fault.check for finding in found):
