@@ -1,5 +1,6 @@
 """Handles what differs between devices. It tests what a device can do, and does not go by its name."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ def on_host(entries: Mapping[Any, Tensor | None]) -> dict[Any, Any]:
 
 def may_hold_nan(x: Tensor) -> bool:
     """False only where it is cheap to be sure, which is on the host."""
-    return x.is_floating_point() and not (x.is_cpu and x.sum().isfinite())
+    return x.is_floating_point() and not (x.is_cpu and math.isfinite(x.sum().item()))
 
 
 def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:

@@ -75,7 +75,8 @@ def step_errors(
         next_value = torch.where(episodes.stops & next_value.isnan(), value, next_value)
     dtype = functools.reduce(torch.promote_types, (reward.dtype, value.dtype, next_value.dtype))
     # All in one tensor: on a large batch, fetching memory costs more than the arithmetic.
-    delta = _zero_where(episodes.terminated.expand(view.shape), next_value.to(dtype))
+    terminated = episodes.terminated.expand(view.shape) if view.has_sequences else episodes.terminated
+    delta = _zero_where(terminated, next_value if next_value.dtype is dtype else next_value.to(dtype))
     if episodes.waits is not None:
         reward, delta = _until_next_move(episodes, episodes.waits, reward.to(dtype), value, delta)
     delta.mul_(gamma).add_(reward).sub_(value)
@@ -113,7 +114,7 @@ def _along(time: int, scan: Scan, x: Tensor, decay: Tensor) -> Tensor:
 
 def _one_unless(flags: Tensor, dtype: torch.dtype) -> Tensor:
     """A factor to mask with. A CPU multiplies, and converts bytes, many at a time, but reads flags singly."""
-    return (~flags).byte().to(dtype)
+    return (~flags).view(torch.uint8).to(dtype)
 
 
 def _zero_where(flags: Tensor, x: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +24,9 @@ _NOT_STATES = {"done", "terminated", "truncated", "reward", "is_init"}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _AT_ONCE = 2**21  # numbers that are hashed in one go
 _SAME_VALUE = 1e-5  # two passes of a critic may round differently
+
+Order = tuple[int, order.Array, bool]
+"""The dimension of time, the steps that their neighbour continues, and `Episodes.values_jump`."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,22 @@ def state_pairs(view: BatchView, inputs: Sequence[Key] = ()) -> list[Key]:
     These are the observations and a network's `inputs` or, if there are none, any such entry.
     """
     batch, layout = view.batch, cast(Steps, view.layout)
-    results = _NOT_STATES | {path(key)[-1] for key in (layout.reward, layout.done, layout.terminated)}
     pairs = []
-    for key, after in batch.get("next").items(True, True):
-        name, now = path(key)[-1], lookup(batch, key)
+    for key, after in lookup(batch, "next").items(True, True):
+        now = lookup(batch, key)
         if isinstance(now, Tensor) and isinstance(after, Tensor) and now.shape == after.shape and now.numel():
-            is_value = "value" in name or name == path(layout.state_value)[-1]
-            pairs += [key] if key in inputs or not (name in results or is_value) else []
+            pairs += [key] if key in inputs or _may_be_state(path(key)[-1], layout) else []
     return [key for key in pairs if key in inputs or _STATES & set(path(key))] or pairs
 
 
-@torch.compiler.disable
+def _may_be_state(name: str, layout: Steps) -> bool:
+    if "value" in name or name in _NOT_STATES:
+        return False
+    return all(
+        name != path(key)[-1] for key in (layout.reward, layout.done, layout.terminated, layout.state_value)
+    )
+
+
 def find_episodes(
     view: BatchView,
     *,
@@ -72,7 +79,9 @@ def find_episodes(
     values: Sequence[Tensor] = (),
     needs_past: tuple[Tensor, BatchFault] | None = None,
 ) -> Episodes:
-    """Works out the episodes of a batch of steps, or refuses it. It waits for the device once.
+    """Works out the episodes of a batch of steps, or refuses it.
+
+    It waits for the device once. It waits again only if a collector's batch turns out not to be in order.
 
     Args:
         view: The batch, under `Steps()` or `Agents()`.
@@ -80,38 +89,22 @@ def find_episodes(
         values: The value of each step's state and of its next state, if they are known already.
         needs_past: The steps that must come after their predecessor, and the error if one does not.
     """
-    layout, shape = cast(Steps, view.layout), view.batch.shape
-    terminated = view.flag(layout.terminated)
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(find_episodes)(
+            view, inputs=inputs, values=values, needs_past=needs_past
+        )
+    layout, batch, moves = cast(Steps, view.layout), view.batch, view.real()
+    terminated, turns = view.flag(layout.terminated), None if moves.mask is None else view.turns()
     ended = view.flag(layout.done) | terminated
     team_done = None if view.find(layout.done) == ("next", "done") else _per_step(view, ("next", "done"))
     ended = ended if team_done is None else ended | align(team_done, ended)
     is_init = None if view.find("is_init") is None else view.flag("is_init")
-    moves, turns = view.real(), view.turns()
-
-    time, follows, values_jump = _read_order(view, ended, is_init, turns, inputs, values, needs_past)
-    stops = torch.from_numpy(~follows).to(ended.device, non_blocking=True)
-    if view.has_sequences:  # an agent may stop while the others go on
-        stops = stops.reshape(*shape, 1) | ended
-        stops = stops if is_init is None else stops | shift_left(is_init, True, time)
-    return Episodes(time, stops, terminated, moves, None if turns is None else ~turns, values_jump)
-
-
-def _read_order(
-    view: BatchView,
-    ended: Tensor,
-    is_init: Tensor | None,
-    turns: Tensor | None,
-    inputs: Sequence[Key],
-    values: Sequence[Tensor],
-    needs_past: tuple[Tensor, BatchFault] | None,
-) -> tuple[int, np.ndarray, bool]:
-    batch, ids = view.batch, view.trajectory_ids()
-    index = lookup(batch, "index") if batch.ndim == 1 else None
-    spans = lookup(batch, "steps_to_next_obs")
+    ids = view.trajectory_ids()
+    index, spans = lookup(batch, "index") if batch.ndim == 1 else None, lookup(batch, "steps_to_next_obs")
     known = {
         "ended": _for_all(view, ended),
         "first": None if is_init is None else _for_all(view, is_init),
-        "present": view.present(ended.device) if view.layout.masks_in(batch) else None,
+        "present": None if moves.mask is None else view.present(ended.device),
         "ids": ids,
         "renumbered": None if ids is None else _an_agent_is_done(view),
         "index": index.reshape(len(batch), -1) if isinstance(index, Tensor) else None,
@@ -120,62 +113,96 @@ def _read_order(
         "spans": None if spans is None else (spans > 1).any(),
         "needs_past": None if needs_past is None else needs_past[0],
     }
-    known |= zip(("value", "next_value"), (each.reshape(*batch.shape, -1) for each in values), strict=False)
-    # On the host, looking twice is free, and the values usually spare us the observations.
-    keys = None if values and ended.is_cpu else state_pairs(view, inputs)
-    host = on_host(known | _fingerprints(view, keys or []))
+    if values:
+        known["value"], known["next_value"] = values
+    time, follows, values_jump = _on_device(view, known, inputs) or _on_host(view, known, inputs, needs_past)
+    stops = ~follows if isinstance(follows, Tensor) else torch.from_numpy(~follows)
+    stops = stops if ended.is_cpu else stops.to(ended.device, non_blocking=True)
+    if view.has_sequences:  # an agent may stop while the others go on
+        stops = stops.reshape(*batch.shape, 1) | ended
+        stops = stops if is_init is None else stops | shift_left(is_init, True, time)
+    return Episodes(time, stops, terminated, moves, None if turns is None else ~turns, values_jump)
+
+
+def _on_device(view: BatchView, known: dict[Any, Any], inputs: Sequence[Key]) -> Order | None:
+    """A rollout as it was collected stays on its device: the host reads only whether all is in order."""
+    if known["ended"].is_cpu or known["spans"] is not None or known["index"] is not None:
+        return None
+    steps = _steps(view, known)
+    if steps.time is None and steps.ids is None:
+        return None
+    keys = state_pairs(view, inputs)
+    known |= _fingerprints(view, keys)
+    witnesses = [_state_witness(view, known, key) for key in keys]
+    witnesses += [_value_witness(view, known, 10 * _SAME_VALUE)] if "value" in known else []
+    follows, is_sound = order.is_as_flagged(steps, witnesses)
+    if known["needs_past"] is not None:
+        is_sound &= ~_lacks_past(known, follows, steps.dims[0])
+    return (steps.dims[0], follows, False) if witnesses and is_sound else None
+
+
+def _on_host(
+    view: BatchView,
+    known: dict[Any, Any],
+    inputs: Sequence[Key],
+    needs_past: tuple[Tensor, BatchFault] | None,
+) -> Order:
+    # On the CPU, looking twice is free, and the values usually spare us the observations.
+    keys = None if "value" in known and known["ended"].is_cpu else state_pairs(view, inputs)
+    host = on_host(known | _fingerprints(view, keys) if keys else known)
     if host["spans"]:
         raise BatchFault(
             "time_order",
             'By "steps_to_next_obs", MultiStep has joined several steps into each one, and their rewards '
             "would count again. Compute the advantages without MultiStep: lmbda already looks ahead.",
         )
-    named = view.time_dim() if "time" in batch.names else None
-    fields = {name: host[name] for name in ("ended", "first", "present", "ids", "renumbered", "index")}
-    steps = order.Steps(**fields, time=named, from_env=lookup(batch, "done") is not None)
-    found, values_jump = _by_values(steps, host["value"], host["next_value"]) if values else None, False
-    if found is None:
-        if keys is None:
-            keys = state_pairs(view, inputs)
-            host |= on_host(_fingerprints(view, keys))
-        witnesses = [_state_witness(view, host, key) for key in keys]
-        # Without observations, the stored values are all that is known of the states.
-        instead = [_value_witness(host, _SAME_VALUE)] if values and not witnesses else []
-        found = order.by_states(steps, witnesses + instead)
-        if values and witnesses:
-            leads = _value_witness(host, 10 * _SAME_VALUE).leads_on(found[0])
-            values_jump = bool((found[1] & ~leads).any())
-    time, follows = found
-    if needs_past is not None and (host["needs_past"] & ~np.roll(follows, 1, time)).any():
+    steps, has_values, values_jump = _steps(view, host), "value" in host, False
+    unrelated = has_values and order.are_unrelated(steps, host["value"], host["next_value"], _SAME_VALUE)
+    if has_values and not (unrelated or steps.may_be_joined) and steps.dims[0] == steps.ended.ndim - 1:
+        follows = order.by_values(steps, host["value"], host["next_value"])
+        if follows is not None:
+            return steps.dims[0], follows, False
+    if keys is None and (keys := state_pairs(view, inputs)):
+        host |= on_host(_fingerprints(view, keys))
+    witnesses = [_state_witness(view, host, key) for key in keys]
+    if witnesses or not has_values:
+        time, follows = order.by_states(steps, witnesses)
+        if has_values:
+            values_jump = bool((follows & ~_value_witness(view, host, 10 * _SAME_VALUE).leads_on(time)).any())
+    elif unrelated:
+        time, follows = order.by_flags(steps, blind=False)
+    else:  # the stored values are all that is known of the states
+        time, follows = order.by_states(steps, [_value_witness(view, host, _SAME_VALUE)])
+    if needs_past is not None and _lacks_past(host, follows, time):
         raise needs_past[1]
     return time, follows, values_jump
 
 
-def _by_values(steps: order.Steps, value: np.ndarray, next_value: np.ndarray) -> Any:
-    """The usual case: the values change at every step, and each next value is exactly the following one."""
-    if steps.dims[0] != steps.ended.ndim - 1 or steps.may_be_joined:
-        return None
-    time, follows = steps.dims[0], steps.links(steps.dims[0])
-    count = np.count_nonzero(follows)
-    follows &= ~steps.new_id(time) if steps.ids is not None else follows
-    now, after = (each.reshape(follows.size, -1) for each in (value, next_value))
-    doubtful = after[:-1] != now[1:]
-    doubtful |= after[:-1] == now[:-1]
-    doubtful &= follows.reshape(-1, 1)[:-1]
-    return None if doubtful.any() or 2 * np.count_nonzero(follows) <= count else (time, follows)
+def _steps(view: BatchView, known: dict[Any, Any]) -> order.Steps:
+    fields = [known[name] for name in ("ended", "first", "present", "ids", "renumbered", "index")]
+    names = view.batch.names
+    time = names.index("time") if "time" in names else None
+    return order.Steps(*fields, time, lookup(view.batch, "done") is not None)  # type: ignore[call-arg]
 
 
-def _state_witness(view: BatchView, host: dict[Any, Any], key: Key) -> order.Witness:
-    agents = (host["agent_ended"], host["turns"]) if _is_per_agent(view, key) else ()
-    return order.Witness(show(under_next(key)), host[key, 0], host[key, 1], 0.0, *agents)
+def _lacks_past(known: dict[Any, Any], follows: order.Array, time: int) -> Any:
+    return (known["needs_past"] & ~order.shifted(follows, time, -1)).any()
 
 
-def _value_witness(host: dict[Any, Any], tolerance: float) -> order.Witness:
-    value, ended = host["value"], host["agent_ended"]
-    sample = np.abs(value.reshape(-1)[:1024])
-    size = float(sample[np.isfinite(sample)].max(initial=0)) or 1
-    agents = (ended, host["turns"]) if ended is not None and value.shape == ended.shape else ()
-    return order.Witness("the next value", value, host["next_value"], tolerance * size, *agents)
+def _state_witness(view: BatchView, known: dict[Any, Any], key: Key) -> order.Witness:
+    agents = (known["agent_ended"], known["turns"]) if _is_per_agent(view, key) else ()
+    return order.Witness(show(under_next(key)), known[key, 0], known[key, 1], None, *agents)
+
+
+def _value_witness(view: BatchView, known: dict[Any, Any], tolerance: float) -> order.Witness:
+    value, next_value = (known[name].reshape(*view.batch.shape, -1) for name in ("value", "next_value"))
+    ended = known["agent_ended"]
+    size = torch.as_tensor(value).flatten()[:1024].abs().nan_to_num(0, 0).max()
+    agents = (ended, known["turns"]) if ended is not None and value.shape == ended.shape else ()
+    allowed = tolerance * (size + (size == 0))
+    return order.Witness(
+        "the next value", value, next_value, float(allowed) if size.is_cpu else allowed, *agents
+    )
 
 
 def _is_per_agent(view: BatchView, key: Key) -> bool:

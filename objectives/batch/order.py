@@ -1,15 +1,21 @@
-"""Reads the order of a batch's steps from what they hold. It works on the host, with NumPy.
+"""Reads the order of a batch's steps from what they hold.
 
 The flags show only some of the places where a trajectory breaks off. A rollout that was flattened or joined
 has others. But a step holds the following step's state under `next`, so comparing the two shows them all.
+
+Only `is_as_flagged` also runs on a device's tensors. The rest works on the host, with NumPy.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from objectives._utils.checks import BatchFault
 
+Array = Any  # of NumPy, or a tensor
+_MANY_STEPS = 1024  # a few of this many stand for all
 _FEW_STEPS = 8  # fewer links than this are no pattern
 _IN_ORDER = (
     "Compute the advantages on the rollout as it was collected, before it is shuffled or sampled. Time must "
@@ -25,38 +31,38 @@ class Witness:
         name: How a message calls it.
         now: The number for the step's own entry.
         after: The number for its entry under `next`.
-        tolerance: How far two numbers may differ and still be the same.
+        tolerance: How far two numbers may differ and still be the same, if at all.
         ended: The agents whose own episode ends with the step.
         turns: The agents that act in the step. The entries of the others may hold anything.
     """
 
     name: str
-    now: np.ndarray
-    after: np.ndarray
-    tolerance: float = 0.0
-    ended: np.ndarray | None = None
-    turns: np.ndarray | None = None
+    now: Array
+    after: Array
+    tolerance: Any = None
+    ended: Array | None = None
+    turns: Array | None = None
 
-    def leads_on(self, dim: int) -> np.ndarray:
+    def leads_on(self, dim: int) -> Array:
         """Where a step leads to the state of its neighbour along `dim`."""
-        differs = self._differ(self.after, np.roll(self.now, -1, dim))
+        differs = self._differ(self.after, shifted(self.now, dim))
         if self.ended is not None:
             differs &= ~self.ended
         if self.turns is not None:
-            differs &= np.roll(self.turns, -1, dim)
-        return ~differs.any(-1)
+            differs &= shifted(self.turns, dim)
+        return ~_any(differs)
 
-    def tells(self, dim: int) -> np.ndarray | np.bool_:
+    def tells(self, dim: int) -> Array:
         """Where `leads_on` has compared anything."""
-        return np.True_ if self.turns is None else np.roll(self.turns, -1, dim).any(-1)
+        return True if self.turns is None else _any(shifted(self.turns, dim))
 
-    def moves(self) -> np.ndarray:
+    def moves(self) -> Array:
         """Where a step changes the state. Only there does an equal neighbour prove anything."""
-        return self._differ(self.after, self.now).any(-1)
+        return _any(self._differ(self.after, self.now))
 
-    def _differ(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def _differ(self, a: Array, b: Array) -> Array:
         with np.errstate(all="ignore"):
-            return np.abs(a - b) > self.tolerance if self.tolerance else a != b
+            return a != b if self.tolerance is None else abs(a - b) > self.tolerance
 
 
 @dataclass
@@ -74,12 +80,12 @@ class Steps:
         from_env: Whether a TorchRL environment made the steps, so that their `next` entries are real.
     """
 
-    ended: np.ndarray
-    first: np.ndarray | None
-    present: np.ndarray | None
-    ids: np.ndarray | None
-    renumbered: np.ndarray | None
-    index: np.ndarray | None
+    ended: Array
+    first: Array | None
+    present: Array | None
+    ids: Array | None
+    renumbered: Array | None
+    index: Array | None
     time: int | None
     from_env: bool
 
@@ -93,22 +99,73 @@ class Steps:
         """Whether it is a flat batch that has lost both the name of its dimension and its ids."""
         return self.from_env and self.ended.ndim == 1 and self.time is None and self.ids is None
 
-    def links(self, dim: int) -> np.ndarray:
+    def links(self, dim: int) -> Array:
         """The steps that, by the flags and the mask, lead to their neighbour along `dim`."""
         links = ~self.ended
         if self.first is not None:
-            links &= ~np.roll(self.first, -1, dim)
+            links &= ~shifted(self.first, dim)
         if self.present is not None:
-            links &= self.present & np.roll(self.present, -1, dim)
+            links &= self.present & shifted(self.present, dim)
         links[(slice(None),) * dim + (-1,)] = False
         return links
 
-    def new_id(self, dim: int) -> np.ndarray | np.bool_:
-        """The steps whose neighbour belongs to another trajectory."""
+    def same_id(self, links: Array, dim: int) -> Array:
+        """Those of the `links` that stay within one trajectory."""
         if self.ids is None:
-            return np.False_
-        changes = self.ids != np.roll(self.ids, -1, dim)
-        return changes if self.renumbered is None else changes & ~self.renumbered
+            return links
+        same = self.ids == shifted(self.ids, dim)
+        return links & (same if self.renumbered is None else same | self.renumbered)
+
+
+def shifted(x: Array, dim: int, by: int = 1) -> Array:
+    """At each step, what lies `by` steps later along `dim`. Past the end of a row, it holds anything."""
+    if not isinstance(x, np.ndarray):
+        return x.roll(-by, dim)
+    flat, step = x.reshape(-1), by * math.prod(x.shape[dim + 1 :])  # np.roll is slow on short rows
+    return np.concatenate((flat[step:], flat[:step])).reshape(x.shape)
+
+
+def is_as_flagged(steps: Steps, witnesses: list[Witness]) -> tuple[Array, Array]:
+    """The usual case: the steps that the flags and ids link, and whether every witness confirms them all."""
+    dim = steps.dims[0]
+    links = steps.links(dim)
+    follows = steps.same_id(links, dim)
+    proof = sum((follows & each.moves() & each.tells(dim)).sum() for each in witnesses)
+    doubts = sum((follows & ~each.leads_on(dim)).sum() for each in witnesses)
+    return follows, (proof > 0) & (doubts == 0) & (4 * follows.sum() >= 3 * links.sum())
+
+
+def by_values(steps: Steps, value: np.ndarray, next_value: np.ndarray) -> np.ndarray | None:
+    """The same from a critic's values alone, if they change at every step, along the last dimension."""
+    links = steps.links(steps.dims[0])
+    follows = steps.same_id(links, steps.dims[0])
+    now, after = value.reshape(links.size, -1), next_value.reshape(links.size, -1)
+    doubtful = after[:-1] != now[1:]
+    doubtful |= after[:-1] == now[:-1]
+    doubtful &= follows.reshape(-1, 1)[:-1]
+    count = np.count_nonzero(follows)
+    are_most = count if follows is links else 2 * count > np.count_nonzero(links)
+    return follows if are_most and not np.count_nonzero(doubtful) else None
+
+
+def are_unrelated(steps: Steps, value: np.ndarray, next_value: np.ndarray, tolerance: float) -> bool:
+    """Whether the first next values of a large batch of rows are no step's value, and so show no order."""
+    shape = steps.ended.shape
+    if len(shape) < 2 or shape[-1] < 4 or value.size < _MANY_STEPS:
+        return False
+    agents = value.size // steps.ended.size
+    for place in (0, agents, 2 * agents):
+        after = next_value.item(place)
+        for later in (agents, agents * shape[-1]):
+            if abs(after - value.item((place + later) % value.size)) <= tolerance * (1 + abs(after)):
+                return False
+        if np.count_nonzero(value == after):
+            return False
+    return True
+
+
+def _any(flags: Array) -> Array:
+    return flags[..., 0] if flags.shape[-1] == 1 else flags.any(-1)
 
 
 def by_states(steps: Steps, witnesses: list[Witness]) -> tuple[int, np.ndarray]:
@@ -125,7 +182,7 @@ def by_states(steps: Steps, witnesses: list[Witness]) -> tuple[int, np.ndarray]:
                 agreeing.append((witness, leads))
                 proven |= bool(moved.any()) or not changing
         if proven:
-            links &= ~steps.new_id(dim)
+            links = steps.same_id(links, dim)
             follows = np.logical_and.reduce([links, *(leads for _, leads in agreeing)])
             _check_joins(steps, [witness for witness, _ in agreeing], dim, links, follows)
             return dim, follows
@@ -141,9 +198,10 @@ def by_flags(steps: Steps, blind: bool) -> tuple[int, np.ndarray]:
     """The same where no state tells. `blind` says that the batch holds no next state at all."""
     dim = steps.dims[0]
     links = steps.links(dim)
-    follows = links & ~steps.new_id(dim)
-    count, broken = np.count_nonzero(links), np.count_nonzero(links) - np.count_nonzero(follows)
-    if steps.ids is not None and count >= _FEW_STEPS and 4 * broken > count:
+    follows = steps.same_id(links, dim)
+    count = np.count_nonzero(links)
+    broken = 0 if follows is links else count - np.count_nonzero(follows)
+    if count >= _FEW_STEPS and 4 * broken > count:
         trajectories = len(np.unique(steps.ids))
         # Short slices change their id often too, but only a shuffle scatters each trajectory.
         if trajectories < steps.ids.size and (2 * broken > count or broken > 2 * trajectories):
@@ -163,7 +221,7 @@ def _check_not_shuffled(steps: Steps, witness: Witness, unexplained: np.ndarray)
     if not count:
         return
     elsewhere = np.count_nonzero(np.isin(witness.after[unexplained].sum(-1), witness.now.sum(-1)))
-    if witness.tolerance:  # values that are typed by hand repeat by chance
+    if witness.tolerance is not None:  # values that are typed by hand repeat by chance
         shuffled = count >= _FEW_STEPS and 2 * elsewhere > count
     else:
         shuffled = elsewhere > 0 or (steps.from_env and steps.ended.ndim == 1 and steps.ids is None)
@@ -178,11 +236,11 @@ def _check_joins(
     joins = links & ~follows
     has_ids = steps.ids is not None or steps.index is not None
     is_joined = 4 * np.count_nonzero(joins) > np.count_nonzero(links) if has_ids else joins.any()
-    if witnesses[0].tolerance or not (is_joined or steps.may_be_joined):
+    if witnesses[0].tolerance is not None or not (is_joined or steps.may_be_joined):
         return
     now = np.add.reduce([each.now.sum(-1) for each in witnesses])
     after = np.add.reduce([each.after.sum(-1) for each in witnesses])
-    starts = np.roll(joins, 1, dim)
+    starts = shifted(joins, dim, -1)
     starts.flat[0] = True
     if np.isin(now[starts], after[follows & (after != now)]).any():
         raise _cannot_tell("Its states repeat")

@@ -54,7 +54,7 @@ class Head:
         zeros = torch.zeros_like(like)
         try:
             support = self.distribution.support
-        except NotImplementedError:
+        except (NotImplementedError, TypeError):
             return zeros
         return _point_in(support, zeros).detach().to(like.dtype)
 
