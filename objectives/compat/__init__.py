@@ -1,12 +1,14 @@
 """Drop-in replacements for TorchRL's losses, and a hook for TorchRL's trainers."""
 
+# ruff: noqa: F403, F405
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from objectives.compat.torchrl import *  # noqa: F403
+    from objectives.compat.torchrl import *
 
-__all__ = ["A2CLoss", "AdaptKL", "ClipPPOLoss", "IPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "PPOLoss"]  # noqa: F405
+__all__ = ["A2CLoss", "AdaptKL", "ClipPPOLoss", "IPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "PPOLoss"]
+__all__ += ["DAPO", "CISPOLoss", "GRPOLoss"]
 
 
 def __getattr__(name: str) -> Any:

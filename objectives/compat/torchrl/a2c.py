@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl import objectives as rl
 
+from objectives._utils.keys import Key, join
 from objectives._utils.numerics import widen
 from objectives.compat.torchrl import actors, batches, entropy, weights
 from objectives.compat.torchrl.base import ActorCriticLoss
@@ -30,6 +31,15 @@ class A2CLoss(ActorCriticLoss, rl.A2CLoss):
     """
 
     entropy_bonus: Any
+
+    @property
+    def in_keys(self) -> list[Key]:
+        """The keys that a call reads. TorchRL's list fails on an actor with several actions."""
+        keys, seen = self.tensor_keys, self.actor_network.in_keys
+        later = [join("next", key) for key in (*seen, keys.reward, keys.done, keys.terminated)]
+        return list(
+            dict.fromkeys([*batches.keys_of(keys.action), *seen, *later, *self.critic_network.in_keys])
+        )
 
     def get_entropy_bonus(self, dist: Any) -> Tensor:
         """Return the entropy at each step, summed over heads."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributions as D
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -12,12 +12,11 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from torch import Tensor, nn
-from torchrl.modules.distributions import LLMMaskedCategorical, MaskedCategorical
-from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl, sample_and_log_prob
+from torchrl.modules.distributions import LLMMaskedCategorical
 
-from objectives._utils.internals import allowed_indices, uncompiled
-from objectives._utils.keys import Key, join, missing, overlap, show, with_suffix
-from objectives._utils.numerics import add_up, constant, same_but_for_ones
+from objectives._utils.internals import uncompiled
+from objectives._utils.keys import Key, join, missing, overlap
+from objectives._utils.numerics import add_up, constant
 from objectives.compat.torchrl.masks import Masks, sum_to_shape
 from objectives.scoring.heads import Head, head_of
 from objectives.scoring.modules import PLAIN_MODULES, chained, random_layer_fault
@@ -111,7 +110,9 @@ def _stages(actor: Any) -> list[Any]:
     """List the modules that the actor runs in turn, so that each probabilistic one stands alone."""
     bare, usual = uncompiled(actor), ProbabilisticTensorDictSequential.get_dist
     plain = isinstance(bare, TensorDictSequential) and getattr(type(bare), "get_dist", usual) is usual
-    stages = [x for part in chained(bare) for x in _stages(part)] if plain and not bare.partial_tolerant else []
+    stages = (
+        [x for part in chained(bare) for x in _stages(part)] if plain and not bare.partial_tolerant else []
+    )
     return stages if any(_draws(stage) for stage in stages) else [actor]
 
 

@@ -80,7 +80,9 @@ class Masks:
     def measure(self, metric: Mean) -> Tensor:
         """Compute a metric over the valid elements."""
         with torch.no_grad():
-            return metric.result(moments({"": metric}, self.selection(metric.values), metric.values.dtype)[""])
+            return metric.result(
+                moments({"": metric}, self.selection(metric.values), metric.values.dtype)[""]
+            )
 
     def mean(self, x: Tensor) -> Tensor:
         if not self.found:

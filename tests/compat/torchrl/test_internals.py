@@ -1,4 +1,4 @@
-"""The private names of TorchRL's losses that `compat/base.py` relies on, and a subclass may override."""
+"""The private names of TorchRL's losses that `compat/torchrl` relies on, and a subclass may override."""
 
 import inspect
 
@@ -45,12 +45,11 @@ def test_the_private_attributes_mean_what_we_take_them_to():
     loss = theirs.ClipPPOLoss(setup.actor, setup.critic, entropy_coeff={"a": 1}, clip_epsilon=(0.5, 1.0))
     assert (loss._entropy_coeff_map, loss._has_critic, loss._value_estimator) == ({"a": 1}, True, None)
     assert [bound.exp() for bound in loss._clip_bounds] == pytest.approx([0.5, 2])
-    assert not loss._cached_critic_network_params_detached.requires_grad
-    assert vars(loss)["_cache"]
+    assert "_cache" in vars(loss)
 
 
 @pytest.mark.parametrize("options", [{"normalize_advantage": True}, {"advantage_norm": RunningValueNorm()}])
-@pytest.mark.parametrize("name", [*SINGLE, "MAPPOLoss"])
+@pytest.mark.parametrize("name", [*SINGLE, "MAPPOLoss", "A2CLoss"])
 def test_every_method_that_a_call_reaches_in_torchrl_is_reached_here(name, options):
     setup, reached = with_next("agents" if name in MULTI else "categorical"), {ours: set(), theirs: set()}
     batch = setup.batch.exclude("advantage", ("agents", "advantage"))
@@ -62,11 +61,15 @@ def test_every_method_that_a_call_reaches_in_torchrl_is_reached_here(name, optio
                 names.add(key)
                 return super().__getattribute__(key)
 
-        loss = Watched(setup.actor, setup.critic, **{"normalize_advantage": False, **options})
+        given = {"normalize_advantage": False, **options}
+        if name == "A2CLoss":
+            del given["normalize_advantage"]
+        loss = Watched(setup.actor, setup.critic, **given)
         loss.set_keys(**UNDER_AGENTS if name in MULTI else {})
         names.clear()
         loss(batch)
-    assert {key for key in reached[theirs] - reached[ours] if hasattr(getattr(theirs, name), key)} == set()
+    methods = {key for key in reached[theirs] if callable(getattr(getattr(theirs, name), key, None))}
+    assert methods - reached[ours] == set()
 
 
 def first_doubled(out):

@@ -26,12 +26,13 @@ def spoilt(batch, mask, filler):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [("ClipPPOLoss", kind) for kind in ("masked", "beta", "composite", "autoregressive", "shared_trunk")]
-    + [("KLPENPPOLoss", kind) for kind in ("masked", "independent_normal")],
+    + [("KLPENPPOLoss", kind) for kind in ("masked", "independent_normal")]
+    + [("A2CLoss", kind) for kind in ("beta", "autoregressive")],
 )
 def test_padding_changes_no_loss_metric_or_gradient(name, kind, filler):
     setup, mask = build(kind), torch.arange(11) < 8
     padded = spoilt(setup.batch, mask, filler).set(("collector", "mask"), mask)
-    options = {"normalize_advantage": True, "clip_value": 0.05}
+    options = {"clip_value": 0.05} | ({} if name == "A2CLoss" else {"normalize_advantage": True})
     found, expected = (
         result(getattr(ours, name)(setup.actor, setup.critic, **options), batch)
         for batch in (padded, setup.batch[:8])

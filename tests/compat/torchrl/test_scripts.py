@@ -151,9 +151,9 @@ def check(env, actor, critic, keys):
         0.75: o.GAE(critic, gamma=0.875, lmbda=0.75, layout=layout),
     }
     native = o.ppo(actor, critic, layout=layout)
-    names = [name for name in ("ClipPPOLoss", "A2CLoss") if hasattr(ours, name)]
+    names = ["ClipPPOLoss", "A2CLoss"]
     losses = [[getattr(library, name)(actor, critic) for library in (ours, theirs)] for name in names]
-    for module in (native, *estimators.values(), *sum(losses, [])):
+    for module in (native, *estimators.values(), *losses[0], *losses[1]):
         module.set_keys(**keys)
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(FRAMES), sampler=SamplerWithoutReplacement(), batch_size=FRAMES // 2

@@ -1,0 +1,73 @@
+"""Reads the rows of TorchRL's language-model batches, and pads them on the left as its wrappers do."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from objectives._utils.keys import Key, missing, show
+
+_ATTENTION = ("masks", "all_attention_mask")
+
+
+class Rows:
+    """A batch whose rows may differ in length, and whose tokens are under the key `tokens`."""
+
+    def __init__(self, batch: TensorDictBase, tokens: Key) -> None:
+        self.batch, self.tokens = batch, tokens
+
+    def get(self, key: Key) -> list[Tensor]:
+        """Return each row of an entry, flat. The list is empty if the batch has no such tensor."""
+        entry = self.batch.get(key, None, as_list=True)
+        rows = list(entry) if isinstance(entry, Tensor | list) else []
+        return [row.reshape(-1) for row in rows] if all(isinstance(row, Tensor) for row in rows) else []
+
+    def lengths(self, key: Key) -> list[int]:
+        return [len(row) for row in self.get(key)]
+
+    def dense(self, key: Key, advice: str = "") -> Tensor:
+        """Return an entry as `[B, T]`, or as `[B, 1]` if it has one number for each row."""
+        if not (rows := self.get(key)):
+            raise missing([key], self.batch, advice)
+        lengths, wanted = [len(row) for row in rows], self.lengths(self.tokens)
+        if lengths == wanted or set(lengths) in ({1}, {max(wanted)}):
+            return _padded(rows)
+        if self.lengths(_ATTENTION) == wanted:  # the tokens may be padded, while this entry is not
+            attended = _padded(self.get(_ATTENTION)).bool()
+            if lengths == attended.sum(-1).tolist():
+                return rows[0].new_zeros(attended.shape).masked_scatter(attended, torch.cat(rows))
+        raise ValueError(
+            f"The rows of {show(key)} have the lengths {lengths}, but those of {show(self.tokens)} have "
+            f"{wanted}. Compute it on the same tokens, and with the same input_mode as the loss's wrapper."
+        )
+
+    def uneven_responses(self) -> Tensor | None:
+        """Return where the tokens after each prompt are, or `None` if all rows have the same lengths."""
+        prompts, tokens = self.lengths(("tokens", "prompt")), self.get(self.tokens)
+        if len(set(zip(prompts, map(len, tokens), strict=False))) < 2:
+            return None
+        after = [torch.arange(len(x), device=x.device) >= n for x, n in zip(tokens, prompts, strict=True)]
+        return _padded(after) & self.dense(_ATTENTION, "Keep the masks of the rollout.").bool()
+
+    def check_fit(self, wrapper: Any) -> None:
+        """Refuse the rows on which a wrapper that reads tokens would score the wrong ones."""
+        if not wrapper.pad_output and (masks := self.get(_ATTENTION)) and not torch.cat(masks).all():
+            raise ValueError(
+                "The rows are padded, but the loss's wrapper has pad_output=False, so its log-probs would "
+                "not line up with them. Build it with pad_output=True."
+            )
+        parts = zip(
+            *(self.lengths(("tokens", part)) for part in ("prompt", "response", "full")), strict=False
+        )
+        if any(prompt + response > full for prompt, response, full in parts):
+            raise ValueError(
+                '("tokens", "full") is shorter than the prompt and the response together. TorchRL deletes '
+                "each token that equals the pad token. Before collecting, set tokenizer.pad_token to a "
+                "special token that is not otherwise used."
+            )
+
+
+def _padded(rows: list[Tensor]) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_side="left")
