@@ -1,12 +1,11 @@
 """Check that no setting of TRL's loss is silently lost when an objective replaces that loss."""
 
-import math
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from objectives._utils.checks import check_type
-from objectives.batch.layout import Tokens
+from objectives.compat._adapters import is_same, terms_of
 from objectives.loss.objective import Objective
 from objectives.terms import EntropyTerm, KLTerm, PolicyTerm
 from objectives.terms.correction import Correction
@@ -20,32 +19,23 @@ _REPLACED = (
 )
 
 
-def check_objective(objective: Objective) -> None:
-    check_type("objective", objective, Objective, "an Objective, such as dapo(None)")
-    check_type("The objective's layout", objective.layout, Tokens, "Tokens()")
-    if objective.actor_network is not None:
-        raise ValueError("The objective has an actor, but TRL runs the model. Give None, as in dapo(None).")
-    for name, weight in objective.named_parameters():
-        if weight.requires_grad:
-            raise ValueError(f'The objective has the parameter "{name}", but TRL trains only its model.')
-
-
 def warn_of_replaced(settings: Any, defaults: Any) -> None:
     changed = [name for name in _REPLACED if getattr(settings, name) != getattr(defaults, name)]
     if changed:
         warnings.warn(f"The objective takes the place of {', '.join(changed)} in args.", stacklevel=3)
 
 
-def check_settings(settings: Any, objective: Objective, *, compare_values: bool) -> None:
+def check_settings(settings: Any, objective: Objective, *, has_sampler: bool, compare_values: bool) -> None:
     """Refuse a setting for which the objective has no matching part.
 
     `settings` is TRL's configuration, or its trainer, which has a copy of each setting. With
-    `compare_values`, the part must also have the same numbers as the setting.
+    `compare_values`, the part must also have the same numbers as the setting. `has_sampler` says whether the
+    batch has a sampler's log-probs.
     """
     problems = [
         *_unsupported(settings),
         *_missing_terms(settings, objective, compare_values),
-        *_missing_corrections(settings, objective, compare_values),
+        *_missing_corrections(settings, objective, has_sampler, compare_values),
     ]
     if problems:
         raise ValueError(" ".join(problems))
@@ -71,12 +61,19 @@ def _missing_terms(settings: Any, objective: Objective, compare_values: bool) ->
         yield f"entropy_coef={bonus} would be lost. Give the objective EntropyTerm({bonus}), or set it to 0."
 
 
-def _missing_corrections(settings: Any, objective: Objective, compare_values: bool) -> Iterator[str]:
-    policies = [term.corrections for term in objective.terms.values() if isinstance(term, PolicyTerm)]
+def _missing_corrections(
+    settings: Any, objective: Objective, has_sampler: bool, compare_values: bool
+) -> Iterator[str]:
+    def matches(part: Any, wanted: Any) -> bool:
+        if type(part) is not type(wanted):
+            return False
+        if isinstance(part, OffPolicyMask) and not has_sampler:  # the old policy is then the sampler
+            part = dataclasses.replace(part, against=wanted.against)
+        return part == wanted if compare_values else getattr(part, "against", None) != "old"
+
+    policies = [term.corrections for term in terms_of(objective, PolicyTerm)]
     for name, off, wanted in _corrections(settings):
-        if not policies or not all(
-            wanted in parts if compare_values else type(wanted) in map(type, parts) for parts in policies
-        ):
+        if not policies or not all(any(matches(part, wanted) for part in parts) for parts in policies):
             yield f"{name} would be lost. Give the objective correction={wanted}, or set {name}={off}."
 
 
@@ -91,14 +88,9 @@ def _corrections(settings: Any) -> Iterator[tuple[str, Any, Any]]:
             max_weight=settings.vllm_importance_sampling_clip_max,
         )
         yield "vllm_importance_sampling_correction", False, same
-    if settings.off_policy_mask_threshold is not None:
-        against = "generation" if settings.use_vllm else "old"
-        yield (
-            "off_policy_mask_threshold",
-            None,
-            OffPolicyMask(settings.off_policy_mask_threshold, against=against),
-        )
+    if (threshold := settings.off_policy_mask_threshold) is not None:
+        yield "off_policy_mask_threshold", None, OffPolicyMask(threshold, against="generation")
 
 
 def _among(number: float, coefs: list[Any]) -> bool:
-    return any(math.isclose(number, coef, rel_tol=1e-6) for coef in coefs)
+    return any(is_same(number, coef) for coef in coefs)

@@ -125,14 +125,17 @@ class KL(Settings, nn.Module):
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         """Estimate KL(a ‖ b), unscaled, from both policies' log-probs of samples of `a`."""
+        return within(self.unclamped(a, b), self.output_clamp)
+
+    def unclamped(self, a: Tensor, b: Tensor) -> Tensor:
+        """The estimate before `output_clamp`."""
         if self.estimator == "exact":
             raise ValueError('estimator="exact" needs distributions, not log-probs. Use "k3" here.')
         if a.shape != b.shape:
             raise ValueError(
                 f"The log-probs have shapes {list(a.shape)} and {list(b.shape)}, but must agree."
             )
-        log_ratio = within(widen(b) - a, self.input_clamp)
-        return within(_ESTIMATORS[self.estimator](log_ratio), self.output_clamp)
+        return _ESTIMATORS[self.estimator](within(widen(b) - a, self.input_clamp))
 
     def update(self, measured: Scalar, *, steps: float = 1, process_group: Group = None) -> None:
         """Adapt the coefficient. Call it once per rollout; nothing else changes it.

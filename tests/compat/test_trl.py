@@ -1,5 +1,6 @@
 """Our subclass of TRL's trainer against TRL's own, by the gradient of each optimizer step."""
 
+import json
 import math
 import runpy
 import sys
@@ -53,7 +54,7 @@ def folder(tmp_path_factory):
     return path
 
 
-def trainer(folder, objective=None, name="llama", **settings):
+def trainer(folder, objective=None, name="llama", rollout_func=None, **settings):
     defaults = {
         "use_cpu": True,
         "bf16": False,
@@ -75,7 +76,8 @@ def trainer(folder, objective=None, name="llama", **settings):
     }
     args = trl.GRPOConfig(str(folder / "run"), **defaults | settings)
     kind, ours = (trl.GRPOTrainer, {}) if objective is None else (GRPOTrainer, {"objective": objective})
-    return kind(str(folder / name), reward, args, PROMPTS, processing_class=tiny_tokenizer(), **ours)
+    options = {"processing_class": tiny_tokenizer(), "rollout_func": rollout_func, **ours}
+    return kind(str(folder / name), reward, args, PROMPTS, **options)
 
 
 def gradients(made):
@@ -168,6 +170,52 @@ def test_the_entropy_bonus_and_the_experts_balance_loss_are_kept(folder):
 def test_the_off_policy_mask_is_trls(folder):
     loss = o.grpo(None, correction=o.OffPolicyMask(0.0))
     assert_same_training(folder, loss, off_policy_mask_threshold=0.0, num_iterations=2)
+
+
+def rollout(prompts, made):
+    """A sampler that agrees with the model on the even rows, and on the odd ones is 1 nat too sure."""
+    prompt_ids, answers, log_probs = made.processing_class(prompts)["input_ids"], [], []
+    for row, prompt in enumerate(prompt_ids):
+        answers.append(answer := torch.randint(VOCABULARY, (2 + row % 3,)).tolist())
+        logits = made.model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        scores = Categorical(logits=logits / made.args.temperature).log_prob(torch.tensor(answer))
+        log_probs.append((scores + row % 2).tolist())
+    return {"prompt_ids": prompt_ids, "completion_ids": answers, "logprobs": log_probs}
+
+
+def test_with_a_rollout_func_the_off_policy_mask_is_against_its_log_probs(folder):
+    settings = {"off_policy_mask_threshold": 0.5, "rollout_func": rollout}
+    loss = o.grpo(None, correction=o.OffPolicyMask(0.5, against="generation"))
+    assert_same_training(folder, loss, **settings)
+    with pytest.raises(ValueError, match="against='generation'"):
+        trainer(folder, o.grpo(None, correction=o.OffPolicyMask(0.5)), **settings)
+
+
+def test_log_prob_error_drops_the_rows_on_which_the_sampler_is_wrong(folder):
+    seen = []
+    made = trainer(folder, o.grpo(None, filters=[o.LogProbError(2.0)]), rollout_func=rollout)
+    gradients(with_inputs(lambda inputs: seen.append(inputs) or inputs)(made))
+    log, lengths = made.state.log_history[0], seen[0]["completion_mask"].sum(1)
+    rewards = reward(
+        [ids[:length].tolist() for ids, length in zip(seen[0]["completion_ids"], lengths, strict=True)]
+    )
+    assert (log["num_masked_seqs"], log["num_valid"]) == (4, lengths[::2].sum())
+    assert log["max_seq_mult_prob_error"] == pytest.approx(math.e, rel=1e-4)
+    assert seen[0]["rewards"].tolist() == rewards
+
+
+def test_an_adaptive_kl_moves_once_for_each_generation_batch_and_is_resumed(folder):
+    def make():
+        loss = o.grpo(None, kl=o.KL(0.4, adapt=o.Band(100.0)))
+        return trainer(
+            folder, loss, beta=0.4, num_iterations=2, max_steps=4, save_strategy="steps", save_steps=2
+        )
+
+    (whole := make()).train()
+    assert [log["kl_coef"] for log in whole.state.log_history[:4]] == pytest.approx([0.4, 0.4, 0.2, 0.2])
+    assert json.loads((folder / "run/checkpoint-2/kl_coefs.json").read_text()) == {"kl": 0.2}
+    (resumed := make()).train(str(folder / "run/checkpoint-2"))
+    assert resumed.objective.terms["kl"].coef == whole.objective.terms["kl"].coef == 0.1
 
 
 @pytest.mark.parametrize("mode", ["sequence_mask", "token_truncate"])
