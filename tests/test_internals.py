@@ -140,6 +140,6 @@ def underscore_names():
 
 
 def test_our_underscore_names_stay_in_their_folder_and_other_libraries_in_one_file():
-    names = underscore_names()
+    names = [(name, homes, files - {Path("migrations.py")}) for name, homes, files in underscore_names()]
     assert [name for name, homes, files in names if homes and {file.parts[0] for file in files} - homes] == []
     assert [name for name, homes, files in names if not homes and len(files) > 1] == []

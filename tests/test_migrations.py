@@ -62,6 +62,8 @@ def test_a_state_dict_loads_into_a_new_module_and_gives_its_numbers(stored, rele
     _, record = stored(release, name)
     module, _ = make.modules(release)[name]()
     module.load_state_dict(record["state_dict"])
+    if name == "value_norm":  # its batch shows a GAE without that norm, which a new loss refuses
+        record["batch"] = make.as_plain(make.from_plain(record["batch"]).exclude(("next", "state_value")))
     assert_gives(module, record, name)
 
 

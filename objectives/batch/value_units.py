@@ -30,7 +30,7 @@ def check_units(view: BatchView, value: Key, norm: ValueNorm | None, reader: str
     recorded = view.find(_record_of(value)) is not None
     if recorded and norm is None:
         has, lacks = "The advantage module", reader
-    elif norm is not None and not recorded and view.find(_bootstrap_of(view.layout, value)) is not None:
+    elif norm and norm.marks_batches and not recorded and view.find(_bootstrap_of(view.layout, value)):
         has, lacks = reader, "the advantage module"
     else:
         return

@@ -34,6 +34,7 @@ class ValueNorm(Settings, nn.Module):
     weight: Tensor
     mean: Tensor
     variance: Tensor
+    marks_batches: bool  # whether every batch whose advantages used it shows that
 
     def __init__(self, beta: float | None = 0.99999, *, eps: float = 1e-5) -> None:
         super().__init__()
@@ -41,6 +42,7 @@ class ValueNorm(Settings, nn.Module):
             check_number("beta", beta, high=1)
         check_number("eps", eps, above=0)
         self.beta, self.eps = beta, eps
+        self.marks_batches = True
         for name, value in (("weight", 0.0), ("mean", 0.0), ("variance", 1.0)):
             self.register_buffer(name, precise(value))
 

@@ -126,7 +126,7 @@ def _in_turns(view: BatchView, layout: Tokens, rewards: set[Key]) -> TensorDictB
     early = (chosen.cumsum(1) < 2) & (chosen.sum(1, keepdim=True) > 1)
     turns = []
     for part, is_last in ((early, False), (~early, True)):
-        turn = view.batch.exclude(("next", "done")).set(layout.episode_id, view.batch[_PLACE])
+        turn = view.batch.exclude(("next", "done")).copy().set(layout.episode_id, view.batch[_PLACE])
         for key in rewards:
             turn[key] = turn[key] * (align(part, turn[key]) if turn[key].shape[:2] == view.shape else is_last)
         turns.append(turn.set(layout.token_mask, chosen & part))

@@ -295,4 +295,4 @@ def test_the_law_finds_what_is_stale(make, message):
 
 
 def test_every_law_is_tried_by_default():
-    assert [result.law for result in check_laws(o.Reinforce()).results] == list(range(1, 15))
+    assert [result.law for result in check_laws(o.Reinforce()).results] == list(range(1, 16))

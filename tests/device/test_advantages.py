@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.envs import PendulumEnv
+from torchrl.modules import ValueOperator
 
 import objectives as o
 from objectives import advantages
@@ -21,6 +24,7 @@ def steps():
 def tokens():
     setup = build_tokens()
     setup.batch["teacher_log_prob"] = setup.batch["ref_log_prob"]
+    setup.batch["episode_id"] = setup.batch["group_id"] * 2 + torch.arange(len(setup.batch)) % 2
     setup.batch["next", "style"] = torch.rand(setup.size).double()
     return setup
 
@@ -78,6 +82,23 @@ def test_value_norm_learns_on_the_device(request, device, has_float64):
     with never_waiting(device):
         found = norm.normalize(there)
     same(found.cpu(), (both - both.mean()) / both.std(correction=0), 1e-4)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_gae_waits_once_on_a_rollout(device, flat):
+    if device.type != "standin":
+        pytest.skip("only the stand-in counts the waits")
+    batch = PendulumEnv().reset(TensorDict({}, [3]))
+    batch = PendulumEnv().rollout(9, tensordict=batch, auto_reset=False)
+    gae = o.GAE(ValueOperator(torch.nn.Linear(1, 1), ["angle"]), gamma=0.9, lmbda=0.8)
+    for step in (batch, batch["next"]):
+        step["angle"] = step["th"][..., None]
+    expected = gae(batch.clone())["advantage"]
+    gae, batch = gae.to(device), (batch.reshape(-1) if flat else batch).to(device)
+    before = torch.ops.standin.waits()
+    found = gae(batch)["advantage"]
+    assert torch.ops.standin.waits() == before + 1
+    same(found.cpu().reshape(expected.shape), expected, 1e-4)
 
 
 def test_a_loss_trains_from_a_buffer_on_the_device(device):

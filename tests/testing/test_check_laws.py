@@ -106,5 +106,5 @@ def test_the_manual_shows_the_table_that_the_tool_prints(monkeypatch, capsys):
     monkeypatch.syspath_prepend(root / "benchmarks")
     runpy.run_path(str(root / "benchmarks" / "law_table.py"), run_name="__main__")
     table = "".join(line for line in capsys.readouterr().out.splitlines(True) if line.startswith("|"))
-    assert table.count("\n") == 16
+    assert table.count("\n") == 17
     assert table in (root / "docs" / "laws.md").read_text(encoding="utf-8")
