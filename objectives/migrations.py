@@ -89,6 +89,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "objectives.advantages.TokenGAE": {"value_norm": None, "process_group": None},
     "objectives.batch.layout.Layout": {"old_kl": "old_kl", "ref_kl": "ref_kl"},
     "objectives.batch.layout.Tokens": {"position_ids": "position_ids", "episode_id": "episode_id"},
+    "objectives.functional.value_norm.ValueNorm": {"marks_batches": False},
     "objectives.lm._shortcuts.Shortcuts": {"squash": None, "packs_under": None},
     "objectives.networks.actor.ActorNetwork": {"mask_keys": {}},
     "objectives.recipes.ppo.policy.Policy": {"body": None},
