@@ -12,6 +12,8 @@ from objectives.scoring.stored_actions import ScoredHead
 
 TOLERANCE = 1e-3
 """The largest log-ratio that float32 rounding in two different forward passes is allowed to explain."""
+ENGINE_NOISE = 0.04
+"""The root mean square log-ratio of tokens that two engines' kernels and caches are allowed to explain."""
 
 
 @dataclass
@@ -65,7 +67,9 @@ class Gap:
 
     def is_closed_by(self, log_prob: Tensor, where: Tensor | None = None) -> bool:
         """Whether an experiment that gave `log_prob` took nearly all of the gap away."""
-        return self.size(log_prob, where=where) < 0.05 * self.size(self.live, where=where)
+        before = self.size(self.live, where=where)
+        noise = min(ENGINE_NOISE, before / 2) if self.probe.layout.decision == "token" else 0.0
+        return self.size(log_prob, where=where) < max(0.05 * before, noise)
 
     def __str__(self) -> str:
         name = (

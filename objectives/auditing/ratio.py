@@ -29,11 +29,21 @@ _SUSPECTS = {
         causes.half_precision,
         token_causes.truncation,
         causes.sampled_in_training_mode,
+        token_causes.other_engine,
     )
 }
 
 
 def first_ratio(probe: Probe) -> Iterator[Finding]:
+    found = list(_differences(probe))
+    yield from found
+    key = probe.layout.generation_log_prob
+    if probe.stored(key) is not None and all(each.check == "other_engine" for each in found):
+        gap = Gap(probe, key, probe.view.log_prob(key), None)
+        yield from filter(None, [token_causes.drawn_colder(gap)])
+
+
+def _differences(probe: Probe) -> Iterator[Finding]:
     old = _old_gaps(probe)
     gaps = [gap for gap in old if gap.off.any()]
     if gaps:
@@ -67,4 +77,4 @@ def _explain(gaps: list[Gap], every_head: bool) -> Iterator[Finding]:
         suspects = _SUSPECTS.get(gap.probe.layout.decision, _OF_STEPS)
         cause = next(filter(None, (suspect(gap) for suspect in suspects)), None)
         cause = cause or (causes.stale_weights(gap) if every_head else None) or causes.unknown(gap)
-        yield Finding(cause.check, f"{gap} {cause.message}")
+        yield type(cause)(cause.check, f"{gap} {cause.message}")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from objectives.auditing.causes import fit_temperature, truncating_side
-from objectives.auditing.gap import Gap
-from objectives.auditing.report import Finding
+from objectives.auditing.gap import ENGINE_NOISE, Gap
+from objectives.auditing.report import Finding, Note
 
 _SHIFT_FIX = "Position t of a log-prob belongs to tokens[:, t], and comes from the logits at t - 1."
 
@@ -54,21 +54,67 @@ def padding_positions(gap: Gap) -> Finding | None:
 
 
 def temperature(gap: Gap) -> Finding | None:
-    actor = gap.probe.actor
-    modules: list[Any] = [] if actor is None else list(actor.modules())
-    owners = [module for module in modules if isinstance(getattr(module, "temperature", None), int | float)]
-    if not owners:
+    owner = _with_temperature(gap)
+    if owner is None:
         return fit_temperature(gap, lambda factor: with_logits(gap, lambda logits: logits * factor))
-    owner, original = owners[0], owners[0].temperature
+    if owner.temperature == 1 or not gap.is_closed_by(_sharpened(gap, owner, owner.temperature)):
+        return fit_temperature(gap, functools.partial(_sharpened, gap, owner))
+    return Finding(
+        "temperature",
+        f"It agrees at a temperature of 1, {1 / owner.temperature:.3g} times the one that the loss scores "
+        "with. Many servers return the log-probs from before the temperature. If yours drew at "
+        f"{owner.temperature:g}, leave them out and run Rescore(scorer). If it drew at 1, score at 1.",
+    )
 
-    def through_attribute(factor: float) -> Tensor:
-        try:
-            owner.temperature = original / factor
-            return gap.of(gap.probe.score())
-        finally:
-            owner.temperature = original
 
-    return fit_temperature(gap, through_attribute)
+def drawn_colder(gap: Gap) -> Finding | None:
+    """Test the tokens themselves, for log-probs that agree only because they are from before a temperature.
+
+    For tokens drawn from the scored policy, the slope of the log-likelihood in the logits' scale has a mean
+    of 0, and its curvature is minus the slope's variance.
+    """
+    owner, step = _with_temperature(gap), 0.05
+    if owner is None or getattr(owner, "top_p", None) is not None:  # top-p's set jumps with the temperature
+        return None
+    below, above = ((_sharpened(gap, owner, 1 + s) - gap.live)[gap.mask].sum().item() for s in (-step, step))
+    slope, variance = (above - below) / (2 * step), -(above + below) / step**2
+    if not (variance > 1 and slope > max(4 * variance**0.5, 0.1 * variance)):
+        return None
+    return Finding(
+        "temperature",
+        "The sampler's log-probs agree with the loss's, but the tokens are likelier than draws from them "
+        "would be. So it drew at a lower temperature, or with top-k, top-p or greedily, and returned the "
+        "log-probs from before that. Give the scorer the sampler's settings, and run Rescore(scorer) in "
+        "place of keeping those log-probs.",
+    )
+
+
+def other_engine(gap: Gap) -> Finding | None:
+    if gap.size(gap.live) >= ENGINE_NOISE:
+        return None
+    is_declared = gap.probe.stored(gap.probe.layout.generation_log_prob) is not None
+    return (Note if is_declared else Finding)(
+        "other_engine",
+        f"The log-ratios have a root mean square of {gap.size(gap.live):.2g}, about as much as two engines "
+        "differ on the same weights. Keep the sampler's as generation_log_prob, run Rescore(scorer), and add "
+        "a Correction. If the loss's own model sampled, its weights have changed a little since.",
+    )
+
+
+def _with_temperature(gap: Gap) -> Any:
+    modules = [] if gap.probe.actor is None else gap.probe.actor.modules()
+    return next(
+        (each for each in modules if isinstance(getattr(each, "temperature", None), int | float)), None
+    )
+
+
+def _sharpened(gap: Gap, owner: Any, factor: float) -> Tensor:
+    original = owner.temperature
+    try:
+        owner.temperature = original / factor
+        return gap.of(gap.probe.score())
+    finally:
+        owner.temperature = original
 
 
 def truncation(gap: Gap) -> Finding | None:

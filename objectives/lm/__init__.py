@@ -11,6 +11,7 @@ from objectives.lm.chats import from_chats  # noqa: E402
 from objectives.lm.critic import TokenCritic  # noqa: E402
 from objectives.lm.sampler import TokenSampler  # noqa: E402
 from objectives.lm.scorer import TokenScorer  # noqa: E402
+from objectives.lm.turns import Turn, from_turns  # noqa: E402
 
 __all__ = [
     "BalanceTerm",
@@ -18,7 +19,9 @@ __all__ = [
     "TokenSampler",
     "TokenScorer",
     "TokenScores",
+    "Turn",
     "from_chats",
     "from_torchrl",
+    "from_turns",
     "score_tokens",
 ]

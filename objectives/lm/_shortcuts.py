@@ -22,6 +22,7 @@ from objectives.lm._readers import (
     run_whole,
     transformer_of,
 )
+from objectives.scoring.modules import refuse_llm_wrapper
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
 # PEFT's adapters that treat a token the same whether or not it runs in one call with the earlier ones.
@@ -102,6 +103,7 @@ def _attention_kernel(model: nn.Module) -> str:
 
 @torch.no_grad()
 def find_shortcuts(model: Any) -> Shortcuts:
+    refuse_llm_wrapper(model)
     inner = transformer_of(model)
     if inner is None or inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
         raise ValueError(

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from objectives._utils.keys import missing
 from objectives.batch.layout import Tokens
-from objectives.batch.layout.tokens import dense_entry
+from objectives.batch.layout.tokens import dense_entry, refuse_torchrl_layout
 from objectives.functional.token_scores import check_token_ids
 from objectives.lm._readers import PAD, input_device, transformer_of
 
@@ -137,8 +137,9 @@ def read_sampling_ids(
 
 def _read(batch: TensorDictBase, key: NestedKey) -> Tensor:
     value = dense_entry(batch, key)
+    if isinstance(value, Tensor):
+        return value
+    refuse_torchrl_layout(batch)
     if value is None:
         raise missing([key], batch, "Add it, or name the key that holds it.")
-    if not isinstance(value, Tensor):
-        raise ValueError(f'"{key}" must be a tensor, but is a {type(value).__name__}.')
-    return value
+    raise ValueError(f'"{key}" must be a tensor, but is a {type(value).__name__}.')

@@ -1,14 +1,18 @@
 """Converting TorchRL's LLM batches, with their tensorclasses and ragged rows, to the `Tokens` layout."""
 
+import math
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from objectives.advantages.grouping import numbered
+from objectives._utils.keys import path, show
 from objectives.batch.layout import Tokens
+from objectives.lm._rows import DONE, episode_ids, group_ids, padded
+from objectives.lm._torchrl_rows import TorchRLRow, is_tokenized_anew
+
+_MASK = ("collector", "mask")
 
 
 def from_torchrl(
@@ -19,26 +23,31 @@ def from_torchrl(
     generation_log_probs: bool = False,
     layout: Tokens = Tokens(),
 ) -> TensorDict:
-    """Convert a batch from an `LLMCollector` or a `TransformersWrapper` to the `Tokens` layout.
+    """Convert a batch from an `LLMCollector`, a wrapper or a replay buffer to the `Tokens` layout.
 
-    Each turn becomes a row, and its response becomes the chosen tokens. In a history that was scored, the
-    chosen tokens are those of its assistant mask. Every entry that is one number per row, such as the reward
-    or `mask_sample`, is carried over. The result has no old log-probs, so compute them with `Rescore`.
+    Each turn becomes a row, and its response becomes the chosen tokens. The turns of an episode get the same
+    `episode_id`. An episode that either end of the batch cuts off is masked, by `("collector", "mask")`,
+    unless the batch already has its advantages.
+
+    `("log_probs", "full")` becomes `old_log_prob`. The reference log-probs of `KLRewardTransform` and
+    `RetrieveKL` become `ref_log_prob`, and the reward that they repeat for each token is counted once. Every
+    entry that is one number per row, such as `mask_sample`, is carried over.
 
     Args:
-        batch: A batch in TorchRL's layout, padded or ragged, of any batch shape.
+        batch: A batch in TorchRL's layout, padded or ragged. If it has several dimensions, time is the last.
         tokenizer: The tokenizer that the wrapper used. Its pad token must differ from its end token.
-        group_by: The key of an entry, text or tensor. Rows with the same value there form a group.
+        group_by: The key of an entry, text or tensor. Episodes with the same value there form a group, also
+            across calls and ranks.
         generation_log_probs: Whether to keep the response's log-probs as `generation_log_prob`. Those that
             `TransformersWrapper` generates are wrong for the first token, and at any temperature but 1.
         layout: The keys to write.
 
     Returns:
-        A batch of size `[rows]`, for the layout `Tokens`, with a `group_id`.
+        A batch of size `[rows]`, in the order of `batch.reshape(-1)`, for the layout `Tokens`.
 
     Examples:
         >>> from types import SimpleNamespace
-        >>> tokenizer = SimpleNamespace(pad_token_id=0, eos_token_id=2)  # all that is read of one
+        >>> tokenizer = SimpleNamespace(pad_token_id=0, eos_token_id=2)  # all that is read of one here
         >>> batch = TensorDict(tokens={"prompt": [[5, 6]], "response": [[7, 2]]}, task=[3], batch_size=[1])
         >>> from_torchrl(batch, tokenizer, group_by="task")["token_mask"]
         tensor([[False, False,  True,  True]])
@@ -50,47 +59,56 @@ def from_torchrl(
             "TorchRL hides or deletes each token that equals the pad token, so answers lose their ends. "
             "Before collecting, set tokenizer.pad_token to a special token that is not otherwise used."
         )
-    rows = batch.reshape(-1).unbind(0)
-    texts = [_text(row, pad, generation_log_probs, layout) for row in rows]
-    dense = {key: pad_sequence([text[key] for text in texts], batch_first=True) for key in texts[0]}
-    result = TensorDict(dense, [len(rows)], device=dense[layout.tokens].device)
-    result.set(layout.group_id, _group_ids(rows, group_by))
-    for key in rows[0].keys(include_nested=True, leaves_only=True):
-        if {"tokens", "masks", "log_probs"}.isdisjoint([key] if isinstance(key, str) else key):
-            values = [row.get(key, None) for row in rows]
-            if key not in result and all(isinstance(v, Tensor) and v.numel() == 1 for v in values):
-                result.set(key, torch.stack([value.reshape(1) for value in values]))
-    return result
-
-
-def _text(
-    row: TensorDictBase, pad: int, generation_log_probs: bool, layout: Tokens
-) -> dict[NestedKey, Tensor]:
-    prompt, response = row.get(("tokens", "prompt"), None), row.get(("tokens", "response"), None)
-    if isinstance(prompt, Tensor) and isinstance(response, Tensor):
-        tokens = torch.cat([prompt, response])
-        chosen = torch.arange(len(tokens), device=tokens.device) >= len(prompt)
-    else:
-        tokens = _required(row, ("tokens", "full"), "Pass a batch that a TorchRL LLM wrapper has written to.")
-        chosen = _required(
-            row, ("masks", "all_assistant_mask"), 'Generate, or score with input_mode="history".'
+    rows = [TorchRLRow(row, tokenizer) for row in batch.reshape(-1).unbind(0)]
+    if not rows:
+        raise ValueError("The batch is empty.")
+    one_row_each, anew = all(row.is_scored and row.is_done for row in rows), is_tokenized_anew(rows)
+    result = padded([row.per_token(layout, one_row_each, anew, generation_log_probs) for row in rows], layout)
+    if rows[0].get(group_by) is None:
+        raise KeyError(
+            f"The batch has no {group_by!r}. Name the entry that a group's rows share with group_by=."
         )
-    text = {layout.tokens: tokens, layout.attention_mask: tokens != pad, layout.token_mask: chosen.bool()}
-    if generation_log_probs:
-        log_prob = _required(row, ("log_probs", "response"), "Generate with return_log_probs=True.")
-        text[layout.generation_log_prob] = torch.nn.functional.pad(log_prob, (len(tokens) - len(log_prob), 0))
-    return {key: value[tokens != pad] for key, value in text.items()}
+    for key in rows[0].entries.keys(include_nested=True, leaves_only=True):
+        if key not in result.keys(True) and {"tokens", "masks", "log_probs", "history"}.isdisjoint(path(key)):
+            values = [row.get(key) for row in rows]
+            if all(isinstance(value, Tensor) and value.numel() == 1 for value in values):
+                result.set(key, torch.stack([value.reshape(1) for value in values]))
+
+    firsts, whole = list(range(len(rows))), torch.ones(len(rows), 1, dtype=torch.bool, device=result.device)
+    if DONE in result.keys(True) and not one_row_each:
+        judged = layout.advantage in result.keys(True)
+        firsts, is_whole = _episodes(rows, batch.shape[-1] if batch.ndim > 1 else len(rows), judged)
+        whole[:, 0] = torch.tensor(is_whole)
+        result.set(DONE, result[DONE] & whole)  # so that an advantage module refuses it, if it is not masked
+        whole |= judged
+    result.set(_MASK, whole & result.get(_MASK, whole))
+    result.set(layout.group_id, group_ids(rows[first].get(group_by) for first in firsts))
+    return result if layout.episode_id is None else result.set(layout.episode_id, episode_ids(firsts))
 
 
-def _group_ids(rows: tuple[TensorDictBase, ...], key: NestedKey) -> Tensor:
-    if rows[0].get(key, None) is None:
-        raise KeyError(f"The batch has no {key!r}. Name the entry that a group's rows share with group_by=.")
-    labels = [repr(label.tolist() if isinstance(label := row[key], Tensor) else label) for row in rows]
-    return numbered([labels])
-
-
-def _required(row: TensorDictBase, key: NestedKey, advice: str) -> Tensor:
-    value = row.get(key, None)
-    if not isinstance(value, Tensor):
-        raise KeyError(f"The batch has no {key!r}. {advice}")
-    return value
+def _episodes(rows: list[TorchRLRow], steps: int, judged: bool) -> tuple[list[int], list[bool]]:
+    """Return, for each row, the first row of its episode, and whether the batch holds all of that episode."""
+    firsts: list[int] = []
+    for index, row in enumerate(rows):
+        firsts.append(firsts[-1] if index % steps and row.follows(rows[index - 1]) else index)
+    lasts = {first: index for index, first in enumerate(firsts)}
+    begins = {first: rows[first].is_first() for first in lasts}
+    cuts = [first for first in lasts if begins[first] is False]
+    cuts += [last + 1 for last in lasts.values() if not rows[last].is_done]
+    whole = [begins[first] is not False and rows[lasts[first]].is_done for first in firsts]
+    if judged:
+        return firsts, whole
+    if None in begins.values() and any(not row.is_done and row.next_prompt() for row in rows):
+        raise ValueError(
+            "Nothing in this batch shows where its episodes begin. Append a StepCounter to the environment."
+        )
+    # A collector cuts only at the ends of each environment's steps, which are equally many and at least two.
+    if not any(whole) or (cuts and math.gcd(steps, *cuts) == 1):
+        row = whole.index(False)
+        raise ValueError(
+            f"The batch holds only a part of the episode of row {row}, by {show(DONE)} and the prompts, and "
+            "its rewards cannot be judged alone. Collect with yield_completed_trajectories=True and without "
+            "yield_only_last_steps, and convert before you shuffle. An environment whose episodes have one "
+            "turn must say so, as with StepCounter(1)."
+        )
+    return firsts, whole

@@ -1,24 +1,23 @@
 """From lists of messages to the rows of `Tokens`."""
 
-import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from objectives.batch.layout import Tokens
-
-Chat = Sequence[Mapping[str, Any]]
+from objectives.lm._rows import Row, group_ids, padded, plain
+from objectives.lm._template import Chat, Template
 
 
 def from_chats(
     chats: Sequence[Chat],
     tokenizer: Any,
     *,
+    rewards: Sequence[Sequence[float] | float] | None = None,
+    ended: Sequence[bool] | bool | None = None,
     last_turn_only: bool = False,
     layout: Tokens = Tokens(),
     **template_options: Any,
@@ -29,11 +28,16 @@ def from_chats(
     assistant turn and its end token. A turn is what the chat template adds after its generation prompt,
     including tool calls, so the template needs no generation markers.
 
-    A template that rewrites earlier turns is refused, because the policy would have seen a different text.
+    A template is refused if it rewrites earlier turns, leaves out tool calls, or ends a turn with no token.
+    If you have the tokens that were sampled, use `from_turns`.
 
     Args:
         chats: Lists of messages, each with a `role`.
         tokenizer: A Hugging Face tokenizer with a chat template.
+        rewards: For each chat, a reward for each assistant turn, or one number for its last turn. Each is
+            stored at its turn's last token. Chats with the same prompt then get the same `group_id`.
+        ended: For each chat, whether its last assistant turn ended by itself, as by default. If the sampler
+            cut it off, no end token is chosen.
         last_turn_only: Choose only each chat's last assistant turn, and leave out what follows it.
         layout: The keys to write.
         template_options: Arguments for `apply_chat_template`, such as `tools` or `enable_thinking`.
@@ -50,23 +54,53 @@ def from_chats(
         'Nine.<|im_end|>'
     """
     _check(chats, tokenizer)
-    template = _Template(tokenizer, template_options)
-    rows = []
+    ends = [ended is not False] * len(chats) if ended is None or isinstance(ended, bool) else plain(ended)
+    for name, values in (("rewards", rewards), ("ended", ends)):
+        if values is not None and len(values) != len(chats):
+            raise ValueError(f"{name} has {len(values)} entries for {len(chats)} chats.")
+    if not all(each in (True, False) for each in ends):
+        raise ValueError(f"ended must be True or False for each chat, but is {ended!r:.80}.")
+    template, rows = Template(tokenizer, template_options), []
     for index, chat in enumerate(chats):
         turns = [turn for turn, message in enumerate(chat) if message["role"] == "assistant"]
-        if last_turn_only and turns:
-            chat, turns = chat[: turns[-1] + 1], turns[-1:]
         try:
-            rows.append(template.row(list(chat), turns))
+            earned = None if rewards is None else _per_turn(rewards[index], len(turns))
+            if last_turn_only and turns:
+                chat, turns = chat[: turns[-1] + 1], turns[-1:]
+            rows.append(_row(tokenizer, *template.spans(chat, turns, ends[index]), earned, layout))
         except ValueError as error:
             raise ValueError(f"chats[{index}]: {error}") from error
-    tokens, chosen = map(list, zip(*rows, strict=True))
-    entries = {
-        layout.tokens: pad_sequence(tokens, batch_first=True, padding_value=tokenizer.pad_token_id or 0),
-        layout.attention_mask: pad_sequence([torch.ones_like(row) for row in chosen], batch_first=True),
-        layout.token_mask: pad_sequence(chosen, batch_first=True),
-    }
-    return TensorDict({key: entry for key, entry in entries.items() if key is not None}, [len(rows)])
+    batch = padded(rows, layout, tokenizer.pad_token_id or 0)
+    if rewards is not None:
+        prompts = (row[layout.tokens][row[layout.token_mask].cumsum(0) == 0] for row in rows)
+        batch.set(layout.group_id, group_ids(prompts))
+    return batch
+
+
+def _per_turn(rewards: Any, turns: int) -> list[float]:
+    rewards = plain(rewards)
+    rewards = list(rewards) if isinstance(rewards, Sequence) else [0.0] * (turns - 1) + [rewards]
+    if len(rewards) != turns or not all(isinstance(plain(each), int | float) for each in rewards):
+        raise ValueError(
+            f"it has {turns} assistant turns, which each need a number, but got {rewards!r:.80}."
+        )
+    return rewards
+
+
+def _row(
+    tokenizer: Any, text: str, spans: list[tuple[int, int]], rewards: list[float] | None, layout: Tokens
+) -> Row:
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    starts, ends = zip(*encoded["offset_mapping"], strict=True)
+    chosen, lasts = torch.zeros(len(starts), dtype=torch.bool), []
+    for start, end in spans:
+        lasts.append(bisect_left(starts, end) - 1)
+        chosen[bisect_right(ends, start) : lasts[-1] + 1] = True
+    row = {layout.tokens: torch.tensor(encoded["input_ids"]), layout.token_mask: chosen}
+    if rewards is not None:
+        row[layout.reward] = torch.zeros(len(starts))
+        row[layout.reward][lasts] = torch.tensor([float(each) for each in rewards[-len(spans) :]])
+    return row
 
 
 def _check(chats: Sequence[Chat], tokenizer: Any) -> None:
@@ -85,58 +119,3 @@ def _check(chats: Sequence[Chat], tokenizer: Any) -> None:
             )
         if chat[0]["role"] == "assistant":
             raise ValueError(f"chats[{index}] begins with an assistant turn. Put its prompt before it.")
-
-
-class _Template:
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
-        self.tokenizer = tokenizer
-        self.render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special = tuple(sorted({*added, *tokenizer.all_special_tokens} - {""}, key=len, reverse=True))
-        self.end_pattern = re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.special))})+")
-
-    def row(self, chat: Chat, turns: list[int]) -> tuple[Tensor, Tensor]:
-        text = self.render(chat)
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        starts, ends = torch.tensor(encoded["offset_mapping"]).reshape(-1, 2).unbind(1)
-        chosen = torch.zeros(len(starts), dtype=torch.bool)
-        for turn in turns:
-            prompt, answer = self._turn(chat, turn)
-            if not text.startswith(prompt + answer):
-                raise ValueError(
-                    f"the chat template rewrites message {turn} or an earlier one once more messages follow, "
-                    "so one row cannot hold the text that each turn was chosen after. Pass the chat up to "
-                    "each assistant turn as a chat of its own, with last_turn_only=True, or pass a "
-                    "chat_template= that leaves earlier turns as they are."
-                )
-            chosen |= (ends > len(prompt)) & (starts < len(prompt + answer))
-        return torch.tensor(encoded["input_ids"], dtype=torch.long), chosen
-
-    def _turn(self, chat: Chat, turn: int) -> tuple[str, str]:
-        """Return the text that the policy was given, and the text that it added."""
-        prompt, text = self.render(chat[:turn], add_generation_prompt=True), self.render(chat[: turn + 1])
-        if not text.startswith(prompt):
-            raise ValueError(
-                f"the chat template rewrites its generation prompt, which ends in {prompt[-40:]!r}, once "
-                f"message {turn} is there. Pass the options that the turn was sampled with, or a "
-                "chat_template= that keeps its prompt."
-            )
-        answer, content = self._through_end_token(text[len(prompt) :]), chat[turn].get("content")
-        if isinstance(content, str) and content.strip() and prompt == self.render(chat[:turn]):
-            # The template has no generation prompt, so the turn's header is still in front of the content.
-            header = answer[: max(answer.rfind(content.strip(), 0, len(self._strip_end(answer))), 0)]
-            prompt, answer = prompt + header, answer[len(header) :]
-        return prompt, answer
-
-    def _through_end_token(self, turn: str) -> str:
-        """Cut off what the template puts after the end token, such as a line break."""
-        words = self._strip_end(turn)
-        closing = self.end_pattern.match(turn, len(words))
-        first, end, _ = (closing[0] if closing else "").partition(self.tokenizer.eos_token or "\0")
-        return words + first + end
-
-    def _strip_end(self, turn: str) -> str:
-        """Cut off the special tokens and the white space at the end of a turn."""
-        while (turn := turn.rstrip()).endswith(self.special):
-            turn = turn.removesuffix(next(token for token in self.special if turn.endswith(token)))
-        return turn

@@ -10,7 +10,15 @@ from objectives.batch.advice import NO_ACTOR, NO_OLD_LOG_PROB
 from objectives.batch.layout import Keys, Layout, as_list
 from objectives.scoring import old_policy
 from objectives.scoring.actor_parts import Draw, OpaqueDraw, has_draw, stages_of
-from objectives.scoring.modules import check_module, keys_in, keys_out, random_layer_fault, read_by, unchain
+from objectives.scoring.modules import (
+    check_module,
+    keys_in,
+    keys_out,
+    random_layer_fault,
+    read_by,
+    refuse_llm_wrapper,
+    unchain,
+)
 from objectives.scoring.reference import reference_kl
 from objectives.scoring.stored_actions import Ratio, ScoredHead, other_actions
 from objectives.scoring.workspace import Workspace
@@ -208,6 +216,7 @@ def scorer_for(actor: nn.Module | None, layout: Layout) -> Scorer:
     """The scorer of `actor` as it is now. Keep it for one call only."""
     if actor is None:
         return WrittenScorer(None, layout)
+    refuse_llm_wrapper(actor)
     actions = layout.action_keys()
     if actions is not None and isinstance(actor, nn.Module):
         stages = stages_of(actor)

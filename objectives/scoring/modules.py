@@ -72,6 +72,14 @@ def check_module(name: str, module: nn.Module) -> None:
         )
 
 
+def refuse_llm_wrapper(module: Any) -> None:
+    if hasattr(module, "input_mode") and hasattr(module, "pad_output"):
+        raise ValueError(
+            f"{type(module).__name__} is one of TorchRL's LLM wrappers. Use TokenScorer(wrapper.model) and "
+            "from_torchrl(batch) of objectives.lm, or give the wrapper to objectives.compat.GRPOLoss."
+        )
+
+
 def random_layer_fault(actor: Any, used: Iterable[Any]) -> BatchFault | None:
     """The error for a layer in the `used` parts of the actor whose output differs from call to call."""
     layer = _random_layer(used)

@@ -11,6 +11,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import objectives as o
 from objectives.lm import TokenSampler, TokenScorer
 
+TOKENS = ("tokens", "attention_mask", "token_mask", "advantage")
+
 
 class HandWritten(torch.nn.Module):
     """A scorer as users write it, with a switch for each of their slips."""
@@ -91,6 +93,27 @@ class TestSamplerAgainstScorer:
         for weight in earlier.parameters():
             weight.data += 0.02 * torch.randn_like(weight)
         assert list(found(sample(earlier))) == ["stale_weights"]
+
+
+def as_another_engine_gives(batch, log_prob):
+    noisy = (log_prob + 0.012 * torch.randn_like(log_prob)).detach() * batch["token_mask"]
+    return batch.update({"old_log_prob": noisy, "generation_log_prob": noisy})
+
+
+@pytest.mark.parametrize("rescored", [False, True])
+def test_the_gap_between_two_engines_is_a_note_and_no_stale_weights(model, rescored):
+    actor, batch = TokenScorer(model), sample(model)
+    as_another_engine_gives(batch, batch["old_log_prob"])
+    report = o.audit(o.grpo(actor), o.Rescore(actor)(batch) if rescored else batch)
+    assert report.ok and [note.check for note in report.notes] == ["other_engine"]
+
+
+@pytest.mark.parametrize(("drawn", "scored"), [(0.9, 0.9), (0.5, 0.5), (0.5, 1.0)])
+def test_log_probs_from_before_the_temperature(model, drawn, scored):
+    batch = torch.cat([sample(model, temperature=drawn).select(*TOKENS) for _ in range(2)])
+    as_another_engine_gives(batch, TokenScorer(model)(batch.copy())["log_prob"])
+    found = checks(TokenScorer(model, temperature=scored), batch)
+    assert list(found) == ["temperature"] and "log-probs from before" in found["temperature"]
 
 
 def test_a_scorer_that_does_not_shift(model):

@@ -48,7 +48,7 @@ def test_a_batch_from_chat_env_and_llm_collector_trains(mode, padded):
         )
         assert tokenizer.decode(prompt).endswith(f"{query}<|im_end|>\n<|im_start|>assistant\n")
         assert answer[-1] == tokenizer.eos_token_id or len(answer) == 4
-        assert row["group_id"] == QUERIES.index(query)
+        assert (batch["group_id"] == row["group_id"]).tolist() == [other == query for other in queries]
     assert len(batch["token_mask"].sum(1).unique()) > 1
     assert batch["next", "reward"].tolist() == [[0], [1], [2], [3], [4], [5]]
 
@@ -72,7 +72,7 @@ def test_a_scored_history_trains_every_assistant_turn():
     batch = from_torchrl(batch, tiny_tokenizer(pad_token="<unk>"), group_by="task")
     assert batch["token_mask"].int().tolist() == [[0, 1, 0, 1, 1], [0, 1, 0, 0, 0]]
     assert batch["attention_mask"].int().tolist() == [[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]]
-    assert batch["group_id"].tolist() == [0, 1]
+    assert len(batch["group_id"].unique()) == 2
 
 
 def test_the_samplers_log_probs_are_kept_only_on_request():

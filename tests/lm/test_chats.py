@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as hf
 
-from objectives import Tokens
+from objectives import GroupAdvantage, Tokens
 from objectives.lm import from_chats
 from tests.lm.models import SMOLLM
 
@@ -121,3 +123,87 @@ def test_keys_follow_the_layout(tokenizer):
 def test_bad_chats_are_refused_with_their_place(tokenizer, chats, message):
     with pytest.raises(ValueError, match=message):
         from_chats(chats, tokenizer)
+
+
+GLM = (
+    "{% for m in messages %}{{ {'user': '<filename>', 'tool': '<reponame>'}.get(m.role, '<|im_start|>') }}"
+    "{{ m.content }}{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
+)
+CALL = {"type": "function", "function": {"name": "calc", "arguments": {"sum": "12 * 12"}}}
+CALLS = [CHAT[0], {"role": "assistant", "content": None, "tool_calls": [CALL]}, *CHAT[2:4]]
+
+
+def test_a_turn_that_ends_in_the_next_roles_marker_is_chosen_with_it(tokenizer):
+    batch = from_chats([CHAT, CHAT[:4]], tokenizer, chat_template=GLM)
+    assert [turns(tokenizer, row) for row in batch] == [["calc(12 × 12)<reponame>", "144<filename>"]] * 2
+
+
+def test_a_template_that_never_ends_a_turn_is_refused(tokenizer):
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}. {% endfor %}"
+    with pytest.raises(ValueError, match="stopping would never be trained"):
+        from_chats([CHAT], tokenizer, chat_template=plain)
+
+
+def test_tool_calls_that_the_template_leaves_out_are_refused(tokenizer):
+    with pytest.raises(ValueError, match="leaves out the tool_calls of message 1"):
+        from_chats([CALLS], tokenizer)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_training", "llama3_1", "glm4moe_training"])
+def test_tool_calls_without_content_under_published_templates(name):
+    path = Path(pytest.importorskip("trl").__file__).parent / "chat_templates" / f"{name}.jinja"
+    markers = ["<|eot_id|>", "<|start_header_id|>", "<|user|>", "<|observation|>", "<|assistant|>"]
+    tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM, extra_special_tokens=markers)
+    call, answer = turns(tokenizer, from_chats([CALLS], tokenizer, chat_template=path.read_text("utf-8"))[0])
+    assert "12 * 12" in call and "None" not in call and call.endswith("|>")
+    assert answer.rpartition("<|")[0].endswith("144")
+
+
+def test_no_content_is_an_empty_turn(tokenizer):
+    chat = [CHAT[0], {"role": "assistant", "content": None}]
+    for chat_template in (None, template()):
+        assert turns(tokenizer, from_chats([chat], tokenizer, chat_template=chat_template)[0]) == [
+            "<|im_end|>"
+        ]
+
+
+@pytest.mark.parametrize("chat_template", [None, GLM])
+def test_an_answer_that_was_cut_off_gains_no_end_token(tokenizer, chat_template):
+    batch = from_chats(
+        [CHAT[:4], CHAT, CHAT], tokenizer, ended=[False, False, True], chat_template=chat_template
+    )
+    cut, cut_and_followed, whole = (turns(tokenizer, row) for row in batch)
+    assert cut == cut_and_followed == [whole[0], "144"] != whole
+
+
+def test_each_reward_lies_on_its_turns_last_token_and_chats_of_one_prompt_form_a_group(tokenizer):
+    other = [{"role": "user", "content": "Hi"}, CHAT[3]]
+    batch = from_chats([CHAT, CHAT[:2], other], tokenizer, rewards=[[0.25, 1], 0.5, torch.tensor([3.0])])
+    reward, chosen = batch["next", "reward"], batch["token_mask"]
+    assert reward[chosen & (batch["tokens"] == 2)].tolist() == [0.25, 1, 0.5, 3] and reward.sum() == 4.75
+    assert GroupAdvantage(scale=None)(batch)["advantage"].flatten().tolist() == [0.375, -0.375, 0]
+    assert (
+        from_chats([CHAT], tokenizer, rewards=[[0.25, 1]], last_turn_only=True)["next", "reward"].sum() == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rewards": [[1.0]]}, {"rewards": [1, 1]}, {"rewards": [None]}, {"ended": []}, {"ended": ["stop"]}],
+)
+def test_rewards_and_flags_that_do_not_fit_the_chats_are_refused(tokenizer, options):
+    with pytest.raises(ValueError, match=r"2 assistant turns|for 1 chats|True or False"):
+        from_chats([CHAT], tokenizer, **options)
+
+
+def test_the_template_writes_each_message_a_few_times_however_long_the_chat(tokenizer, monkeypatch):
+    written, own = [], tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda c, **k: written.extend(c) or own(c, **k))
+    assert turns(tokenizer, from_chats([CHAT[:4] * 50], tokenizer)[0]) == ANSWERS * 50
+    assert len(written) < 8 * 200
+
+
+def test_a_template_that_counts_its_messages(tokenizer):
+    counts = template("{{ m.content }} {{ loop.index }}<|im_end|>")
+    found = turns(tokenizer, from_chats([CHAT[:2] * 4], tokenizer, chat_template=counts)[0])
+    assert found == [f"calc(12 × 12) {number}<|im_end|>" for number in (2, 4, 6, 8)]

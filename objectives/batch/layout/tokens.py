@@ -47,12 +47,14 @@ class Tokens(Layout):
 
     def shape_of(self, batch: TensorDictBase) -> torch.Size:
         if batch.ndim != 1:
+            refuse_torchrl_layout(batch)
             raise ValueError(
                 f"The batch has size {list(batch.shape)}, but Tokens() needs [B], one row per sequence. "
                 "Flatten rows with batch.reshape(-1), or set batch.batch_size = [B] if the last is tokens."
             )
         chosen = dense_entry(batch, self.token_mask)
         if not isinstance(chosen, Tensor):
+            refuse_torchrl_layout(batch)
             advice = "Store a [B, T] tensor that is true on the tokens that the policy chose."
             raise missing([self.token_mask], batch, advice)
         tokens = dense_entry(batch, self.tokens)
@@ -114,6 +116,14 @@ class Tokens(Layout):
         for key in self.padding_in(row):
             row.get(key).fill_(1)  # attention over nothing is NaN
         return row
+
+
+def refuse_torchrl_layout(batch: TensorDictBase) -> None:
+    if any((kind, part) in batch.keys(True) for kind in ("history", "tokens") for part in ("prompt", "full")):
+        raise ValueError(
+            "This batch comes from TorchRL's LLM stack. Convert it with objectives.lm.from_torchrl, "
+            "or give it as it is to objectives.compat.GRPOLoss."
+        )
 
 
 def dense_entry(batch: TensorDictBase, key: Key) -> Any:
