@@ -10,6 +10,13 @@ from objectives.recipes.run import GuardedStep, RunError
 from tests.envs.host_reads import NoHostReads
 
 
+@pytest.fixture(params=["fused", "as on MPS with torch 2.11"])
+def any_kernel(request, monkeypatch):
+    if request.param != "fused":
+        kernel, ignored = torch._fused_adam_, {"grad_scale": None, "found_inf": None}
+        monkeypatch.setattr(torch, "_fused_adam_", lambda *args, **kwargs: kernel(*args, **kwargs | ignored))
+
+
 def guarded(model, max_grad_norm=0.5):
     return GuardedStep(
         torch.optim.Adam(model.parameters(), lr=0.1, eps=0.1, fused=True), max_grad_norm=max_grad_norm
@@ -24,7 +31,7 @@ def take(step, total):
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.5, 1e3, None])
-def test_a_step_equals_clipping_and_then_adam(max_grad_norm):
+def test_a_step_equals_clipping_and_then_adam(any_kernel, max_grad_norm):
     model = torch.nn.Linear(3, 2)
     plain = copy.deepcopy(model)
     step, adam = guarded(model, max_grad_norm), torch.optim.Adam(plain.parameters(), lr=0.1, eps=0.1)
@@ -47,7 +54,7 @@ def test_a_step_equals_clipping_and_then_adam(max_grad_norm):
         lambda weight: (weight - weight.detach()).sqrt().sum(),  # with a finite loss
     ],
 )
-def test_a_non_finite_step_and_all_after_it_leave_weights_and_moments_alone(bad):
+def test_a_non_finite_step_and_all_after_it_leave_weights_and_moments_alone(any_kernel, bad):
     model = torch.nn.Linear(3, 2, bias=False)
     step = guarded(model)
     take(step, model.weight.sum())
@@ -67,9 +74,15 @@ def test_a_step_reads_nothing_from_the_device():
     assert (model.weight < before).all()
 
 
-def test_an_optimiser_that_cannot_skip_is_refused():
-    with pytest.raises(ValueError, match="fused=True"):
-        GuardedStep(torch.optim.Adam(torch.nn.Linear(1, 1).parameters()), max_grad_norm=None)
+def test_an_optimiser_that_is_not_fused_clips_and_skips_too():
+    model = torch.nn.Linear(1, 1, bias=False)
+    step, before = (
+        GuardedStep(torch.optim.SGD(model.parameters(), lr=1), max_grad_norm=0.5),
+        model.weight.item(),
+    )
+    for factor in (3, torch.nan):
+        take(step, factor * model.weight.sum())
+    assert model.weight.item() == pytest.approx(before - 0.5)
 
 
 def test_the_check_audits_the_batch_whose_step_was_skipped_first():

@@ -105,9 +105,9 @@ def test_an_edited_option_takes_effect(finished):
         (["--frames", "64"], {}, "has done 2 iterations"),
         (["--frames", "192"], {"seed": 1}, '"seed" cannot change during a run: it was 0'),
         (["--frames", "192"], {"kl_coef": None}, '"kl_coef"'),
-        ([], {"tanh": "false"}, '"tanh" in config.json must be true or false'),
-        ([], {"collector": "fast"}, '"collector" in config.json must be one of'),
-        ([], {"epochs": 1.5}, '"epochs" in config.json must be a whole number'),
+        ([], {"tanh": "maybe"}, '"tanh" in config.json is "maybe". Input should be a valid boolean'),
+        ([], {"collector": "fast"}, "Input should be 'sync', 'async' or 'ray'"),
+        ([], {"epochs": 1.5}, '"epochs" in config.json is 1.5. Input should be a valid integer'),
         ([], {"lr": 1e39}, "--lr must be at most"),
     ],
 )

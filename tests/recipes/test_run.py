@@ -237,11 +237,9 @@ def test_a_whole_number_that_was_saved_with_a_point_is_an_integer_again():
     assert repr(PPOConfig.from_json({"hidden": [8.0, 4]}).hidden) == "(8, 4)"
 
 
-@pytest.mark.parametrize(("name", "value"), [("seed", "3"), ("checkpoint_seconds", None)])
+@pytest.mark.parametrize(("name", "value"), [("seed", "three"), ("checkpoint_seconds", None)])
 def test_a_saved_option_that_is_no_number_is_named(name, value):
-    with pytest.raises(
-        RunError, match=f'"{name}" in config.json must be a number, but is {json.dumps(value)}'
-    ):
+    with pytest.raises(RunError, match=f'"{name}" in config.json is {json.dumps(value)}.*(integer|number)'):
         ToyConfig.from_json({name: value})
 
 

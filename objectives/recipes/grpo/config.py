@@ -1,20 +1,16 @@
 """The options of ``objectives train grpo``."""
 
 import dataclasses
-import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from objectives.recipes.run import RunConfig, RunError
+from objectives.recipes.run.config import Json, flag
 
 RewardName = str | Callable[..., Any]
-if TYPE_CHECKING:
-    Json = str | Mapping[str, Any]
-else:  # on the command line and in config.json it is text
-    Json = str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -138,69 +134,39 @@ class GRPOConfig(RunConfig):
         if self.lr is None:
             is_adapter = os.path.isfile(os.path.expanduser(f"{self.model}/adapter_config.json"))
             object.__setattr__(self, "lr", 2e-5 if self.lora_rank is None and not is_adapter else 1e-4)
-        self.require_positive(
-            "steps", "prompts_per_step", "group_size", "max_prompt_tokens", "max_new_tokens", "temperature"
-        )
-        self.require_positive(
-            "lr", "max_grad_norm", "epochs", "minibatches", "eval_prompts", "micro_batch_tokens"
-        )
-        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target", "lora_rank", "refill_tries")
+        names = self.reward_names
+        object.__setattr__(self, "reward", names[0] if len(names) == 1 else names or None)
+        self.require_positive("steps", "prompts_per_step", "group_size", "eval_prompts", "refill_tries")
+        self.require_positive("max_prompt_tokens", "max_new_tokens", "micro_batch_tokens", "temperature")
+        self.require_positive("lr", "max_grad_norm", "epochs", "minibatches", "lora_rank")
+        self.require_positive("kl_input_clamp", "kl_output_clamp", "kl_target")
         self.require_between("overlong_buffer", low=1, high=self.answer_tokens)
-        self._check_rewards()
-        self._check_teacher()
-        self._check_template_kwargs()
         self.require_between("kl_coef", low=0)
         self.require_between("max_correction", "max_log_prob_error", low=1)
+        self.keep_as_json("chat_template_kwargs", example='{"enable_thinking": false}')
+        for conflict in self._conflicts():
+            raise RunError(conflict)
+
+    def _conflicts(self) -> Iterator[str]:
+        weights, count = self.reward_weights, max(len(self.reward_names), 1)
+        if weights is not None and len(weights) != count:
+            yield f"--reward-weights needs a number for each of {count} rewards, but has {len(weights)}."
+        if weights is not None and not all(map(math.isfinite, weights)):
+            yield f"--reward-weights must be finite, but is {list(weights)}."
+        for name in ("objective", "kl_in", "refill", "overlong_buffer"):
+            if self.teacher is not None and getattr(self, name) != getattr(GRPOConfig, name):
+                yield f"--teacher trains on no rewards, with a loss of its own. Leave out {flag(name)}."
         if self.group_size < 2 and self.teacher is None:
-            raise RunError(
-                f"--group-size must be 2 or more, as answers are compared, but is {self.group_size}."
-            )
+            yield f"--group-size must be 2 or more, as answers are compared, but is {self.group_size}."
         if not self.kl_coef and (self.kl_target is not None or self.kl_in == "reward"):
-            raise RunError("--kl-target and --kl-in reward need a --kl-coef above 0.")
+            yield "--kl-target and --kl-in reward need a --kl-coef above 0."
         if self.kl_coef and (self.kl_in, self.kl_estimator) == ("loss", "k1"):
-            raise RunError(
-                "--kl-estimator k1 has a mean gradient of 0 in the loss. Use k3, or --kl-in reward."
-            )
+            yield "--kl-estimator k1 has a mean gradient of 0 in the loss. Use k3, or --kl-in reward."
         for name in ("eval_data", "prompt_column", "answer_column"):
             if getattr(self, name) is not None and self.data is None:
-                raise RunError(f"--{name.replace('_', '-')} needs --data.")
+                yield f"{flag(name)} needs --data."
         if self.sampler_device is not None and self.collector != "async":
-            raise RunError("--sampler-device needs --collector async.")
-
-    def _check_rewards(self) -> None:
-        names, weights = self.reward_names, self.reward_weights
-        object.__setattr__(self, "reward", names[0] if len(names) == 1 else names or None)
-        if weights is not None and len(weights) != (count := max(len(names), 1)):
-            raise RunError(
-                f"--reward-weights needs a number for each of {count} rewards, but has {len(weights)}."
-            )
-        if weights is not None and not all(map(math.isfinite, weights)):
-            raise RunError(f"--reward-weights must be finite, but is {list(weights)}.")
-
-    def _check_template_kwargs(self) -> None:
-        if (given := self.chat_template_kwargs) is None:
-            return
-        try:  # kept as text, so that a resumed run gets the very same
-            text = json.dumps(
-                {**(json.loads(given) if isinstance(given, str) else given)}, ensure_ascii=False
-            )
-        except (TypeError, ValueError):
-            example = """'{"enable_thinking": false}'"""
-            raise RunError(
-                f"--chat-template-kwargs must be a JSON object, such as {example}, but is {given}."
-            ) from None
-        object.__setattr__(self, "chat_template_kwargs", text)
-
-    def _check_teacher(self) -> None:
-        on_rewards = {
-            "--objective": self.objective != "grpo",
-            "--kl-in reward": self.kl_in == "reward",
-            "--refill": self.refill,
-            "--overlong-buffer": self.overlong_buffer is not None,
-        }
-        for flag, is_set in on_rewards.items():
-            if is_set and self.teacher is not None:
-                raise RunError(f"--teacher trains on no rewards, with a loss of its own. Leave out {flag}.")
+            yield "--sampler-device needs --collector async."
 
     @property
     def reward_names(self) -> tuple[RewardName, ...]:

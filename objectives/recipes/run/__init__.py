@@ -2,11 +2,12 @@
 
 from objectives.recipes.run.checkpoint import load_checkpoint
 from objectives.recipes.run.config import RunConfig
+from objectives.recipes.run.device import choose_device
 from objectives.recipes.run.epoch import summarize
 from objectives.recipes.run.errors import Interrupted, RunError
 from objectives.recipes.run.functions import import_function
 from objectives.recipes.run.guard import GuardedStep
-from objectives.recipes.run.ranks import choose_device, replicate
+from objectives.recipes.run.ranks import replicate
 from objectives.recipes.run.session import Run
 
 __all__ = [

@@ -21,10 +21,6 @@ _NUMPY = [np.ndarray, np.dtype, np.empty(1).__reduce__()[0], np.int64(0).__reduc
 _NUMPY += [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
 
 
-class _Damaged(Exception):
-    pass
-
-
 def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
     """Write `state` as the folder's latest checkpoint."""
     with atomic_write(folder / LATEST, keep_old_as=folder / PREVIOUS) as file:
@@ -46,14 +42,17 @@ def load_checkpoint(folder: Path, *, set_aside_damaged: bool = False) -> dict[st
             continue
         try:
             state = _read(path)
-        except _Damaged as error:
-            problems.append(f"{path} is damaged ({error})")
+        except Exception as error:  # a broken archive fails in many ways
+            has_code = isinstance(error, pickle.UnpicklingError)
+            reason = "it holds more than tensors and plain values" if has_code else first_line(error)
+            problems.append(f"{path} is damaged ({reason})")
             continue
+        require_known_format(path, state["format"])
         if problems:
             note(f"{problems[0]}; using {path.name}.")
             if set_aside_damaged:
                 (folder / LATEST).replace(folder / "checkpoint.damaged.pt")
-        return state
+        return upgraded_checkpoint(state, lambda: read_options(folder))
     if problems:
         raise RunError(f"{', and '.join(problems)}. Restore a copy, or start a new run.")
     return None
@@ -61,25 +60,17 @@ def load_checkpoint(folder: Path, *, set_aside_damaged: bool = False) -> dict[st
 
 def require_checkpoint(folder: Path) -> dict[str, Any]:
     """`load_checkpoint`, for a caller that has no use for a run without one."""
-    state = load_checkpoint(folder)
-    if state is None:
+    if (state := load_checkpoint(folder)) is None:
         raise RunError(f"{folder} has no checkpoint yet.")
     return state
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        # torch.load does not look at the archive's checksums, and would accept flipped bits in the weights.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum is wrong")
-        with torch.serialization.safe_globals(_NUMPY):
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise _Damaged("it holds more than tensors and plain values") from error
-    except Exception as error:  # a broken archive fails in many ways
-        raise _Damaged(first_line(error)) from error
+    # torch.load does not look at the archive's checksums, and would accept flipped bits in the weights.
+    with zipfile.ZipFile(path) as archive, torch.serialization.safe_globals(_NUMPY):
+        if archive.testzip() is not None:
+            raise ValueError("a checksum is wrong")
+        state = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(state, dict) or "format" not in state:
-        raise _Damaged("it has no format version")
-    require_known_format(path, state["format"])
-    return upgraded_checkpoint(state, lambda: read_options(path.parent))
+        raise ValueError("it has no format version")
+    return state

@@ -59,7 +59,7 @@ def ray_cluster(address: str | None, *, cpus: int, options: Mapping[str, Any]) -
 
 
 def _copy_modules(options: Mapping[str, Any], copies: Path) -> list[str]:
-    """Copy the modules that were imported from beside the user's code or script. Return the top-level ones."""
+    """Copy the modules that came from beside the user's code or script. Return the top-level ones."""
     sources = [source for _, name in code_in(options) if (source := source_of(name))]
     roots = {source.parents[source.name == "__init__.py"] for source in sources} | {
         Path(sys.path[0]).resolve()

@@ -4,18 +4,23 @@ import dataclasses
 import json
 import math
 import os
-import types
 import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+from objectives._utils.extras import require
 from objectives.recipes.run.errors import RunError
 from objectives.recipes.run.folder import read_options
 from objectives.recipes.run.functions import name_of, with_full_path
 from objectives.recipes.run.trust import require_trusted
 from objectives.recipes.run.upgrade import former_defaults
 from objectives.recipes.run.watchdog import TIMEOUT
+
+if TYPE_CHECKING:
+    Json = str | Mapping[str, Any]
+else:  # on the command line and in config.json it is text
+    Json = str
 
 _LARGEST = 3.4e38  # of float32, in which most options end up
 _MOST_THREADS = 1024  # far more would abort the process
@@ -35,7 +40,7 @@ class RunConfig:
     seed: int = 0
     """Seeds the networks, the environments and the sampling."""
     device: str = "auto"
-    """Where to train: cpu, cuda, cuda:1, ... 'auto' is CUDA when there is one."""
+    """Where to train: cpu, cuda, cuda:1, ... 'auto' is CUDA if there is a GPU."""
     threads: int | None = None
     """Torch's threads. By default OMP_NUM_THREADS, or else by the size of the networks. 0: torch's choice."""
     logger: Literal["tensorboard", "wandb"] | None = None
@@ -50,7 +55,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, str | os.PathLike) and _is_path(field.type):
+            if isinstance(value, str | os.PathLike) and field.type in (Path, Path | None):
                 object.__setattr__(self, field.name, Path(value).expanduser())
             if isinstance(value, float) and _LARGEST < abs(value) < math.inf:
                 raise RunError(f"{flag(field.name)} must be at most {_LARGEST}, but is {value}.")
@@ -79,6 +84,16 @@ class RunConfig:
                 allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
                 raise RunError(f"{flag(name)} must be {allowed}, but is {value}.")
 
+    def keep_as_json(self, name: str, *, example: str) -> None:
+        """Store an option that is a JSON object as text, so that a resumed run gets the very same."""
+        if (given := getattr(self, name)) is not None:
+            try:
+                fields = {**(json.loads(given) if isinstance(given, str) else given)}
+                object.__setattr__(self, name, json.dumps(fields, ensure_ascii=False))
+            except (TypeError, ValueError):
+                wanted = f"a JSON object, such as '{example}'"
+                raise RunError(f"{flag(name)} must be {wanted}, but is {given}.") from None
+
     def to_json(self) -> dict[str, Any]:
         """The recipe's name and options. Paths are absolute, so that a run resumes from any folder.
 
@@ -91,11 +106,8 @@ class RunConfig:
     @classmethod
     def from_json(cls, saved: dict[str, Any], /, **given: Any) -> Self:
         """The inverse of `to_json`, with `given` in place of saved options. It trusts any code."""
-        hints, names = (
-            typing.get_type_hints(cls),
-            [name for name in saved if name not in ("recipe", "format")],
-        )
-        options = {name: _revive(name, saved[name], hints.get(name)) for name in names}
+        hints, names = typing.get_type_hints(cls), saved.keys() - {"recipe", "format"}
+        options = {name: _revived(name, saved[name], hints.get(name, Any)) for name in sorted(names)}
         try:
             return cls(**options | given)
         except TypeError as error:
@@ -120,7 +132,7 @@ class RunConfig:
         return config
 
     def as_trained(self) -> Self:
-        """These options, with the defaults that held when the run in ``out`` began.
+        """These options, with the defaults and the threads that the run in ``out`` began with.
 
         A program that resumes a run of an earlier release does not set the options that came later.
         """
@@ -129,7 +141,7 @@ class RunConfig:
         stored, defaults = read_options(self.out), {f.name: f.default for f in dataclasses.fields(self)}
         kept = {
             name: former
-            for name, former in former_defaults(stored).items()
+            for name, former in {**former_defaults(stored), "threads": stored.get("threads")}.items()
             if name in defaults and getattr(self, name) == defaults[name] and stored.get(name) == former
         }
         return dataclasses.replace(self, **kept)
@@ -138,14 +150,6 @@ class RunConfig:
 def flag(name: str) -> str:
     """How the command spells an option."""
     return "--" + name.replace("_", "-")
-
-
-def _kinds(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-
-
-def _is_path(hint: Any) -> bool:
-    return Path in _kinds(hint) and str not in _kinds(hint)
 
 
 def _saved(value: Any) -> Any:
@@ -164,35 +168,16 @@ def _saved(value: Any) -> Any:
     return name_of(value) or f"{_UNSAVED}{getattr(value, '__name__', type(value).__name__)}>"
 
 
-def _revive(name: str, value: Any, hint: Any) -> Any:
+def _revived(name: str, value: Any, hint: Any) -> Any:
+    pydantic, found = require("pydantic", "train"), f'"{name}" in config.json is {json.dumps(value)}'
     if _UNSAVED in str(value):
         raise RunError(
-            f'"{name}" in config.json is {json.dumps(value)}, which cannot be imported. Write '
-            "file.py:function there, or pass the config from Python, as in train(config, resume=True)."
+            f"{found}, which cannot be imported. Write file.py:function there, or pass the config from "
+            "Python, as in train(config, resume=True)."
         )
-    kinds = _kinds(hint)
-    if isinstance(value, list):
-        tuples = [kind for kind in kinds if typing.get_origin(kind) is tuple]
-        if tuples or _wanted(value, kinds) is None:
-            each = typing.get_args(tuples[0])[0] if tuples else None
-            return tuple(_revive(name, item, each) for item in value)
-    if isinstance(value, float) and value.is_integer() and int in kinds:  # other programs may write 3.0
-        return int(value)
-    if wanted := _wanted(value, kinds):
-        raise RunError(f'"{name}" in config.json must be {wanted}, but is {json.dumps(value)}.')
-    return Path(value) if isinstance(value, str) and Path in kinds else value
-
-
-def _wanted(value: Any, kinds: tuple[Any, ...]) -> str | None:
-    """What an option of one plain kind must be, if `value` is not that."""
-    plain = [kind for kind in kinds if kind is not type(None)]
-    if len(plain) != 1 or (value is None and type(None) in kinds):
-        return None
-    if typing.get_origin(kind := plain[0]) is Literal:
-        choices = typing.get_args(kind)
-        return None if value in choices else f"one of {', '.join(map(json.dumps, choices))}"
-    if kind in (int, float) and type(value) not in (int, kind):
-        return "a whole number" if isinstance(value, float) else "a number"
-    if kind is bool and value not in (True, False):
-        return "true or false"
-    return "text" if kind in (str, Path) and not isinstance(value, str) else None
+    try:
+        return pydantic.TypeAdapter(hint).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise RunError(f"{found}. {error.errors()[0]['msg']}.") from None
+    except pydantic.PydanticUserError:  # a subclass's option, of a type that only it knows
+        return value

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,7 @@ from objectives.recipes.run.errors import RunError
 from objectives.recipes.run.files import read_json, reporting_write_errors, write_json
 from objectives.recipes.run.upgrade import FORMAT, require_known_format, upgraded_options
 
-_RUN_FILES = (
-    "config.json",
-    "metrics.csv",
-    "summary.json",
-    "curve.png",
-    "policy.pt",
-    "model",
-    "checkpoint.pt",
-)
+_FILES = ("config.json", "metrics.csv", "summary.json", "curve.png", "policy.pt", "model", "checkpoint.pt")
 
 
 def read_options(folder: Path) -> dict[str, Any]:
@@ -31,11 +23,16 @@ def read_options(folder: Path) -> dict[str, Any]:
     return upgraded_options(saved)
 
 
-def write_options(folder: Path, options: Mapping[str, Any]) -> None:
+def write_options(folder: Path, options: dict[str, Any], *, resume: bool) -> None:
+    """Write ``config.json``. On a resume, another device or number of threads holds only this time."""
+    if not resume:
+        refuse_taken(folder)  # it may have been taken while the recipe was being built
+    elif (folder / "config.json").exists():
+        options = options | {k: v for k, v in read_options(folder).items() if k in ("device", "threads")}
     write_json(folder / "config.json", {"format": FORMAT, **options, "out": str(folder.resolve())})
 
 
-def new_folder_name(recipe: str) -> Path:
+def new_name(recipe: str) -> Path:
     return next(path for n in itertools.count(1) if not (path := Path("runs", f"{recipe}-{n}")).exists())
 
 
@@ -43,14 +40,14 @@ def refuse_taken(folder: Path) -> None:
     with reporting_write_errors(folder):
         if folder.exists() and not folder.is_dir():
             raise RunError(f"--out {folder} is a file. Name a folder.")
-        taken = [name for name in _RUN_FILES if (folder / name).exists()]
+        taken = [name for name in _FILES if (folder / name).exists()]
     if taken:
-        ending = f", or use: {resume_command(folder)}" if "config.json" in taken else "."
-        raise RunError(f"{folder} already holds a run ({taken[0]}). Choose another --out{ending}")
+        ending = f" {how_to_resume(folder)}" if "config.json" in taken else ""
+        raise RunError(f"{folder} already holds a run ({taken[0]}). Choose another --out.{ending}")
 
 
-def resume_command(folder: Path) -> str:
-    return f"objectives resume {shlex.quote(str(folder))}"
+def how_to_resume(folder: Path) -> str:
+    return f"Continue with: objectives resume {shlex.quote(str(folder))}"
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ import contextlib
 import functools
 import hashlib
 import importlib
-import importlib.util
 import sys
 from collections.abc import Mapping
+from importlib import util
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -54,9 +54,7 @@ def source_of(name: str) -> Path | None:
         return file
     package = where.partition(".")[0]
     with contextlib.suppress(ImportError, ValueError):
-        if spec := PathFinder.find_spec(package, [str(Path.cwd()), *sys.path]) or importlib.util.find_spec(
-            package
-        ):
+        if spec := PathFinder.find_spec(package, [str(Path.cwd()), *sys.path]) or util.find_spec(package):
             return Path(spec.origin or next(iter(spec.submodule_search_locations or ())))
     return None
 
@@ -99,9 +97,9 @@ def _import_file(file: Path, content: bytes) -> ModuleType:
     if Path(getattr(sys.modules["__main__"], "__file__", "")).resolve() == file:
         return sys.modules["__main__"]
     sys.path.append(str(file.parent))  # last, so that it finds its neighbours and hides no other module
-    spec = importlib.util.spec_from_file_location(_module_name(file), file)
+    spec = util.spec_from_file_location(_module_name(file), file)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
     _importing.append(file)
     try:
         spec.loader.exec_module(module)
@@ -113,6 +111,6 @@ def _import_file(file: Path, content: bytes) -> ModuleType:
 def _module_name(file: Path) -> str:
     """The file's own name, by which other processes find it, unless another module has that name."""
     with contextlib.suppress(ImportError, ValueError):
-        if (spec := importlib.util.find_spec(file.stem)) and spec.origin == str(file):
+        if (spec := util.find_spec(file.stem)) and spec.origin == str(file):
             return file.stem
     return f"file_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"

@@ -14,23 +14,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from objectives._utils.distributed import Group, list_over, rank, stack_over, world_size
-from objectives.recipes.run.errors import Interrupted, RunError, first_line
-from objectives.recipes.run.snapshot import on_host
+from objectives.recipes.run.config import RunConfig, flag
+from objectives.recipes.run.errors import Interrupted, RunError
+from objectives.recipes.run.functions import code_in, source_of
+from objectives.recipes.run.snapshot import digest, on_host
 from objectives.recipes.run.watchdog import Watchdog
 
-
-def choose_device(name: str) -> torch.device:
-    """Return the device that ``--device`` names. Under ``torchrun``, "cuda" is this process's own GPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    own = f"{name}:{os.environ.get('LOCAL_RANK', 0)}" if name != "cpu" and name.isidentifier() else name
-    try:
-        torch.zeros((), device=own).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = first_line(error).partition(". ")[0]
-        raise RunError(f"--device {name} cannot be used: {reason}. Try --device cpu.") from error
-    device = torch.device(own)
-    return torch.device("cpu") if device.type == "cpu" else device  # a collector would copy for "cpu:0"
+# The options that may differ between the machines of a run.
+_LOCAL = ("out", "device", "sampler_device", "threads", "logger", "progress", "ray_address")
 
 
 def replicate(loss: nn.Module, group: Group) -> nn.Module:
@@ -69,6 +60,23 @@ class Ranks:
                         f"{name} differs between rank 0 and rank {other} ({first.get(name)!r:.60} and "
                         f"{theirs.get(name)!r:.60}). Give every machine the same command and the same files."
                     )
+
+
+def comparable(config: RunConfig) -> dict[str, Any]:
+    """The options that ranks must share. Each may keep its copy of a file in a place of its own."""
+
+    def without_path(value: Any) -> Any:
+        if isinstance(value, list):
+            return [without_path(item) for item in value]
+        return "a path" if isinstance(value, str) and os.path.isabs(value) else value
+
+    options = config.to_json()
+    found = {flag(name): without_path(value) for name, value in options.items() if name not in _LOCAL}
+    for option, name in code_in(options):
+        source = source_of(name)
+        code = [name.rpartition(":")[2], source and source.is_file() and source.read_text("latin-1")]
+        found.setdefault(f"the code of {flag(option)}", []).append(digest(code)[:12])
+    return found
 
 
 @contextlib.contextmanager

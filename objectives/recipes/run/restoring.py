@@ -74,7 +74,8 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
             continue
         groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
         rates = [group["lr"] for group in groups]
-        coefs = [(kl, kl.coef.clone()) for kl in _penalties(part) if "kl_coef" in edited]
+        modules = part.modules() if isinstance(part, torch.nn.Module) and "kl_coef" in edited else []
+        coefs = [(kl, kl.coef.clone()) for kl in modules if isinstance(kl, KL)]
         try:
             part.load_state_dict(saved[name])
         except (KeyError, RuntimeError, ValueError) as error:
@@ -83,23 +84,17 @@ def restore(parts: Mapping[str, Stateful], saved: Mapping[str, Any], edited: lis
                 f"the checkpoint's {name} does not fit config.json ({first_line(error)}). Undo {what} there."
             ) from error
         for group, rate in zip(getattr(part, "param_groups", []), rates, strict=False):
-            if "lr" not in edited and isinstance(
-                rate, torch.Tensor
-            ):  # a captured graph reads that very tensor
-                rate.fill_(float(group["lr"]))
-            if "lr" in edited or isinstance(rate, torch.Tensor):
+            if "lr" in edited:
                 group["lr"] = rate
+            elif isinstance(rate, torch.Tensor):  # a captured graph reads that very tensor
+                group["lr"] = rate.fill_(float(group["lr"]))
         for kl, coef in coefs:
             kl.coef.copy_(coef)
 
 
 def _is_same_elsewhere(before: object, now: object) -> bool:
-    """Whether a path has moved, as to another machine, or ``file.py:function`` is now in a copy of the file."""
+    """Whether a path has moved, or ``file.py:function`` is now in a copy of that file."""
     (old, *then), (new, *name) = (re.split(r"(?<=\.py):", str(option)) for option in (before, now))
     if now is None or not os.path.isabs(old):
         return False
     return not os.path.exists(old) or (then == name and os.path.isfile(new) and filecmp.cmp(old, new, False))
-
-
-def _penalties(part: Stateful) -> list[KL]:
-    return [m for m in part.modules() if isinstance(m, KL)] if isinstance(part, torch.nn.Module) else []

@@ -5,7 +5,7 @@ The record of that is in the user's own state folder, since anyone can write any
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +35,12 @@ def require_trusted(folder: Path, options: Mapping[str, Any]) -> None:
             )
 
 
-def _records(options: Mapping[str, Any]) -> list[tuple[str, str, Path]]:
+def _records(options: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
     """For each piece of code: its option, its name, and the file that exists if it is trusted."""
-    found = []
-    for option, name in code_in(options):
+    address = options.get("ray_address")  # what a cluster sends back is unpickled
+    for option, name in code_in(options) + ([("ray_address", address)] if address else []):
         # From another folder a name may lead to another file, and a function may run its arguments.
-        arguments = options.get(f"{option}_kwargs")
-        found.append((option, name, _record(option, name, source_of(name), arguments)))
-    if address := options.get("ray_address"):  # what a cluster sends back is unpickled
-        found.append(("ray_address", address, _record("ray_address", address)))
-    return found
-
-
-def _record(*identity: object) -> Path:
-    name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
-    return require("platformdirs", "train").user_state_path("tdobjectives") / "trusted" / name
+        source = None if name is address else source_of(name)
+        identity = json.dumps([option, name, source, options.get(f"{option}_kwargs")], default=str)
+        records = require("platformdirs", "train").user_state_path("tdobjectives") / "trusted"
+        yield option, name, records / hashlib.sha256(identity.encode()).hexdigest()

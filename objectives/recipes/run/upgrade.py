@@ -43,9 +43,7 @@ def former_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 def _encoding_of(name: Any) -> str | None:
     """Format 1 read a text file that was not Unicode as Windows-1252."""
-    if not (isinstance(name, str) and os.path.isfile(name)) or (raw := Path(name).read_bytes()).startswith(
-        b"PAR1"
-    ):
+    if not os.path.isfile(str(name or "")) or (raw := Path(name).read_bytes()).startswith(b"PAR1"):
         return None
     try:
         raw.decode(encoding := json.detect_encoding(raw))

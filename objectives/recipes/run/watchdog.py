@@ -6,7 +6,6 @@ if the main thread does not come back.
 """
 
 import contextlib
-import datetime
 import itertools
 import json
 import multiprocessing
@@ -16,6 +15,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -39,16 +39,14 @@ class Watchdog:
         cause: Why the run stops, once that is known.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         try:
-            store, self.rank, self.size = next(
-                dist.rendezvous("env://", timeout=datetime.timedelta(minutes=5))
-            )
+            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(minutes=5)))
         except (RuntimeError, ValueError) as error:
             raise RunError(f"cannot join the other processes: {first_line(error)}") from error
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self.store = dist.PrefixStore(f"objectives/{attempt}/{next(_serial)}", store)
-        self.timeout, self.advice = TIMEOUT, ""
+        self.timeout, self.advice = timeout, ""
         self.rescue: Callable[[], None] = lambda: None
         self.cause: str | None = None
         self._meetings, self._heard_at, self._closed = itertools.count(), time.monotonic(), threading.Event()
@@ -132,15 +130,17 @@ class Watchdog:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Watchdog | None]:
+def watching(timeout: float = TIMEOUT) -> Iterator[Watchdog | None]:
     """Inside, an error on one rank stops all ranks with its message. It may be nested.
 
     There is no watchdog for a process on its own, or in a process group that the caller has made.
     """
+    if _active:
+        _active[0].timeout = timeout
     if _active or int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield _active[0] if _active else None
         return
-    _active.append(watchdog := Watchdog())
+    _active.append(watchdog := Watchdog(timeout))
     try:
         try:
             yield watchdog
