@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import vmas  # noqa: F401  (it prints a notice, which must not count as a run's)
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.envs import check_env_specs
 
 from objectives.cli import main
@@ -185,3 +186,19 @@ def test_grpo_needs_no_float64(device, without_float64, train):
 def test_grpo_learns_with_its_sampler_on_another_device(device, train):
     elsewhere = ["--collector", "async", "--sampler-device", devices(device.type)[0]]
     assert train("--steps", 15, "--device", device, *elsewhere).summary["eval_return"] > 0.8
+
+
+def test_a_batch_from_the_samplers_device_has_arrived_before_it_is_used_or_saved(device, train):
+    """A copy to the host that does not block is waited for only on the current GPU."""
+    blocked = []
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if operator is torch.ops.aten._to_copy.default and result.is_cpu and not args[0].is_cpu:
+                blocked.append(not kwargs.get("non_blocking"))
+            return result
+
+    with Copies():
+        train("--steps=2", "--checkpoint-seconds=0", "--collector=async", "--sampler-device", device)
+    assert blocked and all(blocked)

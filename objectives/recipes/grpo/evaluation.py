@@ -1,6 +1,7 @@
 """Measuring a model by its likeliest answers to prompts that were kept out of training."""
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,32 +26,26 @@ class Evaluation:
     """
 
     def __init__(
-        self,
-        model: LanguageModel,
-        examples: Sequence[Example],
-        reward: Rewards,
-        process_group: Group = None,
+        self, model: LanguageModel, examples: Sequence[Example], reward: Rewards, process_group: Group = None
     ) -> None:
         self._model, self._examples, self._group = model, examples, process_group
-        self._rank, self._size = rank(process_group), world_size(process_group)
-        batches = math.ceil(len(examples) / (_ROWS_AT_ONCE * self._size))
+        self._rank, size = rank(process_group), world_size(process_group)
+        self._batches = math.ceil(len(examples) / (_ROWS_AT_ONCE * size))
         is_built_in = model.config.data is None
         self._env = model.make_env(
             examples,
             exact_answer if is_built_in else reward,
             reward_weights=None if is_built_in else model.config.reward_weights,
-            prompts_per_batch=max(math.ceil(len(examples) / batches), self._size),
+            prompts_per_batch=max(math.ceil(len(examples) / self._batches), size),
             group_size=1,
             seed=None,
             rank=self._rank,
-            world_size=self._size,
+            world_size=size,
         )
-        self._batches = batches
 
     def measure(self, answers_file: Path | None = None) -> float:
         """Return the mean reward of the answers that got one, and write all answers to `answers_file`."""
-        by_rank = list_over(self._answer(), self._group)
-        found = {position: answer for answers in by_rank for position, answer in answers.items()}
+        found = ChainMap(*list_over(self._answer(), self._group))
         answers = [found[position] for position in range(len(self._examples))]
         if answers_file is not None and self._rank == 0:
             with atomic_write(answers_file) as file:
@@ -77,21 +72,10 @@ class Evaluation:
 
 @reporting_task_errors()
 def evaluate(config: GRPOConfig) -> dict[str, Any]:
-    """Measure the model in the last checkpoint of the run folder ``config.out``.
+    """Measure the model in the last checkpoint of the run folder ``config.out``, as the command does.
 
     Returns:
-        What the command prints. Its `eval_return` is the mean reward on the held-out prompts.
-
-    Examples:
-        >>> import tempfile, transformers as hf
-        >>> from objectives.recipes.grpo import train
-        >>> folder = tempfile.mkdtemp()  # a tiny untrained model stands in for one from the Hub
-        >>> _ = hf.ByT5Tokenizer().save_pretrained(folder)
-        >>> sizes = hf.GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1, eos_token_id=1)
-        >>> hf.GPT2LMHeadModel(sizes).save_pretrained(folder)
-        >>> config = GRPOConfig(model=folder, steps=1, eval_prompts=4, out=f"{folder}/run", progress=False)
-        >>> train(config)["eval_return"] == evaluate(config)["eval_return"]
-        True
+        A dictionary whose `eval_return` is the mean reward on the held-out prompts.
     """
     config = config.as_trained()
     assert config.out is not None

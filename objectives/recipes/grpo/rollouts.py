@@ -128,7 +128,8 @@ class Rollouts:
         if config.refill:
             further = self._further_batches(step, config.refill_tries)
             batch = refill(batch, further, config.group_size, self._run.process_group)
-        return batch.to(self._run.device)
+        # By default TensorDict copies without blocking, and then waits only for the current GPU.
+        return batch.to(self._run.device, non_blocking=False)
 
     def _require_rewards(self, batch: TensorDictBase) -> None:
         """Refuse a reward that gives a number for no answer of the first batch.
@@ -180,7 +181,7 @@ class AsyncRollouts(Rollouts):
 
     def state_dict(self) -> dict[str, Any]:
         # The weights that sample the next batch are in no checkpoint, so the batch itself is saved.
-        waiting = None if self._next is None else self._next.result().cpu().to_dict()
+        waiting = None if self._next is None else self._next.result().to_dict()
         return {**super().state_dict(), "next": waiting}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -190,7 +190,7 @@ def test_a_reward_is_found_beside_the_user(train, tmp_path, monkeypatch, name):
         (["--minibatches", 5], "must divide"),
         (["--sampler-device", "cpu"], "needs --collector async"),
         (["--data", "absent.csv"], "cannot read absent.csv"),
-        (["--data", __file__], 'line 1: no column is named "prompt"'),
+        (["--data", __file__], "line 1: no header names a column"),
         (["--max-prompt-tokens", 5], "data.csv, line"),
         (["--max-new-tokens", 5000], "leaves no room"),
         (["--model", "./absent"], "cannot load --model ./absent"),
