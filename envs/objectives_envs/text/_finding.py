@@ -12,7 +12,8 @@ _FUNCTION = r"(?:sqrt|log|ln|exp|(?:arc)?(?:sin|cos|tan)h?|cot|csc|mod|pi)(?![a-
 _SIGN = r"[\d^_+*/={}]"
 # Letters are variables if there is one, or if a few touch a sign. Otherwise they are words.
 _LETTERS = (
-    rf"(?<![A-Za-zÀ-ɏ'])(?:{_FUNCTION}|(?:(?![aAI] [A-Za-z]{{2}}|by|.(?:-[a-z]{{4}}|&[A-Z]))(?:[A-Za-z]|[abcxyz]{{2,3}})"
+    rf"(?<![A-Za-zÀ-ɏ'])(?:{_FUNCTION}"
+    rf"|(?:(?![aAI] [A-Za-z]{{2}}|by|.(?:-[a-z]{{4}}|&[A-Z]))(?:[A-Za-z]|[abcxyz]{{2,3}})"
     rf"|(?<={_SIGN})[A-Za-z]{{2,3}}|[A-Za-z]{{2,3}}(?=[\^_+*/]))(?![A-Za-zÀ-ɏ']))"
 )
 _ATOM = (
@@ -40,11 +41,11 @@ _OPERATOR_BEFORE = re.compile(
     r"|(?:root|half|power|square|cube) of) \Z",
     re.IGNORECASE,
 )
-_PARTS = r"(?:half|halve|third|(?:four|fif|six|seven|eigh|nin|ten|hundred)th)"
+_PARTS = r"(?:half|halve|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th)"
 _DENIED_AFTER = re.compile(
     rf"[ -]?(?:(?:\w+ )?and[ -](?:a|one|two|three|four)[ -](?:{_PARTS}|quarter)s?|{_PARTS}s|squared|cubed"
     r"|factorial|to the (?:power|\w+th)|plus|minus|times [b-z]|mil|grand|below zero|or (?:more|less|fewer)"
-    r"|is (?:not|wrong|incorrect))\b",
+    r"|\w+illi?(?:on|ard)\w*|mio|mrd|mn|[十百千]\w*|is (?:not|wrong|incorrect))\b",
     re.IGNORECASE,
 )
 _LONE_LETTER = re.compile(r"(?<![A-Za-z\\°])[A-Za-z](?![A-Za-z])")

@@ -28,7 +28,7 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\\(?:[Rr]ightarrow|implies|therefore)|[=-]>": "→",
     r"\{,\}": ",",
     r"\\[dt]frac": r"\\frac",
-    r"\^\{? *\\circ *\}|\^\\circ|\\degree": "°",
+    r"\^\{ *\\circ *\}|\^ *\\circ|\\degree": "°",
     r"\\approx": "≈",
     r"\\mu +(?=[a-zA-Z])": "μ",
     r"\\Omega": "Ω",

@@ -18,7 +18,8 @@ _POWERS = {"square": 2, "sq": 2, "cubic": 3, "squared": 2, "cubed": 3}
 _WORDS = "|".join(name for name in [*_SYMBOLS, *_COMPOUNDS] if len(name) > 1 or not name.isascii())
 _ONE = (
     rf"(?:(?i:square|sq\.?|cubic) )?(?:[$%°]|(?:(?!(?:in|am) [a-z]{{2}})(?i:(?:{_WORDS})s?)"
-    r"|[GMkmμnp]?(?:[mgsNJWVLFΩ]|Hz|Pa|eV|pc|mol)|[GMk][B]|[mμ]A|[hlCKT]|A(?! [a-z]{2}))(?![A-Za-z'&]|(?<= .)-[a-z]{4}))"
+    r"|[GMkmμnp]?(?:[mgsNJWVLFΩ]|Hz|Pa|eV|pc|mol)|[GMk][B]|[mμ]A|[hlCKT]|A(?! [a-z]{2}))"
+    r"(?![A-Za-z'&]|(?<= .)-[a-z]{4}))"
     r"(?: ?\^(?:-?\d|\{-?\d\})| squared| cubed)?"
 )
 UNIT = rf"{_ONE}(?:(?: ?(?:/|[·*]|\\cdot|per ) ?| |(?<=°)){_ONE}){{0,5}}"

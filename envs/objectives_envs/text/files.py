@@ -21,7 +21,6 @@ MAX_BYTES, MAX_ROWS = 2**31, 10_000_000
 _PROMPTS = ["prompt", "question", "problem", "messages"]
 _ANSWERS = ["answer", "reward_model.ground_truth", "ground_truth", "solution"]
 _GAP = re.compile(r"[\s,\[\]\ufeff]*")
-_WRAPPING = re.compile(r"\A(?:```\w*|//.*)$|^```\s*\Z", re.MULTILINE)  # a code fence, or a comment on top
 
 
 def read_examples(
@@ -81,12 +80,13 @@ def _rows(path: Path, prompts: list[str], answers: list[str], splits: Any, encod
         line = 1 + max(error.object.count(end, 0, error.start) for end in b"\r\n")
         advice = "Save it as UTF-8, or name its code page, as in --encoding windows-1252"
         raise DataError(f"{path}, line {line}: this is not {encoding or 'Unicode'}. {advice}.") from None
-    text = _WRAPPING.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\n```\s*\Z", "\n", re.sub(r"\A(?:```\w*\n|//.*\n)", "\n", text))  # fences, a comment
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if "json" in suffix or re.match(r"\s*\Z" if suffix in (".csv", ".tsv") else r"\s*([{\[]|\Z)", text):
         return False, _json_rows(path, text, prompts)
     header = re.escape(text.partition("\n")[0])  # Joined files repeat it, after a byte-order mark.
-    text = re.sub(f"(?<=.)\ufeff(?={header}\n)", "\n", text).replace("\ufeff", "")
+    text = re.sub(f"\ufeff(?<=.\ufeff)(?={header}\n)", "\n", text).replace("\ufeff", "")
     return True, table_rows(f"{path}, line", io.StringIO(text).readlines(), *names)
 
 
@@ -145,8 +145,8 @@ def _numbered(path: Path, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 def _json_table(place: str, value: dict[str, Any], prompts: list[str]) -> list[Any] | None:
     """The rows that `value` holds in one of pandas' layouts, or None if it is a row itself."""
-    parts, kinds = list(value.values()), {type(part) for part in value.values()}
-    if column := next(find(place, value, [name.split(".")[0] for name in prompts]), None):
+    parts, kinds = list(value.values()), {*map(type, value.values())}
+    if column := find(place, value, [name.split(".")[0] for name in prompts]):
         if kinds == {dict} and "role" not in column:
             return [{name: part.get(key) for name, part in value.items()} for key in column]
         if kinds == {list} and len({*map(len, parts)}) == 1 and not is_chat(column):

@@ -8,7 +8,7 @@ import inspect
 import math
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 from objectives_envs.text.examples import Example, Prompt
@@ -20,10 +20,8 @@ Rewards = Callable[..., Any] | Sequence[Callable[..., Any]]
 """A `Reward`, a function written for TRL or verl, or several of these."""
 
 _OURS = ("prompt", "completion", "answer")
+_TRL_EXTRAS = ("trainer_state", "log_extra", "log_metric")
 _ALSO_CALLED = {"question": "prompt", "response": "completion", "ground_truth": "answer", "data_source": ""}
-_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-_VERL_BATCH = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 _SIGNATURES = (
     "must be a function of (prompt, completion, answer), or take `completions` as for TRL, "
     "or `solution_str` as for verl"
@@ -42,116 +40,101 @@ class Sample(NamedTuple):
     ids: list[int]
 
 
+def _for_ours(sample: Sample) -> dict[str, Any]:
+    return {"prompt": sample.example.prompt, "completion": sample.completion, "answer": sample.example.answer}
+
+
+def _for_verl(plural: str, sample: Sample) -> dict[str, Any]:
+    example = sample.example
+    return {
+        f"data_source{plural}": example.columns.get("data_source"),
+        f"solution_str{plural}": sample.completion,
+        f"ground_truth{plural}": example.answer if example.stored_answer is None else example.stored_answer,
+        f"extra_info{plural}": example.columns.get("extra_info") or {},
+    }
+
+
+def _for_trl(columns: Sequence[str], sample: Sample) -> dict[str, Any]:
+    example, completion, ids = sample
+    row, is_chat = {"answer": example.answer, **example.columns}, isinstance(example.prompt, list)
+    return {name: row.get(name) for name in columns} | {
+        "prompts": row["prompt"] if is_chat and isinstance(row.get("prompt"), list) else example.prompt,
+        "completions": [{"role": "assistant", "content": completion}] if is_chat else completion,
+        "completion_ids": ids,
+    }
+
+
 class Judge:
     """Calls a reward function in the way that its signature asks for, and checks the result.
 
     The function gets copies, which it may change. `columns` names the columns of the data.
-    What the function passes to `log_metric` is appended to `logged`.
     """
 
-    def __init__(
-        self, name: str, function: Callable[..., Any], columns: Sequence[str], logged: dict[str, list[float]]
-    ) -> None:
-        self._label, self._function = f"the reward {name}", function
-        self._columns, self._logged = columns, logged
+    def __init__(self, name: str, function: Callable[..., Any], columns: Sequence[str]) -> None:
+        self._label, self._function, self._call = f"the reward {name}", function, function
         try:
-            self._signature = inspect.signature(function)
+            signature = inspect.signature(function)
         except (TypeError, ValueError):
             raise RewardError(f"{self._label} {_SIGNATURES}.") from None
-        self._names = names = self._signature.parameters.keys()
-        self._is_trl = bool(names & {"completions", "completion_ids"})
-        self._is_batched = self._is_trl or "solution_strs" in names
-        if self._is_trl and names & {"solution_str", "solution_strs"}:
+        names = signature.parameters.keys()
+        is_trl, is_verl = names & {"completions", "completion_ids"}, names & {"solution_str", "solution_strs"}
+        if is_trl and is_verl:
             raise RewardError(f"{self._label} {_SIGNATURES}, but not both.")
-        self._check_arguments()
+        self._is_batched = bool(is_trl) or "solution_strs" in names
+        for_verl = functools.partial(_for_verl, "s" if self._is_batched else "")
+        self._arguments = (
+            functools.partial(_for_trl, columns) if is_trl else for_verl if is_verl else _for_ours
+        )
+        offered = [*self._arguments(Sample(Example(""), "", [])), *(_TRL_EXTRAS if is_trl else ())]
+        takes_all = any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()
+        )
+        self._taken = {name for name in offered if takes_all or name in names}
+        misfit = _misfit(signature, **dict.fromkeys(self._taken))
+        if misfit and (is_trl or is_verl):
+            raise RewardError(f"{self._label}: {misfit}. It can take {', '.join(offered)}.")
+        if not (is_trl or is_verl) and (misfit or not set(_OURS) <= names):  # it takes them by position
+            meanings = [_ALSO_CALLED.get(name, name) for name in names]
+            misplaced = any(m in (*_OURS, "") and m != ours for m, ours in zip(meanings, _OURS, strict=False))
+            if misplaced or _misfit(signature, *_OURS):
+                raise RewardError(f"{self._label} {_SIGNATURES}, but takes {signature}.")
+            self._taken, self._call = set(_OURS), lambda **arguments: function(*arguments.values())
 
-    def __call__(self, samples: Sequence[Sample], trainer_state: Any) -> list[float]:
+    def __call__(self, samples: Sequence[Sample], trl_extras: Mapping[str, Any]) -> list[float]:
         """A number for each sample, or NaN."""
         places = [sample.example.place for sample in samples]
-        if not self._is_batched:
+        rows = [copy.deepcopy(self._select(self._arguments(sample))) for sample in samples]
+        if self._is_batched:
+            lists = {name: [row[name] for row in rows] for name in rows[0]}
+            with self._blaming(batch := f"the batch that begins with {places[0]}"):
+                returned = _started(self._call(**lists | self._select(trl_extras)))()
+            listed = returned.tolist() if hasattr(returned, "tolist") else returned
+            if not isinstance(listed, list | tuple) or len(listed) != len(samples):
+                raise RewardError(
+                    f"{self._label} returned {returned!r:.60} for {batch}. Return a list of {len(samples)}."
+                )
+            results = list(map(_started, listed))
+        else:
             results = []
-            for sample, place in zip(samples, places, strict=True):
+            for row, place in zip(rows, places, strict=True):
                 with self._blaming(place):
-                    results.append(_started(self._call_on_one(sample)))
-            return [self._number(result, place) for result, place in zip(results, places, strict=True)]
-        with self._blaming(batch := f"the batch that begins with {places[0]}"):
-            returned = _started(self._call(self._batch_arguments(samples, trainer_state)))()
-        results = returned.tolist() if hasattr(returned, "tolist") else returned
-        if not isinstance(results, list | tuple) or len(results) != len(samples):
-            raise RewardError(
-                f"{self._label} returned {returned!r:.60} for {batch}. Return a list of {len(samples)}."
-            )
-        return [self._number(_started(result), place) for result, place in zip(results, places, strict=True)]
+                    results.append(_started(self._call(**row)))
+        return list(map(self._number, results, places))
 
-    def _check_arguments(self) -> None:
-        if self._is_batched or "solution_str" in self._names:
-            offered = [*_TRL, *self._columns] if self._is_trl else _VERL_BATCH if self._is_batched else _VERL
-            try:
-                self._signature.bind(**self._accepted(dict.fromkeys(offered)))
-            except TypeError as error:
-                raise RewardError(f"{self._label}: {error}. It can take {', '.join(offered)}.") from None
-        elif not set(_OURS) <= self._names:
-            meanings = [_ALSO_CALLED.get(name, name) for name in self._names]
-            misplaced = any(m in (*_OURS, "") and m != ours for m, ours in zip(meanings, _OURS, strict=False))
-            if misplaced or not self._binds(*_OURS):
-                raise RewardError(f"{self._label} {_SIGNATURES}, but takes {self._signature}.")
-
-    def _binds(self, *args: Any, **kwargs: Any) -> bool:
-        try:
-            self._signature.bind(*args, **kwargs)
-        except TypeError:
-            return False
-        return True
-
-    def _call_on_one(self, sample: Sample) -> Any:
-        if "solution_str" in self._names:
-            return self._call(dict(zip(_VERL, _verl_arguments(sample), strict=True)))
-        arguments = (copy.deepcopy(sample.example.prompt), sample.completion, sample.example.answer)
-        by_name = dict(zip(_OURS, arguments, strict=True))
-        if set(_OURS) <= self._names and self._binds(**by_name):
-            return self._function(**by_name)
-        return self._function(*arguments)
-
-    def _batch_arguments(self, samples: Sequence[Sample], trainer_state: Any) -> dict[str, Any]:
-        if not self._is_trl:
-            return dict(
-                zip(_VERL_BATCH, map(list, zip(*map(_verl_arguments, samples), strict=True)), strict=True)
-            )
-        rows = [{"answer": sample.example.answer, **sample.example.columns} for sample in samples]
-        return {
-            **{name: [copy.deepcopy(row.get(name)) for row in rows] for name in self._columns},
-            "prompts": [copy.deepcopy(_stored_prompt(sample.example)) for sample in samples],
-            "completions": [_trl_completion(sample) for sample in samples],
-            "completion_ids": [list(sample.ids) for sample in samples],
-            "trainer_state": copy.copy(trainer_state),
-            "log_metric": self._log_metric,
-            "log_extra": lambda *args, **kwargs: None,
-        }
-
-    def _log_metric(self, name: str, value: SupportsFloat) -> None:
-        number = float(value)
-        self._logged.setdefault(str(name), []).append(number)
-
-    def _call(self, offered: dict[str, Any]) -> Any:
-        return self._function(**self._accepted(offered))
-
-    def _accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in self._signature.parameters.values())
-        return {name: value for name, value in offered.items() if takes_all or name in self._names}
+    def _select(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if name in self._taken}
 
     @contextlib.contextmanager
     def _blaming(self, place: str) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            raise RewardError(f"{self._label} raised {error!r}{self._line(error)} for {place}.") from error
-
-    def _line(self, error: BaseException) -> str:
-        """The innermost line in the function's own file, or else the line that raised."""
-        code = getattr(inspect.unwrap(self._function), "__code__", None)
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = ([f for f in frames if code and f.filename == code.co_filename] or frames)[-1]
-        return f" ({frame.filename}, line {frame.lineno})"
+            code = getattr(inspect.unwrap(self._function), "__code__", None)
+            frames = traceback.extract_tb(error.__traceback__)
+            # The innermost line in the function's own file, or else the line that raised.
+            frame = ([f for f in frames if code and f.filename == code.co_filename] or frames)[-1]
+            where = f"{frame.filename}, line {frame.lineno}"
+            raise RewardError(f"{self._label} raised {error!r} ({where}) for {place}.") from error
 
     def _number(self, result: Callable[[], Any], place: str) -> float:
         with self._blaming(place):
@@ -179,53 +162,44 @@ class Panel:
     def __init__(
         self, rewards: Rewards, weights: Sequence[float] | None, examples: Sequence[Example]
     ) -> None:
-        named = _by_name([rewards] if callable(rewards) else rewards)
-        self._weights = [1.0] * len(named) if weights is None else weights
-        if not named or len(self._weights) != len(named):
-            raise ValueError(f"Got {len(named)} rewards and {len(self._weights)} weights. Give one for each.")
+        functions = [rewards] if callable(rewards) else rewards
+        self._weights = [1.0] * len(functions) if weights is None else weights
+        if not functions or len(self._weights) != len(functions):
+            raise ValueError(f"Got {len(functions)} rewards and {len(self._weights)} weights. Give one each.")
         columns = dict.fromkeys(name for e in examples for name in e.columns if name != "prompt")
         if any(example.answer is not None for example in examples):
             columns["answer"] = None
         self.logged: dict[str, list[float]] = {}
-        self.judges = {name: Judge(name, f, list(columns), self.logged) for name, f in named.items()}
+        self.judges: dict[str, Judge] = {}
+        for position, function in enumerate(functions, 1):
+            name = getattr(function, "__name__", type(function).__name__)
+            name = f"{name}_{position}" if name in self.judges else name
+            self.judges[name] = Judge(name, function, list(columns))
 
     def __call__(
         self, samples: Sequence[Sample], trainer_state: Any
     ) -> tuple[list[float], dict[str, list[float]]]:
         """Each sample's total, and each reward's numbers before weighting."""
-        parts = {name: judge(samples, trainer_state) for name, judge in self.judges.items()}
+        extras = {"trainer_state": copy.copy(trainer_state), "log_metric": self._log}
+        extras["log_extra"] = lambda *args, **kwargs: None
+        parts = {name: judge(samples, extras) for name, judge in self.judges.items()}
         terms = [
             [weight * part for weight, part in zip(self._weights, row, strict=True) if not math.isnan(part)]
             for row in zip(*parts.values(), strict=True)
         ]
         return [sum(row) if row else math.nan for row in terms], parts
 
-
-def _by_name(functions: Iterable[Any]) -> dict[str, Any]:
-    """Map each function's name to the function. A repeated name gets a number."""
-    named: dict[str, Any] = {}
-    for position, function in enumerate(functions, 1):
-        name = getattr(function, "__name__", type(function).__name__)
-        named[f"{name}_{position}" if name in named else name] = function
-    return named
+    def _log(self, name: str, value: SupportsFloat) -> None:
+        number = float(value)
+        self.logged.setdefault(str(name), []).append(number)
 
 
-def _stored_prompt(example: Example) -> Any:
-    stored = example.columns.get("prompt")
-    return stored if isinstance(stored, list) and isinstance(example.prompt, list) else example.prompt
-
-
-def _trl_completion(sample: Sample) -> Prompt:
-    is_chat = isinstance(sample.example.prompt, list)
-    return [{"role": "assistant", "content": sample.completion}] if is_chat else sample.completion
-
-
-def _verl_arguments(sample: Sample) -> tuple[Any, ...]:
-    example, columns = sample.example, sample.example.columns
-    truth = example.answer if example.stored_answer is None else example.stored_answer
-    return copy.deepcopy(
-        (columns.get("data_source"), sample.completion, truth, columns.get("extra_info") or {})
-    )
+def _misfit(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> str | None:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 def _started(result: Any) -> Callable[[], Any]:

@@ -96,6 +96,10 @@ WRONG = r"""
 \boxed{5 \text{ thousand}} | 5
 5 | 5 million
 5万 | 5
+5百万 | 5
+5 quadrillion | 5
+5 Mio | 5
+5 thousandths | 5
 $5M | 5
 5k | 5
 5 dozen eggs | 5
