@@ -4,28 +4,41 @@ DEV := .venv/bin
 WORKERS ?= -n 2 --dist worksteal
 PYTEST := $(DEV)/python -m pytest $(WORKERS)
 BENCHMARKS := ppo_loss ppo_update gae token_log_probs grpo_step ppo_training growth
-VERSIONS ?= lowest newest
+VERSIONS ?= lowest newest core
+CORE := $(addprefix tests/,core terms advantages scoring auditing testing lm compat/test_verl.py compat/test_nemo_rl.py)
 VERSIONS_DIR ?= .venv-versions
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-device versions gpu lint docs bench reproduce tutorials mutate
+.PHONY: run test test-device test-verl versions gpu lint docs bench reproduce tutorials mutate
 
 run: .venv-run/installed
 	.venv-run/bin/objectives train ppo $(ARGS)
 
 test: .venv/installed
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-device)
+	$(if $(ARGS),,$(MAKE) test-device test-verl)
 
 # In processes of their own, since the stand-in becomes their accelerator.
 test-device: .venv/installed
 	$(PYTEST) tests/device --device standin $(ARGS)
 
-# Both ends of the ranges in pyproject.toml. The target fails if either does.
+# verl needs the oldest TensorDict that we allow, so this is also a quick trial of the core on that.
+test-verl: .venv/verl/installed
+	PYTHONPATH=.venv/verl $(DEV)/python -m pytest tests/compat/test_verl.py tests/auditing tests/advantages/test_groups.py $(ARGS)
+
+# Laid over the development environment, which already has verl's large dependencies.
+.venv/verl/installed: .venv/installed
+	$(DEV)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) verl==0.9.1 tensordict==0.10.0 \
+		torchrl==0.10.0 "pyvers<0.2" omegaconf antlr4-python3-runtime==4.9.3 codetiming orjson importlib_metadata zipp
+	touch $@
+
+# Both ends of the ranges in pyproject.toml, and the core on its own floor. The target fails if any does.
 versions: $(VERSIONS:%=$(VERSIONS_DIR)/%)
-	status=0; for venv in $^; do \
+	status=0; for venv in $(filter %/core,$^); do \
+		$$venv/bin/python -m pytest $(WORKERS) $(or $(ARGS),$(CORE)) || status=1; \
+	done; for venv in $(filter-out %/core,$^); do \
 		$$venv/bin/python -m pytest $(WORKERS) $(ARGS) || status=1; \
 		$(if $(ARGS),,$$venv/bin/python -m pytest $(WORKERS) tests/device --device standin || status=1;) \
 	done; exit $$status
@@ -66,8 +79,8 @@ mutate: .venv/installed
 	$*/bin/pip install --quiet --no-compile -c constraints.txt -e ".[$(EXTRA)]"
 	touch $@
 
-# These two are made anew each time, since the index changes when no file does. Only uv resolves downwards.
-.PHONY: $(VERSIONS_DIR)/lowest $(VERSIONS_DIR)/newest
+# These are made anew each time, since the index changes when no file does. Only uv resolves downwards.
+.PHONY: $(addprefix $(VERSIONS_DIR)/,lowest newest core)
 EMPTY_VENV = $(PYTHON) -m venv --clear $@ && $@/bin/pip install --quiet uv
 UV_INSTALL = $@/bin/uv pip install --python $@
 
@@ -77,8 +90,12 @@ $(VERSIONS_DIR)/lowest:
 	$(UV_INSTALL) --resolution lowest-direct -e ".[mujoco,marl,math,datasets,ray,tensorboard,wandb]"
 	$(UV_INSTALL) -e ".[test]"
 
-# The second install goes past TorchRL's own cap on TensorDict, up to ours.
+$(VERSIONS_DIR)/core:
+	$(EMPTY_VENV)
+	$(UV_INSTALL) -e ".[verl,lm,test]" torchrl==0.10.0 tensordict==0.10.0
+
+# The second install goes past TorchRL's own cap on TensorDict, up to that of the extra `compat`.
 $(VERSIONS_DIR)/newest:
 	$(EMPTY_VENV)
 	$(UV_INSTALL) -e ".[all,test]"
-	$(UV_INSTALL) --upgrade --no-deps -r pyproject.toml
+	$(UV_INSTALL) --upgrade --no-deps -r pyproject.toml --extra compat

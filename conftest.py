@@ -3,8 +3,9 @@ from importlib.util import find_spec
 
 import pytest
 
-# Collecting a module's doctests imports it, and TRL does not install beside the oldest datasets and pyarrow.
-collect_ignore = [] if find_spec("trl") else ["objectives/compat/trl.py"]
+# Collecting a module's doctests imports it, and not every set of versions can hold TRL and RLlib.
+_NEEDS = {"objectives/compat/trl.py": "trl", "objectives/compat/rllib.py": "ormsgpack"}
+collect_ignore = [path for path, package in _NEEDS.items() if not find_spec(package)]
 
 
 @pytest.fixture(autouse=True, scope="session")

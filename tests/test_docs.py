@@ -16,6 +16,12 @@ LISTED = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(encoding
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def imported(package):
+    if needed := {"objectives.compat.trl": "trl", "objectives.compat.rllib": "ormsgpack"}.get(package):
+        pytest.importorskip(needed)
+    return importlib.import_module(package)
+
+
 def name_of(path):
     return str(path.relative_to(ROOT))
 
@@ -56,9 +62,7 @@ def test_the_quick_start_learns_and_passes_its_audit(diffs, capsys):
 
 @pytest.mark.parametrize("package", LISTED)
 def test_every_name_on_the_api_page_imports_and_is_described(package):
-    if package == "objectives.compat.trl":
-        pytest.importorskip("trl")
-    module = importlib.import_module(package)
+    module = imported(package)
     things = [getattr(module, name) for name in module.__all__]
     described = [thing for thing in things if inspect.isclass(thing) or inspect.isfunction(thing)]
     assert [thing for thing in described if not thing.__doc__] == []
@@ -70,9 +74,7 @@ def test_code_that_users_copy_imports_only_what_the_api_page_lists(path):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("objectives"):
             assert node.module in LISTED
-            if node.module == "objectives.compat.trl":
-                pytest.importorskip("trl")
-            assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
+            assert {alias.name for alias in node.names} <= set(imported(node.module).__all__)
 
 
 def anchors(page):

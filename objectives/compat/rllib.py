@@ -18,7 +18,7 @@ from objectives.terms import EntropyTerm, KLTerm, PolicyTerm, ValueTerm
 
 __all__ = ["PPOLearner"]
 
-require("tree", "rllib")  # Ray may be there without RLlib's own dependencies
+require("ormsgpack", "rllib")  # Ray may be there without what its RLlib needs
 _ppo = require("ray.rllib.algorithms.ppo", "rllib")
 _learner = require("ray.rllib.algorithms.ppo.torch.ppo_torch_learner", "rllib")
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-pytest.importorskip("tree")
+pytest.importorskip("ormsgpack")
 
 import numpy as np
 import torch
