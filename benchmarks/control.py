@@ -18,6 +18,7 @@ import gymnasium
 import numpy as np
 import torch
 from minatar.gym import BaseEnv
+from plain_ppo import PLAIN
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -148,7 +149,7 @@ def greedy_return(play: Player, env: gymnasium.Env, episodes: int) -> float:
 
 def run(task: str, side: Callable[[PPOConfig], Player], seed: int, changes: dict[str, Any]) -> dict[str, Any]:
     options, episodes = TASKS[task]
-    config = PPOConfig(**options | changes, seed=seed, device="cpu", eval_episodes=1, progress=False)
+    config = PPOConfig(**PLAIN | options | changes, seed=seed, device="cpu", eval_episodes=1, progress=False)
     CountForbidden.count, start = 0, time.process_time()
     play = side(config)
     seconds = time.process_time() - start

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from objectives.recipes.ppo import episode_returns
+from objectives.recipes.ppo import episode_returns, load_policy
 from objectives_envs import make_env
 
 COMMAND = (sys.executable, "-m", "objectives")
@@ -69,10 +69,23 @@ def cartpole(root: Path) -> list[bool]:
     ]
 
 
-def half_cheetah(root: Path) -> list[bool]:
-    return [
-        reaches(1000, "HalfCheetah", train(root, "ppo", "--env", "HalfCheetah-v5", "--frames", "1000000"))
-    ]
+def tic_tac_toe(root: Path) -> list[bool]:
+    from pettingzoo.classic import tictactoe_v3
+
+    result = train(root, "ppo", "--env", "pettingzoo.classic.tictactoe_v3:env")
+    policy, game, chance, outcomes = load_policy(root), tictactoe_v3.env(), random.Random(0), []
+    for number in range(1000):
+        game.reset()
+        ours = game.possible_agents[number % 2]
+        while not any(game.terminations.values()):
+            seen = game.observe(game.agent_selection)
+            is_ours = game.agent_selection == ours
+            game.step(policy.act(seen) if is_ours else chance.choice(seen["action_mask"].nonzero()[0]))
+        outcomes.append(game.rewards[ours])
+    found = (
+        f"{outcomes.count(1)} won and {outcomes.count(-1)} lost of 1,000 (bar 20) in {result['wall']:.0f} s"
+    )
+    return [verdict("tic-tac-toe", found, outcomes.count(-1) <= 20)]
 
 
 def mappo(root: Path) -> list[bool]:
@@ -131,7 +144,7 @@ def kills(root: Path) -> list[bool]:
 
 CHECKS: dict[str, Callable[[Path], list[bool]]] = {
     check.__name__: check
-    for check in (golf, cartpole, half_cheetah, mappo, torchrun, asynchronous, ray, kills)
+    for check in (golf, cartpole, tic_tac_toe, mappo, torchrun, asynchronous, ray, kills)
 }
 
 if __name__ == "__main__":

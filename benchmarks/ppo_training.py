@@ -21,11 +21,12 @@ from unittest import mock
 
 import harness
 import ppo_peers
+from plain_ppo import PLAIN
 
 from objectives.recipes.ppo import PPOConfig, loop
 from objectives.recipes.run import Run
 
-SETTINGS = {"num_envs": 8, "frames_per_batch": 2048, "epochs": 10, "minibatch_size": 64, "lr": 3e-4}
+SETTINGS = PLAIN | {"num_envs": 8, "frames_per_batch": 2048, "epochs": 10, "minibatch_size": 64, "lr": 3e-4}
 VARIANTS = {"default": {}, "--compile": {"compile": True}, "--no-trace": {"trace": False}}
 BARS = {"CartPole-v1": 2.0, "HalfCheetah-v5": 2.5, "Walker2d-v5": 2.5}
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from plain_ppo import PLAIN
 from tensordict import TensorDictBase
 
 from objectives import GAE, Objective, VTrace
@@ -34,11 +35,11 @@ class Delayed(LocalCollection):
         return self._waiting.popleft()
 
 
-def gae(config: PPOConfig, loss: Objective, _: Any) -> GAE:
+def gae(config: PPOConfig, loss: Objective) -> GAE:
     return GAE(loss.critic_network, gamma=config.gamma, lmbda=config.gae_lambda)
 
 
-def vtrace(config: PPOConfig, loss: Objective, _: Any) -> VTrace:
+def vtrace(config: PPOConfig, loss: Objective) -> VTrace:
     """The loss's `Correction` brings the step's own ratio."""
     layout = dataclasses.replace(loss.layout, old_log_prob="generation_log_prob")
     options = {"gamma": config.gamma, "max_c": config.gae_lambda, "weighted": False, "layout": layout}
@@ -52,7 +53,7 @@ def mean_training_return(env: str, advantage: Any, seed: int, age: int) -> float
         mock.patch.object(loop, "measure", lambda *_, **__: {}),
         mock.patch.object(loop, "build_advantage", advantage),
     ):
-        options = {"collector": "async", "workers": age, "device": "cpu", "progress": False}
+        options = PLAIN | {"collector": "async", "workers": age, "device": "cpu", "progress": False}
         loop.train(PPOConfig(env=env, frames=FRAMES[env], seed=seed, out=Path(folder), **options))
         with Path(folder, "metrics.csv").open() as file:
             return statistics.mean(float(row["return"]) for row in csv.DictReader(file) if row["return"])

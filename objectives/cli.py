@@ -1,4 +1,4 @@
-"""The ``objectives`` command: train, resume and evaluate."""
+"""The ``objectives`` command: train, resume, evaluate and plot."""
 
 import argparse
 import dataclasses
@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from objectives._utils.checks import BatchFault
 from objectives._utils.extras import require
 from objectives.recipes.run import Interrupted, RunConfig, RunError
 from objectives.recipes.run.checkpoint import require_checkpoint
@@ -19,6 +20,7 @@ from objectives.recipes.run.config import flag
 from objectives.recipes.run.errors import note
 from objectives.recipes.run.files import read_json, without_nan
 from objectives.recipes.run.folder import read_options
+from objectives.recipes.run.plot import plot
 from objectives.recipes.run.threads import using_threads
 from objectives.recipes.run.watchdog import watching
 
@@ -45,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         note("interrupted.")
         return 128 + signal.SIGINT
-    except (RunError, ModuleNotFoundError) as error:
+    except (RunError, BatchFault, ModuleNotFoundError) as error:
         note(f"error: {error}")
         return 1
     if os.environ.get("RANK", "0") == "0":
@@ -71,9 +73,12 @@ def _resume(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
+    extras = {name: value for name in ("best", "video") if (value := vars(arguments).pop(name))}
     config = _saved_config(arguments)
+    if extras and config.recipe == "grpo":
+        raise RunError(f"a grpo run has no {flag(next(iter(extras)))}.")
     with using_threads(config.threads):
-        return _module(config.recipe).evaluate(config)
+        return _module(config.recipe).evaluate(config, **extras)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -108,6 +113,15 @@ def _parser() -> argparse.ArgumentParser:
             "--reward", nargs="+", action="extend", help="your own copy of the run's rewards"
         )
     evaluate.add_argument("--seed", type=int, help="in place of the run's own, for other episodes")
+    evaluate.add_argument("--episodes", dest="eval_episodes", type=int, metavar="N", help="how many to play")
+    evaluate.add_argument("--best", action="store_true", help="the best policy that --eval-every found")
+    evaluate.add_argument("--video", type=Path, metavar="FILE", help="film an episode: .mp4, .webm or .gif")
+
+    curves = commands.add_parser("plot", help="draw the curves of runs in one picture")
+    curves.add_argument("folders", type=Path, nargs="+", metavar="DIR", help="the run folders")
+    curves.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help="default: curves.png")
+    curves.add_argument("--column", metavar="NAME", help="of metrics.csv; by default return, or reward")
+    curves.set_defaults(command=lambda given: plot(given.folders, given.out, column=given.column))
     return parser
 
 

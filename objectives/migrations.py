@@ -92,6 +92,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "objectives.functional.value_norm.ValueNorm": {"marks_batches": False},
     "objectives.lm._shortcuts.Shortcuts": {"squash": None, "packs_under": None},
     "objectives.networks.actor.ActorNetwork": {"mask_keys": {}},
+    "objectives.networks.layers.Trunk": {"activation": "tanh"},
     "objectives.recipes.ppo.policy.Policy": {"body": None},
     "objectives.terms.NLLTerm": {"action": None},
     "objectives.terms.PolicyTerm": {"coef": 1.0, "advantage": None},

@@ -6,5 +6,6 @@ from objectives_envs.multi_agent.vmas import VmasBatch
 from objectives_envs.multi_agent.zoo import ZooBatch
 from objectives_envs.registry import make_env
 from objectives_envs.text import TextEnv
+from objectives_envs.torchrl_batch import TorchRLBatch
 
-__all__ = ["Golf", "GymBatch", "TextEnv", "VmasBatch", "ZooBatch", "make_env"]
+__all__ = ["Golf", "GymBatch", "TextEnv", "TorchRLBatch", "VmasBatch", "ZooBatch", "make_env"]

@@ -1,11 +1,14 @@
 """The base of the control environments: many episodes side by side, which restart on their own."""
 
 import abc
+import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -14,6 +17,12 @@ from torchrl.envs import EnvBase
 
 FLAGS = ("done", "terminated", "truncated")
 _RAISED_IN = "Raised in the environment's "
+_MOST_NAMES = 100  # of the numbers in `info`; an environment might make up a name for each episode
+
+
+def seeds_from(seed: int, count: int) -> list[int]:
+    """Derive a seed for each copy. Those of different seeds do not overlap."""
+    return np.random.SeedSequence(seed).generate_state(count).tolist()
 
 
 def failure_of(error: BaseException) -> str | None:
@@ -31,6 +40,9 @@ class Translator:
 
     def __init__(self, groups: list[str], spec: Composite) -> None:
         self._level, self._spec = tuple(groups), spec
+
+    def keep_only(self, keys: list[Any]) -> None:
+        """From now on, ask only for the parts of an observation that have these keys."""
 
     def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
         """Convert an observation into the entries that a policy reads."""
@@ -61,6 +73,8 @@ class BatchEnv(EnvBase):
     episode_return: Tensor
     step_limit: int | None = None  # the longest episode, if the environment declares it
     carries_recurrent_state = True  # so an actor with memory needs no transforms here
+    render_fps: float = 30
+    takes_turns = False  # whether an agent that is masked may be waiting for its move
 
     def __init__(self, num_envs: int, *, device: torch.device | str, observation: dict[str, Any]) -> None:
         """`observation` has the spec of each entry that `_observe` returns."""
@@ -74,7 +88,8 @@ class BatchEnv(EnvBase):
         )
         self._continue_at_reset = False  # set by a subclass that has loaded episodes in flight
         self._lost: Tensor | None = None  # the rows of those that could not be loaded
-        self._steps_taken = 0
+        self._steps_taken = self._seed = 0
+        self._endings: dict[str, Any] = {}
         self._groups_of_agents = [
             name
             for name, spec in self.observation_spec.items()
@@ -102,6 +117,33 @@ class BatchEnv(EnvBase):
         """Describe what a policy relies on and its weights do not hold, such as an action's bounds."""
         return {}
 
+    def running_statistics(self, make: Callable[[], Any]) -> dict[str, str]:
+        """Name the wrappers that normalise ``"observations"`` or ``"rewards"``. `make` returns a new copy."""
+        return {}
+
+    def render(self) -> Any:
+        """Return a picture of the first copy, as ``[height, width, 3]`` bytes, or None if there is none."""
+
+    def take_endings(self) -> dict[str, Tensor]:
+        """Return the numbers that ``info`` held at the ends of episodes since the last call, by name.
+
+        Each is ``[num_envs, 2]``: for each copy, the sum of the numbers and their count.
+        """
+        taken = {name: torch.as_tensor(sums) for name, sums in self._endings.items()}
+        self._endings.clear()
+        return taken
+
+    def _note_ending(self, row: int, info: Any) -> None:
+        for name, number in _numbers_in(info):
+            if name not in self._endings and len(self._endings) < _MOST_NAMES:
+                self._endings[name] = np.zeros((len(self.episode_return), 2))
+            if name in self._endings:
+                self._endings[name][row] += number, 1
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        self._seed = self._seed if seed is None else seed
+        return super().set_seed(seed, static_seed)
+
     def save_episodes(self) -> dict[str, Any]:
         """Return what `restore_episodes` needs, besides the `state_dict`, to continue these episodes."""
         return {"steps": self._steps_taken, "carried": dict(self._carried)}
@@ -110,11 +152,18 @@ class BatchEnv(EnvBase):
         """Call before `load_state_dict`. Returns how many episodes the next `reset` must restart."""
         self._steps_taken = saved["steps"]
         self._carried = {key: entry.to(self.device) for key, entry in saved["carried"].items()}
-        return 0
+        return self._resume(saved)
+
+    def _resume(self, saved: dict[str, Any]) -> int:
+        """By default all episodes restart. With the same seed, they would be the run's first ones again."""
+        self._set_seed(int(np.random.SeedSequence([self._seed, saved["steps"]]).generate_state(1)[0]))
+        return len(self.episode_return)
 
     def _team_reward(self, outcome: dict[Any, Tensor]) -> Tensor:
-        reward = outcome[self.reward_key]
-        return reward if reward.ndim == 2 else reward.mean(1)
+        rewards = [outcome[key] for key in self.reward_keys]
+        if len(rewards) == 1 and rewards[0].ndim == 2:
+            return rewards[0]
+        return torch.cat([reward.reshape(len(reward), -1, 1) for reward in rewards], 1).mean(1)
 
     def _counted_step(self, step: Callable[..., Any], *args: Any) -> Any:
         """Take a step. If it raises, note the step's number on the error."""
@@ -163,7 +212,8 @@ class BatchEnv(EnvBase):
         for level in [(), *zip(self._groups_of_agents)]:
             if (state := step.get(("next", *level, "recurrent_state"), None)) is not None:
                 is_init = _per_agent(step["next", "done"], state)
-                if level and (alive := step.get((*level, "mask"), None)) is not None:
+                alive = step.get((*level, "mask"), None)
+                if alive is not None and alive.shape == is_init.shape[:-1]:
                     is_init = is_init | ~alive.unsqueeze(-1)
                 self._carried |= {(*level, "recurrent_state"): state, (*level, "is_init"): is_init}
         return following.update(self._carried)
@@ -183,6 +233,15 @@ class BatchEnv(EnvBase):
     def _as_tensordict(self, entries: dict[Any, Tensor]) -> TensorDictBase:
         entries = {**self._observe(), "episode_return": self.episode_return.clone(), **entries}
         return TensorDict(entries, self.batch_size, device=self.device)
+
+
+def _numbers_in(info: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, np.ndarray | np.generic | Tensor) and math.prod(value.shape) == 1:
+            value = value.item()
+        if isinstance(value, Real) and math.isfinite(value):
+            yield f"{prefix}{name}", float(value)
+        yield from _numbers_in(value, f"{prefix}{name}/")
 
 
 def _per_agent(rows: Tensor, entry: Tensor) -> Tensor:

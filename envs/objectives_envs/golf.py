@@ -43,6 +43,7 @@ class Golf(BatchEnv):
     strokes: Tensor
     gust: Tensor
     reach: Tensor
+    render_fps = 2
 
     def __init__(
         self, num_envs: int = 1, *, device: torch.device | str = "cpu", gust_probability: float = 0.03
@@ -107,6 +108,18 @@ class Golf(BatchEnv):
         lie = self.lie.unsqueeze(-1) == torch.arange(len(_REACH), device=self.device)
         observation = torch.cat([self.to_hole, self.wind, lie], dim=-1)
         return {"observation": observation, "mask_sample": self.gust.clone()}
+
+    def _resume(self, saved: dict[str, Any]) -> int:
+        return 0  # the state_dict holds the rounds
+
+    def render(self) -> Any:
+        """Draw the course around the hole, and the first copy's ball."""
+        axis = torch.linspace(-_COURSE_RADIUS, _COURSE_RADIUS, 256)
+        place, picture = torch.cartesian_prod(axis, axis), torch.zeros(256**2, 3, dtype=torch.uint8)
+        picture[place.norm(dim=-1) < _COURSE_RADIUS, 1] = 140
+        picture[place.norm(dim=-1) < _HOLE_RADIUS] = 30
+        picture[(place + self.to_hole[0].cpu()).norm(dim=-1) < 0.06] = 255
+        return picture.reshape(256, 256, 3).numpy()
 
     def _place_hole(self, rows: Tensor) -> None:
         turn, distance, wind = self._uniform(4).split((1, 1, 2), dim=-1)

@@ -1,7 +1,7 @@
 """An actor that fits an environment's specs."""
 
+import math
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 from tensordict import TensorDictBase, unravel_key
@@ -14,35 +14,35 @@ from torchrl.modules import ProbabilisticActor
 from objectives._utils.keys import path
 from objectives.networks.body import Body, needs_body, output_of
 from objectives.networks.encoders import Network
-from objectives.networks.heads import NEVER, ChoiceHead, Head, make_head
+from objectives.networks.heads import NEVER, ChoiceHead, Head, NormalHead, make_head
+from objectives.networks.inputs import inputs_of
 from objectives.networks.layers import make_trunk
-from objectives.networks.specs import (
-    Group,
-    chosen_group,
-    group_of,
-    key_in,
-    leaves_of,
-    observed,
-    one_decision,
-)
+from objectives.networks.specs import Group, chosen_group, group_of, key_in, one_decision
 
 
 def make_actor(
     env: EnvBase,
     *,
+    inputs: Sequence[NestedKey] | None = None,
     hidden: Sequence[int] = (64, 64),
+    activation: str = "tanh",
+    init_std: float = 1.0,
     tanh: bool = False,
     bf16: bool = False,
     network: Network = "auto",
     memory: str | None = None,
     group: Group = None,
 ) -> ProbabilisticActor:
-    """Build an actor for `env`: an encoder, a tanh MLP, and a head for each part of the action.
+    """Build an actor for any TorchRL `env`: an encoder, an MLP, and a head for each part of the action.
 
     A discrete head reads its part of ``action_mask``, if the environment has one, and never draws what that
     forbids. The agents of a group share the actor.
 
     Args:
+        inputs: The parts of ``observation``, or the entries, that it reads. By default ``observation``.
+            Without such an entry it reads all but the bookkeeping, such as ``step_count``.
+        activation: That of the hidden layers: ``"tanh"``, ``"relu"`` or ``"elu"``.
+        init_std: The first deviation of a continuous action, in units of half its range if it has one.
         tanh: Squash bounded actions with a tanh. Otherwise they are Gaussian, and the environment must
             clip them, as those of `objectives_envs` do.
         bf16: Run the hidden layers under bfloat16 autocast. The heads stay in float32.
@@ -60,10 +60,12 @@ def make_actor(
     >>> make_actor(make_env("golf")).dist_sample_keys
     [('action', 'club'), ('action', 'aim'), ('action', 'power')]
     """
+    if not 0 < init_std < math.inf:
+        raise ValueError(f"init_std must be above 0, but is {init_std}.")
     group = chosen_group(env, group)
-    observation, body = key_in(group, "observation"), None
-    if memory is not None or needs_body(env, observation, network):
-        body = Body(env, observation, network, into="features", bf16=bf16)
+    seen, body = inputs_of(env, group, inputs), None
+    if memory is not None or needs_body(seen, network):
+        body = Body(seen, network, into="features", bf16=bf16)
         if memory is not None:
             body.add_memory(env, memory, hidden[0])
     heads = {
@@ -71,8 +73,12 @@ def make_actor(
         for key, spec in env.full_action_spec.items(include_nested=True, leaves_only=True)
         if group_of(key, env) == group
     }
-    source, features = output_of(env, observation, body)
-    top = ActorNetwork(source, make_trunk(features, hidden, bf16), heads, _mask_keys(env, group, heads))
+    for head in heads.values():
+        if isinstance(head, NormalHead):
+            nn.init.constant_(head.log_scale, math.log(init_std))
+    source, features = output_of(seen, body)
+    trunk = make_trunk(features, hidden, activation, bf16)
+    top = ActorNetwork(source, trunk, heads, _mask_keys(env, group, heads), group)
     return _probabilistic(top if body is None else TensorDictSequential(body, top), top).to(env.device)
 
 
@@ -105,7 +111,7 @@ def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict
     if root not in env.observation_spec.keys(True):
         return {}
     choices = [key for key, head in heads.items() if isinstance(head, ChoiceHead)]
-    masks, found = leaves_of(observed(env, root), root), {}
+    masks, found = inputs_of(env, group, [("action_mask",)]).leaves, {}
     for mask, spec in masks.items():
         mirrored = unravel_key(tuple("action" if name == "action_mask" else name for name in path(mask)))
         action = choices[0] if len(choices) == len(masks) == 1 else mirrored
@@ -131,16 +137,16 @@ class ActorNetwork(TensorDictModuleBase):
         observation_key: NestedKey,
         trunk: nn.Module,
         heads: dict[NestedKey, Head],
-        masks: Mapping[NestedKey, NestedKey] = MappingProxyType({}),
+        masks: Mapping[NestedKey, NestedKey],
+        group: Group,
     ) -> None:
         super().__init__()
         self.mask_keys = dict(masks)  # by action
         self.trunk, self.heads, self.action_keys = trunk, nn.ModuleList(heads.values()), list(heads)
         # Each head of a composite has its arguments under its key. A lone head's go beside the observation.
-        group = () if isinstance(observation_key, str) else observation_key[:-1]
         self.argument_keys = [
             {
-                name: unravel_key(("params", key, name) if len(heads) > 1 else (*group, name))
+                name: unravel_key(("params", key, name)) if len(heads) > 1 else key_in(group, name)
                 for name in head.arguments
             }
             for key, head in heads.items()

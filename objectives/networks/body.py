@@ -1,35 +1,36 @@
 """What an actor and its critic share: the observation's encoder, and the memory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, TensorDictPrimer
 
 from objectives.networks.encoders import Network, make_encoder
+from objectives.networks.inputs import Inputs
 from objectives.networks.memory import Memory
-from objectives.networks.specs import group_of, key_in, leaves_of, observed
+from objectives.networks.specs import agents_in, key_in
 
 
-def needs_body(env: EnvBase, key: NestedKey, network: Network) -> bool:
+def needs_body(inputs: Inputs, network: Network) -> bool:
     """Whether the observation needs an encoder. A plain vector goes straight into the hidden layers."""
-    spec = observed(env, key)
-    return isinstance(spec, Composite) or spec.ndim != 1 or network not in ("auto", "mlp")
+    spec = inputs.spec
+    is_vector = not isinstance(spec, Composite) and spec.ndim == 1 and spec.dtype is torch.get_default_dtype()
+    return not is_vector or network not in ("auto", "mlp")
 
 
 class Body(TensorDictModuleBase):
-    """Encodes the observation under `key`, and writes a vector of `width` numbers under `out_keys[0]`."""
+    """Encodes `inputs`, and writes a vector of `width` numbers under `out_keys[0]`."""
 
-    def __init__(self, env: EnvBase, key: NestedKey, network: Network, *, into: str, bf16: bool) -> None:
+    def __init__(self, inputs: Inputs, network: Network, *, into: str, bf16: bool) -> None:
         super().__init__()
-        spec, self._group = observed(env, key).to("cpu"), group_of(key, env)
-        leaves = leaves_of(spec, key)
+        leaves, self._group = inputs.leaves, inputs.group
         self.observation_keys, self._shapes = list(leaves), [leaf.shape for leaf in leaves.values()]
-        self.encoder, self.width = make_encoder(spec, network)
+        self.encoder, self.width = make_encoder(inputs.spec, network)
         self.memory: Memory | None = None
         self.in_keys, self.out_keys = list(leaves), [key_in(self._group, into)]
         self._bf16 = bf16
@@ -41,8 +42,7 @@ class Body(TensorDictModuleBase):
         self.width += width
         self.in_keys = [*self.in_keys, self.memory.state_key, self.memory.init_key]
         self.out_keys = [*self.out_keys, self.memory.next_key]
-        agents = () if self._group is None else env.observation_spec[self._group].shape[env.ndim :]
-        self._state_shape = (*agents, self.memory.size)
+        self._state_shape = (*agents_in(env, self._group), self.memory.size)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """TorchRL calls this to make its own environments pass the memory's state to the next step."""
@@ -66,5 +66,6 @@ class Body(TensorDictModuleBase):
         return encoded if self.memory is None else self.memory(encoded, tensordict)
 
 
-def output_of(env: EnvBase, key: NestedKey, body: Body | None) -> tuple[NestedKey, int]:
-    return (key, observed(env, key).shape[-1]) if body is None else (body.out_keys[0], body.width)
+def output_of(inputs: Inputs, body: Body | None) -> tuple[Any, int]:
+    """Return the key and the width of what goes into the hidden layers."""
+    return (*inputs.leaves, inputs.spec.shape[-1]) if body is None else (body.out_keys[0], body.width)

@@ -1,5 +1,6 @@
 """A critic that fits an environment's specs."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,34 +13,31 @@ from torchrl.modules import ProbabilisticActor
 
 from objectives.networks.actor import body_of
 from objectives.networks.body import Body, needs_body, output_of
+from objectives.networks.inputs import Inputs, inputs_of
 from objectives.networks.layers import linear, make_trunk
-from objectives.networks.specs import (
-    Group,
-    chosen_group,
-    group_of,
-    groups_of,
-    has_agents,
-    has_state,
-    key_in,
-)
+from objectives.networks.specs import Group, agents_in, chosen_group, groups_of, has_agents, has_state, key_in
 
 
 def make_critic(
     env: EnvBase,
     *,
+    inputs: Sequence[NestedKey] | None = None,
     hidden: Sequence[int] = (64, 64),
+    activation: str = "tanh",
     central: bool = False,
     bf16: bool = False,
     actor: ProbabilisticActor | None = None,
     group: Group = None,
 ) -> TensorDictModuleBase:
-    """Build a critic for `env`: an encoder and a tanh MLP. With agents, it gives a value for each agent.
+    """Build a critic for any TorchRL `env`: an encoder and an MLP. With agents, it gives each a value.
 
     Args:
+        inputs: As for `make_actor`. It may see more than the actor does.
         central: Show the critic the environment's ``state``, or else all agents' observations, as MAPPO does.
+        activation: As for `make_actor`.
         bf16: As for `make_actor`.
-        actor: One from `make_actor`, whose encoder and memory the critic shares. Otherwise it has its own
-            encoder, and no memory.
+        actor: One from `make_actor`, whose memory the critic shares, and its encoder if both read the same.
+            Otherwise the critic has its own encoder, and no memory.
         group: As for `make_actor`.
 
     Returns:
@@ -55,31 +53,34 @@ def make_critic(
             'A central critic needs an environment with the group "agents", such as vmas:balance.'
         )
     group = chosen_group(env, group)
-    own, shared = key_in(group, "observation"), None if actor is None else body_of(actor)
-    keys = [key_in(each, "observation") for each in groups_of(env)] if central else [own]
-    if central and has_state(env):
-        keys = ["state"] if shared is None or shared.memory is None else ["state", own]
-    bodies: list[Body] = []
-    sources, features = [], 0
-    for key in keys:
-        body = shared if key == own else None
-        if body is None and needs_body(env, key, "auto"):
-            body = Body(env, key, "auto", into="critic_features", bf16=bf16)
-        source, width = output_of(env, key, body)
+    shared = None if actor is None else body_of(actor)
+    sources, features, bodies = [], 0, []
+    for seen in critic_inputs(env, group, inputs, central=central):
+        body = shared if shared is not None and shared.observation_keys == list(seen.leaves) else None
+        if body is None and needs_body(seen, "auto"):
+            body = Body(seen, "auto", into="critic_features", bf16=bf16)
+        source, width = output_of(seen, body)
         bodies += [] if body is None else [body]
         sources.append(source)
-        features += width * (_count(env, group_of(key, env)) if central else 1)
-    layers = (
-        make_trunk(features, hidden, bf16),
-        linear(hidden[-1], _count(env, group) if central else 1, gain=1.0),
-    )
+        features += width * (math.prod(agents_in(env, seen.group)) if central else 1)
+    values = math.prod(agents_in(env, group)) if central else 1
+    if shared is not None and shared.memory is not None and shared not in bodies:
+        bodies.append(shared)
+        sources.append(shared.out_keys[0])
+        features += shared.width * values
+    layers = make_trunk(features, hidden, activation, bf16), linear(hidden[-1], values, gain=1.0)
     critic = CriticNetwork(sources, key_in(group, "state_value"), *layers, central=central)
     bodies.sort(key=lambda body: body is not shared)  # the loss runs a common beginning only once
     return (TensorDictSequential(*bodies, critic) if bodies else critic).to(env.device)
 
 
-def _count(env: EnvBase, group: Group) -> int:
-    return 1 if group is None else env.observation_spec[key_in(group, "observation")].shape[env.ndim]
+def critic_inputs(
+    env: EnvBase, group: Group, names: Sequence[NestedKey] | None, *, central: bool
+) -> list[Inputs]:
+    """Find what a critic reads. A central one reads the team's state, unless it is given `names`."""
+    if central and names is None and has_state(env):
+        return [inputs_of(env, None, [("state",)])]
+    return [inputs_of(env, each, names) for each in (groups_of(env) if central else [group])]
 
 
 class CriticNetwork(TensorDictModuleBase):
@@ -93,9 +94,11 @@ class CriticNetwork(TensorDictModuleBase):
         self.trunk, self.layer, self.central = trunk, layer, central
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not self.central:
-            return tensordict.set(self.out_keys[0], self.layer(self.trunk(tensordict.get(self.in_keys[0]))))
-        # The state is at the root, and has no dimension of agents.
-        seen = [tensordict.get(key).flatten(-1 if isinstance(key, str) else -2) for key in self.in_keys]
+        seen = [tensordict.get(key) for key in self.in_keys]
+        if self.central:  # the state is at the root, and has no dimension of agents
+            seen = [
+                x if isinstance(key, str) else x.flatten(-2)
+                for key, x in zip(self.in_keys, seen, strict=True)
+            ]
         value = self.layer(self.trunk(seen[0] if len(seen) == 1 else torch.cat(seen, -1)))
-        return tensordict.set(self.out_keys[0], value.unsqueeze(-1))
+        return tensordict.set(self.out_keys[0], value.unsqueeze(-1) if self.central else value)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torchrl.data import Bounded, Composite, TensorSpec
+from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec
 from torchrl.modules import ConvNet
 
 from objectives.networks.layers import linear
@@ -31,6 +31,13 @@ def is_image(spec: TensorSpec) -> bool:
 def has_own_scale(spec: TensorSpec) -> bool:
     """Whether `spec` is an image that is scaled by its bounds. Running moments per pixel would distort it."""
     return is_image(spec) and isinstance(spec, Bounded) and bool((spec.high - spec.low).isfinite().all())
+
+
+def options_in(spec: TensorSpec) -> int:
+    """The options of an observed choice, which becomes one-hot. 0 if `spec` is a number or a flag."""
+    if isinstance(spec, MultiCategorical):
+        return int(spec.nvec.max())
+    return spec.n if type(spec) is Categorical and spec.n > 2 and not is_image(spec) else 0
 
 
 def make_encoder(spec: TensorSpec, network: Network) -> tuple[nn.Module, int]:
@@ -68,7 +75,9 @@ def _built_in(leaves: list[TensorSpec], network: str) -> list[nn.Module]:
         raise ValueError(
             f"A CNN needs an image of at least 3 × 3, but the observation has the shape {shapes}."
         )
-    return [_Cnn(leaf) if suits(leaf) else _Scaled(leaf) for leaf in leaves]
+    return [
+        _Cnn(leaf) if suits(leaf) else _OneHot(leaf) if options_in(leaf) else _Scaled(leaf) for leaf in leaves
+    ]
 
 
 def _as_planes(images: Tensor) -> Tensor:
@@ -98,6 +107,15 @@ class _Scaled(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return values.float() if self.size in (0, 1) else values.float() / self.size
+
+
+class _OneHot(nn.Module):
+    def __init__(self, spec: TensorSpec) -> None:
+        super().__init__()
+        self.options = options_in(spec)
+
+    def forward(self, choices: Tensor) -> Tensor:
+        return (choices.unsqueeze(-1) == torch.arange(self.options, device=choices.device)).float()
 
 
 class _Cnn(nn.Module):
@@ -141,6 +159,7 @@ class _Custom(nn.Module):
         self._names = list(spec.keys(True, True)) if isinstance(spec, Composite) else None
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
+        leaves = [leaf.float() if leaf.dtype is torch.float64 else leaf for leaf in leaves]
         if self._names is None:
             return self.module(leaves[0])
         rows = [] if torch.compiler.is_exporting() else leaves[0].shape[:1]  # there the size is a symbol

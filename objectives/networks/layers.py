@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+
 
 def linear(inputs: int, outputs: int, *, gain: float) -> nn.Linear:
     """A layer with orthogonal weights and no initial bias."""
@@ -17,13 +19,16 @@ def linear(inputs: int, outputs: int, *, gain: float) -> nn.Linear:
 
 
 class Trunk(nn.ModuleList):
-    def __init__(self, features: int, hidden: Sequence[int]) -> None:
+    def __init__(self, features: int, hidden: Sequence[int], activation: str) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f'activation must be "tanh", "relu" or "elu", but is {activation!r}.')
         sizes = itertools.pairwise((features, *hidden))
         super().__init__(linear(inputs, outputs, gain=math.sqrt(2)) for inputs, outputs in sizes)
+        self.activation = activation
 
     def forward(self, features: Tensor) -> Tensor:
         for layer in self:
-            features = layer(features).tanh()
+            features = ACTIVATIONS[self.activation](layer(features))
         return features
 
 
@@ -35,5 +40,5 @@ class AutocastTrunk(Trunk):
             return super().forward(features).float()
 
 
-def make_trunk(features: int, hidden: Sequence[int], bf16: bool) -> Trunk:
-    return (AutocastTrunk if bf16 else Trunk)(features, hidden)
+def make_trunk(features: int, hidden: Sequence[int], activation: str, bf16: bool) -> Trunk:
+    return (AutocastTrunk if bf16 else Trunk)(features, hidden, activation)

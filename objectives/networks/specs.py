@@ -11,7 +11,10 @@ Group = str | None  # None stands for a lone agent, whose entries are at the roo
 def groups_of(env: EnvBase) -> list[Group]:
     """The names of the groups of agents, each of which has a policy. ``[None]`` for a lone agent."""
     acting = [name for name, spec in env.full_action_spec.items() if isinstance(spec, Composite)]
-    return [name for name in acting if (name, "observation") in env.observation_spec.keys(True)] or [None]
+    shown = {
+        name: spec for name in acting if isinstance(spec := env.observation_spec.get(name, None), Composite)
+    }
+    return [name for name, spec in shown.items() if "observation" in spec or spec.ndim > env.ndim] or [None]
 
 
 def has_agents(env: EnvBase) -> bool:
@@ -50,16 +53,10 @@ def one_decision(spec: TensorSpec, key: NestedKey, env: EnvBase) -> TensorSpec:
     return spec[(0,) * dims] if dims else spec
 
 
-def observed(env: EnvBase, key: NestedKey) -> TensorSpec:
-    """Return the spec of the observation under `key`, for one agent in one copy."""
-    return one_decision(env.observation_spec[key], key, env)
-
-
-def leaves_of(spec: TensorSpec, key: NestedKey) -> dict[NestedKey, TensorSpec]:
-    """Return the spec of each tensor under `key`, by its full key."""
-    if not isinstance(spec, Composite):
-        return {key: spec}
-    return {unravel_key((key, name)): leaf for name, leaf in spec.items(True, True)}
+def agents_in(env: EnvBase, group: Group) -> tuple[int, ...]:
+    """Return the size of the group's dimension of agents, or nothing for a single agent."""
+    actions = () if group is None else env.full_action_spec[group].values(True, True)
+    return tuple(spec.shape[env.ndim] for spec in actions)[:1]
 
 
 def reward_key(env: EnvBase, group: Group) -> NestedKey:

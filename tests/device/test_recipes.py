@@ -7,12 +7,12 @@ import pytest
 import torch
 import vmas  # noqa: F401  (it prints a notice, which must not count as a run's)
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchrl.envs import check_env_specs
+from torchrl.envs import PendulumEnv, StepCounter, check_env_specs
 
 from objectives.cli import main
 from objectives.recipes import ppo
 from objectives.recipes.ppo import MAPPOConfig, load_policy, make_actor
-from objectives.recipes.run import load_checkpoint
+from objectives.recipes.run import Run, load_checkpoint
 from objectives.recipes.run.restoring import RandomState, restore
 from objectives_envs import make_env
 from tests.device.tools import devices, never_waiting
@@ -52,11 +52,32 @@ def test_ppo_runs_and_resumes(device, tmp_path, capsys, name):
     whole = config(tmp_path / "whole", device, **RUNS[name])
     ppo.train(whole)
     ppo.train(cut_short(whole, tmp_path / "cut"), resume=True)
-    assert capsys.readouterr().err == ""
+    notes = capsys.readouterr().err.splitlines()
+    assert len(notes) == (name == "vmas") and all("restart" in line for line in notes)
     same_rows = 2 if name == "vmas" else 3  # its episodes in flight restart
     found, expected = (helpers.rows(tmp_path / folder) for folder in ("cut", "whole"))
     assert len(found) == 3
     torch.testing.assert_close(found[:same_rows], expected[:same_rows], rtol=1e-3, atol=1e-4)
+
+
+def test_a_torch_environment_trains_with_no_copy_of_a_rollout_to_the_host(device, tmp_path):
+    copied = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if "copy" in function.__name__ and isinstance(result, torch.Tensor) and result.is_cpu:
+                copied.extend(x.shape for x in args if isinstance(x, torch.Tensor) and not x.is_cpu)
+            return result
+
+    def pendulum(device):
+        return PendulumEnv(device=device).append_transform(StepCounter(3))
+
+    sizes = {"num_envs": 37, "frames_per_batch": 37 * 5, "minibatch_size": 37 * 5, "frames": 2 * 37 * 5}
+    with Watch(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "audit", lambda *_: copied.clear())  # it looks at the first batch on the host
+        ppo.train(config(tmp_path, device, env=pendulum, **sizes))
+    assert copied and not [shape for shape in copied if shape.numel() % (37 * 5) == 0]
 
 
 @pytest.mark.parametrize("name", ["golf", "gymnasium", "vmas"])

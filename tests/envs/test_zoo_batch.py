@@ -4,7 +4,6 @@ import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test
-from pettingzoo.utils import parallel_to_aec
 from torchrl.envs import check_env_specs
 
 from objectives_envs import make_env
@@ -61,10 +60,9 @@ def test_unlike_agents_form_groups_with_their_masks_and_share_the_state():
     assert torch.equal(state["state"][:, :2], state["car", "observation"][:, :2, 0])
 
 
-def test_what_is_no_parallel_environment_is_named():
+def test_what_is_no_environment_is_named():
     one = Scripted()
     for make, message in [
-        (lambda: parallel_to_aec(Rockfall()), "Return its parallel_env"),
         (lambda: None, "not a NoneType"),
         (lambda: one, "the same environment twice"),
     ]:

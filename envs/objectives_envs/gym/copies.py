@@ -36,6 +36,7 @@ class Copies(BatchEnv):
         super().__init__(len(copies), device=device, observation=observation)
         self._copies, self._rows = copies, range(len(copies))
         self.step_limit = step_limit(copies[0])
+        self.render_fps = getattr(copies[0], "metadata", {}).get("render_fps", 30)
         self._taken: collections.deque[_Step] = collections.deque(maxlen=_MOST_REPLAYED)
         self._clock = 0
         self._began: list[tuple[int, Any]] = [(0, None)] * len(copies)  # the clock, and `_next_start`
@@ -57,7 +58,6 @@ class Copies(BatchEnv):
         """For each copy, whether its masks allow the actions."""
 
     def running_statistics(self, make: Callable[[], Any]) -> dict[str, str]:
-        """Name the wrappers that normalise ``"observations"`` or ``"rewards"``. `make` returns a new copy."""
         return running_statistics(self._copies[0], make)
 
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
@@ -96,8 +96,7 @@ class Copies(BatchEnv):
             "observed": self._as_tensordict({}).exclude("episode_return").to_dict(),
         }
 
-    def restore_episodes(self, saved: dict[str, Any]) -> int:
-        super().restore_episodes(saved)
+    def _resume(self, saved: dict[str, Any]) -> int:
         ages, steps = np.array(saved["ages"]), len(saved["actions"][0]) if saved["actions"] else 0
         self._taken.clear()
         for step in range(steps):
@@ -105,6 +104,7 @@ class Copies(BatchEnv):
             self._taken.append((actions, [leaf[step].cpu() for leaf in saved["rewards"]]))
         self._clock, self._began = 0, list(zip((-ages).tolist(), saved["starts"], strict=True))
         same = self._replay(ages, saved["starts"])
+        self._endings.clear()
         then = TensorDict(saved["observed"], self.batch_size, device=self.device)
         for key, now in self._as_tensordict({}).exclude("episode_return").items(True, True):
             same &= (now == then[key]).reshape(len(same), -1).all(1).numpy(force=True)
@@ -129,6 +129,9 @@ class Copies(BatchEnv):
                     for key, paid in zip(self.reward_keys, rewards, strict=True):
                         going &= (outcome[key] == paid).flatten(1).all(1).numpy()
         return going
+
+    def render(self) -> Any:
+        return self._copies[0].render()
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         for copy in self._copies:

@@ -99,7 +99,7 @@ class _Reader:
         return np.concatenate([part(mask.get(key)) for key, part in self._parts.items()])
 
     def _flags(self, mask: Any) -> np.ndarray:
-        flat = np.concatenate([np.ravel(row) for row in mask]) if _is_ragged(mask) else np.ravel(mask)
+        flat = _in_one_row(mask)
         padded = self._options.get(())
         if (
             padded is not None
@@ -115,6 +115,11 @@ class _Reader:
         if flat.dtype != bool and not ((flat == 0) | (flat == 1)).all():
             raise ValueError(f"An action mask holds 1 for allowed and 0 for forbidden, but this is {flat}.")
         return flat.astype(bool)
+
+
+def _in_one_row(mask: Any) -> np.ndarray:
+    is_nested = _is_ragged(mask) or (isinstance(mask, np.ndarray) and mask.dtype.kind == "O")
+    return np.concatenate([_in_one_row(row) for row in mask]) if is_nested else np.ravel(mask)
 
 
 def _is_ragged(mask: Any) -> bool:

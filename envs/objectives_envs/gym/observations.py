@@ -14,13 +14,24 @@ from objectives_envs.gym.spaces import parts_of
 class _Vectors:
     """Any space as one float32 vector, in which a choice is one-hot."""
 
+    _is_plain = False  # whether an observation is already such a vector
+
     def __init__(self, space: spaces.Space, shape: tuple[int, ...], name: str) -> None:
         self._flatten = flattener(space, name)
+        self._is_plain = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
         self._array = np.zeros((*shape, spaces.flatdim(space)), dtype=np.float32)
         self.spec: TensorSpec = Unbounded(self._array.shape)
 
     def write(self, index: Any, observation: Any) -> None:
         self._array[index] = self._flatten(observation)
+
+    def write_rows(self, rows: Any, batch: Any) -> bool:
+        if fits := self._is_plain and isinstance(batch, np.ndarray) and batch.shape == self._array.shape:
+            self._array[rows] = batch[rows]
+        return fits
+
+    def keep_only(self, paths: list[tuple[str, ...]]) -> None:
+        pass
 
     def clear(self, index: Any) -> None:
         self._array[index] = 0
@@ -65,6 +76,14 @@ class _Parts:
     def write(self, index: Any, observation: Any) -> None:
         for key, part in self._parts.values():
             part.write(index, part_of(observation, key, self._name))
+
+    def write_rows(self, rows: Any, batch: Any) -> bool:
+        return False
+
+    def keep_only(self, paths: list[tuple[str, ...]]) -> None:
+        self._parts = {name: part for name, part in self._parts.items() if any(p[0] == name for p in paths)}
+        for name, (_, part) in self._parts.items():
+            part.keep_only([path[1:] for path in paths if path[0] == name])
 
     def clear(self, index: Any) -> None:
         for _, part in self._parts.values():

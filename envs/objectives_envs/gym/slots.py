@@ -57,6 +57,14 @@ class AgentSlots:
         elif info and self._has_choices and not last and mask_in(None, info) is not None:
             raise ValueError('info has an "action_mask" now, but had none after reset. Give it there too.')
 
+    def write_rows(self, rows: Any, observations: Any) -> bool:
+        """Store these rows of a whole batch at once if it is an array of plain vectors, and say if it is."""
+        return self.masks is None and self._observations.write_rows(rows, observations)
+
+    def keep_only(self, keys: list[Any]) -> None:
+        """Drop the parts of the observation that are not among `keys`."""
+        self._observations.keep_only([key[1:] for key in keys if key[:1] == ("observation",)])
+
     def write_given(self, index: Any, observation: Any, info: Any, mask: Any) -> None:
         """Store what a user passes to `act`. A missing mask is refused, and so is an unexpected one."""
         if self.masks is not None and mask is None and mask_in(observation, info) is None:

@@ -28,12 +28,16 @@ def running_statistics(env: Any, make: Callable[[], Any]) -> dict[str, str]:
     Returns:
         For each of the two that is changed, the names of the wrappers that may be the cause.
     """
-    from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+    from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 
+    known = {
+        "observations": (NormalizeObservation, vector.NormalizeObservation),
+        "rewards": (NormalizeReward, vector.NormalizeReward),
+    }
     found = {
         what: type(layer).__name__
         for layer in _layers(env)
-        for what, kind in {"observations": NormalizeObservation, "rewards": NormalizeReward}.items()
+        for what, kind in known.items()
         if isinstance(layer, kind) and getattr(layer, "update_running_mean", True)
     }
     own = [
@@ -57,7 +61,10 @@ def _layers(env: Any) -> Iterator[Any]:
 
 def _wrappers(env: Any) -> list[Any]:
     def is_wrapper(layer: Any) -> bool:
-        return any(kind.__name__ in ("Wrapper", "BaseParallelWrapper") for kind in type(layer).__mro__)
+        return any(
+            kind.__name__ in ("Wrapper", "VectorWrapper", "BaseParallelWrapper")
+            for kind in type(layer).__mro__
+        )
 
     return list(itertools.takewhile(is_wrapper, _layers(env)))
 
@@ -98,7 +105,7 @@ def _play(env: Any) -> dict[str, bytes]:
             observation, reward, terminated, truncated, _ = env.step(action)
             shown["observations"] += pickle.dumps(observation)
             shown["rewards"] += pickle.dumps(reward)
-            if not env.agents if callable(spaces) else terminated or truncated:
+            if not env.agents if callable(spaces) else np.any(terminated | truncated):
                 break
     return shown
 

@@ -10,14 +10,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 
-from objectives_envs.base import Translator
+from objectives_envs.base import FLAGS, Translator
 from objectives_envs.gym.masks import NothingAllowed
 from objectives_envs.gym.results import write_reward
 from objectives_envs.gym.slots import AgentSlots
 
-_FLAGS = ("done", "terminated", "truncated")
 # The other entries at the root of a rollout.
-_TAKEN = (*_FLAGS, "next", "state", "params", "collector", "index", "mask", "reward", "action", "observation")
+_TAKEN = (*FLAGS, "next", "state", "params", "collector", "index", "mask", "reward", "action", "observation")
 
 
 def group_agents(env: Any) -> dict[str, list[Any]]:
@@ -47,15 +46,20 @@ class Group:
         self.alive = np.zeros(self.shape, dtype=bool)
         self._reward = np.zeros((*self.shape, 1), dtype=np.float32)
         self._terminated, self._truncated = np.zeros((2, *self.shape, 1), dtype=bool)
-        flags = {name: Categorical(2, (*self.shape, 1), dtype=torch.bool) for name in _FLAGS}
+        flags = {name: Categorical(2, (*self.shape, 1), dtype=torch.bool) for name in FLAGS}
         mask = Categorical(2, self.shape, dtype=torch.bool)
         self.spec = Composite(self.slots.specs | flags, mask=mask, shape=self.shape)
         self.reward_spec = Composite(reward=Unbounded((*self.shape, 1)), shape=self.shape)
 
+    @property
+    def acting(self) -> np.ndarray:
+        """Where an agent has to choose an action now."""
+        return self.alive
+
     def actions(self, entries: TensorDictBase) -> list[dict[Any, Any]]:
-        """For each copy, the actions of its living agents."""
+        """For each copy, the actions of the agents that act."""
         flat = iter(self.slots.actions(entries))
-        rows = [zip(self.agents, alive, flat, strict=False) for alive in self.alive]
+        rows = [zip(self.agents, alive, flat, strict=False) for alive in self.acting]
         return [{agent: action for agent, alive, action in row if alive} for row in rows]
 
     def write_observations(
@@ -97,7 +101,7 @@ class Group:
 
     def read(self) -> TensorDictBase:
         ended, cut = self._terminated.copy(), self._truncated.copy()
-        flags = {"mask": self.alive.copy(), "done": ended | cut, "terminated": ended, "truncated": cut}
+        flags = {"mask": self.acting.copy(), "done": ended | cut, "terminated": ended, "truncated": cut}
         return TensorDict(self.slots.read() | {k: torch.from_numpy(v) for k, v in flags.items()}, self.shape)
 
 
@@ -108,6 +112,10 @@ class ZooTranslator(Translator):
         self._groups = groups
         # Who acted last. It changes only in `decode`, so that a refused call leaves the memories alone.
         self._acted = {name: group.alive.copy() for name, group in groups.items()}
+
+    def keep_only(self, keys: list[Any]) -> None:
+        for name, group in self._groups.items():
+            group.slots.keep_only([key[1:] for key in keys if key[0] == name])
 
     def encode(self, observation: Any, info: Any, action_mask: Any) -> TensorDictBase:
         known = [agent for group in self._groups.values() for agent in group.agents]

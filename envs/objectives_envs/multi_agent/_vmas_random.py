@@ -14,7 +14,7 @@ import torch
 
 class Stream:
     def __init__(self, seed: int, device: torch.device) -> None:
-        self.seed, self._device = seed, device
+        self._device = device
         self._on_host = [
             torch.Generator().manual_seed(seed).get_state(),
             np.random.RandomState(seed).get_state(),

@@ -36,7 +36,7 @@ class VmasBatch(BatchEnv):
         **scenario_options: Any,
     ) -> None:
         import vmas
-        from gymnasium.spaces import Box
+        from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
         from objectives_envs.gym.spaces import action_spec, describe_space
 
@@ -55,21 +55,24 @@ class VmasBatch(BatchEnv):
         shape = (num_envs, world.n_agents)
         group = Composite(observation=Unbounded(seen.shape), shape=shape)
         super().__init__(num_envs, device=device, observation={"agents": group})
-        action = action_spec(Box(first.low, first.high, dtype=np.float32))
-        self.full_action_spec = Composite(agents=Composite(action=action).expand(shape), shape=(num_envs,))
+        if hasattr(first, "low"):  # its spaces are the old Gym's
+            space: Any = Box(first.low, first.high, dtype=np.float32)
+        else:
+            space = MultiDiscrete(first.nvec) if hasattr(first, "nvec") else Discrete(first.n)
+        self.full_action_spec = Composite(
+            agents=Composite(action=action_spec(space)).expand(shape), shape=(num_envs,)
+        )
         rewards = Composite(reward=Unbounded((*shape, 1)), shape=shape)
         self.full_reward_spec = Composite(agents=rewards, shape=(num_envs,))
         self._world, self._seen, self.step_limit = world, seen, max_steps
-        self._descriptions = describe_space(Box(first.low, first.high), "agents.action", bounds=True)
-        self._set_seed(int(torch.randint(2**31, ())))
+        self._descriptions = describe_space(space, "agents.action", bounds=True)
+        self.set_seed(int(torch.randint(2**31, ())))
 
     def describe_spaces(self) -> dict[str, str]:
         return self._descriptions
 
-    def restore_episodes(self, saved: dict[str, Any]) -> int:
-        # With the same seed, it would play the first episodes of the run again.
-        self._set_seed(int(np.random.SeedSequence([self._stream.seed, saved["steps"]]).generate_state(1)[0]))
-        return super().restore_episodes(saved)
+    def render(self) -> Any:
+        return self._world.render(mode="rgb_array")
 
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         actions = tensordict.get(("agents", "action")).clone()  # VMAS scales them in place

@@ -38,6 +38,8 @@ class ZooBatch(Copies):
     [[True, False], [True, False]]
     """
 
+    _group_class: Any = None
+
     def __init__(
         self,
         make: Callable[[], Any],
@@ -55,14 +57,20 @@ class ZooBatch(Copies):
         observations, infos = checked_result(first.reset(seed=0), RESET)
         if not getattr(first, "possible_agents", None):
             raise ValueError("The environment needs possible_agents: a list of all that can ever join.")
-        masked = {a: mask_in(observations.get(a), infos.get(a)) is not None for a in first.agents}
+        masked = {
+            a: mask_in(observations.get(a), infos.get(a)) is not None
+            for a in first.agents
+            if a in observations
+        }
         groups = {}
         for name, agents in group_agents(first).items():
             # Of a group that joins later, the space tells, or else the others do.
             seen = [masked[agent] for agent in agents if agent in masked] or masked.values()
             in_space = "action_mask" in getattr(first.observation_space(agents[0]), "spaces", ())
             has_mask = any(seen) or in_space or bool(_masks_of(first))
-            groups[name] = Group(first, agents, num_envs, flatten=flatten, masked=has_mask)
+            groups[name] = (self._group_class or Group)(
+                first, agents, num_envs, flatten=flatten, masked=has_mask
+            )
         space = _state_space(first)
         state = None if space is None else observations_of(space, (num_envs,), flatten=flatten, name="state")
         specs = {name: group.spec for name, group in groups.items()}
@@ -86,6 +94,8 @@ class ZooBatch(Copies):
             if not living:
                 truncated[row] = any(group.was_cut(row) for group in self._groups.values())
                 terminated[row] = ~truncated[row]
+                for info in infos.values():
+                    self._note_ending(row, info)
             self._write_observations(row, living, observations, infos, has_state=not terminated[row])
         paid = {(name, "reward"): group.rewards() for name, group in self._groups.items()}
         return {**paid, "terminated": torch.from_numpy(terminated), "truncated": torch.from_numpy(truncated)}
@@ -100,9 +110,6 @@ class ZooBatch(Copies):
             group.write_observations(row, living, observations, infos, masks)
         if self._state is not None and has_state:
             self._state.write(row, self._copies[row].state())
-
-    def _team_reward(self, outcome: dict[Any, Tensor]) -> Tensor:
-        return torch.cat([outcome[name, "reward"] for name in self._groups], 1).mean(1)
 
     def _next_start(self, row: int) -> int:
         return int(self._seeds.integers(2**31))  # there is no agreed place for its generator
@@ -125,7 +132,7 @@ class ZooBatch(Copies):
         return going
 
     def _allows(self, tensordict: TensorDictBase) -> np.ndarray:
-        each = [g.slots.allows(tensordict.get(name)) | ~g.alive for name, g in self._groups.items()]
+        each = [g.slots.allows(tensordict.get(name)) | ~g.acting for name, g in self._groups.items()]
         return np.concatenate(each, 1).all(1)
 
     def _observe(self) -> dict[str, Any]:

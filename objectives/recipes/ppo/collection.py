@@ -23,8 +23,7 @@ from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.errors import first_line, note
-from objectives_envs.base import BatchEnv
-from objectives_envs.gym.batch import GymBatch
+from objectives_envs.gym.batch import ArrayBatch
 
 # The done flags say where trajectories end; ids would make the host wait for the device at each step.
 _LEAN = {"track_traj_ids": False, "use_buffers": False, "auto_register_policy_transforms": False}
@@ -38,6 +37,7 @@ class LocalCollection:
 
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
         self._env = env
+        _require_whole_slices(config, env)
         self._start: Callable[[], Iterable[TensorDictBase]]
         if _is_plain(env, policy):
             self._start = functools.partial(_plain_rollouts, env, policy, config.frames_per_batch)
@@ -54,18 +54,18 @@ class LocalCollection:
 
     def __next__(self) -> TensorDictBase:
         with reporting_failures():
-            rollout = next(self._rollouts)
+            rollout = _with_endings(next(self._rollouts), self._env)
         return require_finite(rollout, self._env, steps_before=self._run.iteration * rollout.shape[-1])
 
     def state_dict(self) -> dict[str, Any]:
-        episodes = self._env.save_episodes() if isinstance(self._env, BatchEnv) else None
+        episodes = self._env.save_episodes()
         return {**self._env.state_dict(), "in_flight": episodes, "spaces": self._env.describe_spaces()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = {name: value for name, value in state.items() if name != "spaces"}
         episodes = state.pop("in_flight")
         if episodes is not None and (lost := self._env.restore_episodes(episodes)):
-            note(f"{lost} episodes in flight restart, since playing them again led elsewhere.")
+            note(f"{lost} episodes in flight restart, since they could not be played again.")
         self._env.load_state_dict(state)
         self._begin()  # a collector holds the last observation that it saw
 
@@ -78,6 +78,7 @@ class WorkerCollection:
 
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
         self._config, self._env, self._policy, self._run = config, env, policy, run
+        _require_whole_slices(config, env)
         # The workers' copy: with the live weights they would act on every optimiser step, and age would blur.
         self._pushed = copy.deepcopy(policy).cpu().requires_grad_(False)
         self._cleanup = contextlib.ExitStack()
@@ -117,6 +118,8 @@ class WorkerCollection:
             device="cpu",
             num_threads=torch.get_num_threads(),  # or TorchRL would choose the learner's
             weight_sync_schemes={"policy": scheme},
+            collector_class=_WorkerCollector,
+            use_buffers=False,  # the names in `info` may change
             init_fn=_leave_signals_to_the_learner,
             auto_register_policy_transforms=False,
         )
@@ -159,6 +162,7 @@ class RayCollection(WorkerCollection):
                 total_frames=torch.iinfo(torch.int64).max,
                 device="cpu",
                 collector_kwargs=[dict(_LEAN) for _ in env_makers],
+                collector_class=_WorkerCollector,
                 remote_configs={"num_cpus": 1},
                 weight_updater=updater,
             )
@@ -178,9 +182,29 @@ def open_collection(
     return (RayCollection if config.collector == "ray" else WorkerCollection)(config, env, policy, run)
 
 
+class _WorkerCollector(Collector):
+    def rollout(self) -> TensorDictBase:
+        return _with_endings(super().rollout(), self.env)
+
+
+def _with_endings(rollout: TensorDictBase, env: Any) -> TensorDictBase:
+    """Add ``endings``: for each number in ``info`` at the episodes' ends, its sum and its count."""
+    return rollout.set_non_tensor("endings", {name: sums.sum(0) for name, sums in env.take_endings().items()})
+
+
+def _require_whole_slices(config: PPOConfig, env: EnvBase) -> None:
+    """A function may return a batch of its own size, whatever ``--num-envs`` says."""
+    if (size := env.batch_size[0]) != config.num_envs:
+        if config.frames_per_batch % (multiple := size * config.slice_steps):
+            raise RunError(
+                f"the environment has {size} copies, so --frames-per-batch must be a multiple of {multiple}."
+            )
+        note(f"the environment has {size} copies, since its function takes no num_envs from --num-envs.")
+
+
 def _is_plain(env: EnvBase, policy: Acting) -> bool:
-    """Whether `GymBatch.collect` can serve. It cannot for a subclass, or for a policy with memory."""
-    return type(env) is GymBatch and env.is_flat and policy.in_keys == ["observation"]
+    """Whether the environment's own `collect` can serve. It cannot for a policy with memory."""
+    return isinstance(env, ArrayBatch) and env.is_flat and policy.in_keys == ["observation"]
 
 
 def _plain_rollouts(env: Any, policy: Acting, frames: int) -> Iterator[TensorDictBase]:

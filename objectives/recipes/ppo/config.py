@@ -29,10 +29,11 @@ class PPOConfig(RunConfig):
 
     recipe: ClassVar[str] = "ppo"
     fixed: ClassVar[tuple[str, ...]] = ("seed", "env", "num_envs", "frames_per_batch", "hidden", "tanh")
-    fixed += ("network", "memory", "normalize_values", "init_from")
+    fixed += ("network", "memory", "normalize_values", "init_from", "activation", "init_std")
+    fixed += ("actor_inputs", "critic_inputs")
 
     env: Named = "golf"
-    """golf (built in), a Gymnasium id, vmas:SCENARIO, or a function: file.py:function or module:function."""
+    """golf (built in), a Gymnasium id, envpool:ID, vmas:SCENARIO, file.py:function or module:function."""
     env_kwargs: Json | None = None
     """Arguments for the environment, as a JSON object."""
     frames: int = 350_000
@@ -50,18 +51,24 @@ class PPOConfig(RunConfig):
     init_from: Path | None = None
     """A run whose weights and normalisers this one starts from."""
     eval_episodes: int = 32
-    """Episodes that measure the policy before and after the training."""
+    """Episodes that measure the policy before and after the training. 0 turns that off."""
+    eval_every: int | None = None
+    """Also measure the policy after every so many frames, and keep the best one."""
 
     lr: float = 2e-3
-    """Adam's learning rate."""
+    """Adam's learning rate at the start."""
+    adaptive_lr: float | None = 0.025
+    """A KL to aim at: divide the rate by 1.5 after an update with over twice this, multiply it under half."""
     anneal_lr: bool = True
-    """Lower the learning rate linearly to 0."""
+    """Lower the learning rate linearly to 0, and in the last quarter the KL of --adaptive-lr too."""
     max_grad_norm: float | None = 0.5
     """The bound on the gradient's norm."""
     gamma: float = 0.99
     """The discount."""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.9
     """GAE's trade of variance for bias."""
+    recompute_advantages: bool = True
+    """Run GAE again before each epoch, with the critic as it then is."""
 
     clip: float | None = 0.2
     """How far the ratio may move from 1. None, with a KL penalty, gives the penalty form of PPO."""
@@ -80,12 +87,20 @@ class PPOConfig(RunConfig):
 
     network: Named = "auto"
     """The encoder: auto (a CNN for each image), mlp (all is flattened), cnn, or file.py:function."""
+    actor_inputs: tuple[str, ...] | None = None
+    """The parts of the observation that the policy sees. By default all."""
+    critic_inputs: tuple[str, ...] | None = None
+    """The parts of the observation that the critic sees. By default all."""
     memory: Literal["lstm", "gru"] | None = None
     """A recurrent layer behind the encoder, for the actor and the critic."""
     slice_length: int | None = None
     """With --memory, the steps that the gradient goes back through. By default 16, or the next that fits."""
     hidden: tuple[int, ...] = (64, 64)
     """The widths of the hidden layers, in the actor and in the critic."""
+    activation: Literal["tanh", "relu", "elu"] = "tanh"
+    """The activation of the hidden layers."""
+    init_std: float = 0.4
+    """The first deviation of a continuous action, in units of half its range if it has one."""
     tanh: bool = False
     """Squash bounded actions with a tanh, where otherwise the environment clips them."""
     normalize_observations: bool = True
@@ -114,9 +129,10 @@ class PPOConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("frames", "num_envs", "frames_per_batch", "epochs", "minibatch_size", "workers")
-        self.require_positive("eval_episodes", "lr", "max_grad_norm", "clip", "value_coef", "value_clip")
-        self.require_positive("kl_target", "stop_kl", "slice_length")
+        self.require_positive("eval_every", "lr", "max_grad_norm", "clip", "value_coef", "value_clip")
+        self.require_positive("kl_target", "stop_kl", "slice_length", "adaptive_lr", "init_std")
         self.require_between("entropy_coef", "kl_coef", "max_age", low=0)
+        self.require_between("eval_episodes", low=int(self.eval_every is not None))
         self.require_between("gamma", "gae_lambda", low=0, high=1)
         if not self.hidden or min(self.hidden) < 1:
             raise RunError(f"--hidden needs one or more widths above 0, but is {list(self.hidden)}.")
@@ -180,7 +196,7 @@ class MAPPOConfig(PPOConfig):
     recipe: ClassVar[str] = "mappo"
 
     env: Named = "vmas:balance"
-    """vmas:SCENARIO, or a function that returns a PettingZoo parallel environment: file.py:function."""
+    """vmas:SCENARIO, or a function that returns an environment with several agents: file.py:function."""
     frames: int = 300_000
     """Environment steps to train on, rounded up to whole batches."""
     num_envs: int = 64

@@ -10,16 +10,16 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from objectives._utils.extras import require
-from objectives._utils.keys import show
+from objectives._utils.keys import path, show
 from objectives._utils.numerics import align
-from objectives.networks.specs import group_of, has_agents, key_in
+from objectives.networks.inputs import all_observed, inputs_of
+from objectives.networks.specs import Group, group_of, has_agents, has_state, key_in
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.errors import first_line
 from objectives_envs import make_env
 from objectives_envs.base import failure_of
-from objectives_envs.gym.copies import Copies
-from objectives_envs.registry import make_copy
+from objectives_envs.registry import maker
 
 _CONSEQUENCES = {
     "observations": "the trained policy would later see other numbers",
@@ -34,22 +34,22 @@ def build_env(
     device: torch.device,
     seed: int | None = None,
     rewards_matter: bool = True,
+    render: bool = False,
 ) -> EnvBase:
     """Build `num_envs` copies of the environment that ``--env`` names, as one TorchRL batch.
 
     A wrapper that normalises by running statistics is refused, since nothing could save those. Pass
     ``rewards_matter=False`` to accept one that changes only the rewards.
     """
-    name, kwargs = (
-        getattr(config.env, "__name__", config.env),
-        json.loads(cast(str, config.env_kwargs or "{}")),
-    )
-    source, flatten = env_source(config.env), config.network == "mlp"
+    name = getattr(config.env, "__name__", config.env)
+    source, kwargs = env_source(config.env), json.loads(cast(str, config.env_kwargs or "{}"))
+    options: dict[str, Any] = {"num_envs": num_envs, "device": device, "seed": seed, "render": render}
+    flatten = config.network == "mlp" and not (config.actor_inputs or config.critic_inputs)
     try:
-        env = make_env(source, num_envs=num_envs, device=device, seed=seed, kwargs=kwargs, flatten=flatten)
-        statistics = (
-            env.running_statistics(lambda: make_copy(source, kwargs)) if isinstance(env, Copies) else {}
-        )
+        with torch.random.fork_rng([]):  # TorchRL's environments seed the global generator
+            env = make_env(source, kwargs=kwargs, flatten=flatten, **options)
+            again = maker(source, kwargs, **options | {"seed": None})
+            statistics = env.running_statistics(again)
     except ModuleNotFoundError:
         raise
     except ValueError as error:
@@ -68,9 +68,21 @@ def build_env(
     return env
 
 
+def input_names(config: PPOConfig, env: EnvBase, group: Group, reader: str) -> Any:
+    """Return the ``inputs`` of the ``"actor"`` or the ``"critic"``. By default they see all that is shown."""
+    if (names := getattr(config, f"{reader}_inputs")) is None:
+        sees_state = reader == "critic" and config.recipe == "mappo" and has_state(env)
+        return None if sees_state else all_observed(env, group)
+    try:
+        inputs_of(env, group, names)
+    except ValueError as error:
+        raise RunError(str(error).replace("The inputs", f"--{reader}-inputs")) from error
+    return names
+
+
 def env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
     """Import the function that ``--env`` names. Return other names, such as ``module:id``, as they are."""
-    if not isinstance(name, str) or ":" not in name or name.startswith("vmas:"):
+    if not isinstance(name, str) or ":" not in name or name.startswith(("vmas:", "envpool:")):
         return name
     where, _, last = name.rpartition(":")
     if not all(part.isidentifier() for part in last.split(".")):
@@ -101,7 +113,8 @@ def reporting_failures(when: str = "") -> Iterator[None]:
 
 def require_finite(rollout: TensorDictBase, env: EnvBase, *, steps_before: int | None) -> TensorDictBase:
     """Refuse a NaN or an infinity before anything learns from it. `steps_before` is None for a worker's."""
-    observed = [key for key in env.observation_spec.keys(True, True) if key != "episode_return"]
+    shown = env.observation_spec.keys(True, True)
+    observed = [key for key in shown if key != "episode_return" and "info" not in path(key)[:2]]
     for key in [*(("next", key) for key in (*env.reward_keys, *observed)), *observed]:
         entry = rollout.get(key)
         if not entry.is_floating_point() or (bad := ~entry.isfinite()).count_nonzero() == 0:

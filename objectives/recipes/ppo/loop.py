@@ -1,21 +1,24 @@
 """The PPO recipe, from top to bottom. Copy this file to change it: it imports only public names."""
 
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from objectives import Agents, Rescore, Steps, Whiten, accumulate, trace
-from objectives.networks import make_critic
 from objectives.recipes.ppo import (
     FlatParameters,
+    LearningRate,
     PPOConfig,
     Staleness,
     Untraced,
     build_actors,
     build_advantage,
+    build_critic,
     build_env,
     build_forward,
     build_kl,
@@ -26,9 +29,12 @@ from objectives.recipes.ppo import (
     has_living,
     init_from,
     measure,
+    measure_if_due,
     open_collection,
     rollout_metrics,
     team_metrics,
+    update_value_norm,
+    with_endings,
 )
 from objectives.recipes.run import GuardedStep, Run
 
@@ -64,12 +70,13 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
 
         for iteration in range(run.iteration, config.iterations):
             rollout = normalize(next(collection))
-            lr = config.lr * (1 - iteration / config.iterations if config.anneal_lr else 1)
-            metrics = team_metrics({group: learner.learn(rollout, lr) for group, learner in learners.items()})
+            metrics = team_metrics({group: learner.learn(rollout) for group, learner in learners.items()})
             policy.version += 1
 
+            lr = statistics.mean(learner.rate.value for learner in learners.values())
             frames = (iteration + 1) * config.frames_per_batch
-            run.log({"frames": frames, **rollout_metrics(rollout, run.process_group), **metrics, "lr": lr})
+            row = {"frames": frames, **rollout_metrics(rollout, run.process_group), **metrics, "lr": lr}
+            run.log(with_endings(row, rollout, run.process_group) | measure_if_due(config, policy, run))
 
         run.save("policy.pt", policy.state_dict())
         compiling = round(sum(learner.take_steps.seconds for learner in learners.values()), 3)
@@ -85,18 +92,15 @@ class Learner:
     ) -> None:
         self.config, self.run, self.group = config, run, group
         layout = Steps() if group is None else Agents(group)
-        central = config.recipe == "mappo"
-        critic = make_critic(
-            env, hidden=config.hidden, central=central, bf16=config.bf16, actor=actor, group=group
-        )
+        critic = build_critic(config, env, actor, group)
         self.kl = build_kl(config)
         self.loss = build_loss(config, actor, critic, self.kl, layout).to(run.device)
-        self.add_advantages = torch.nn.Sequential(
-            Staleness(config, policy, actor, layout),
-            Rescore(actor, layout=layout),  # the first ratio is 1, even where a tanh saturates
-            build_advantage(config, self.loss, run),
-            Whiten(layout=layout, process_group=run.process_group),
+        # The policy stores no log-probs while it acts. Scoring a whole rollout at once is cheaper.
+        self.add_log_probs = nn.Sequential(
+            Staleness(config, policy, actor, layout), Rescore(actor, layout=layout)
         )
+        whiten = Whiten(layout=layout, process_group=run.process_group)
+        self.add_advantages = nn.Sequential(build_advantage(config, self.loss), whiten)
 
         # With memory the buffer holds slices of a trajectory, and otherwise single steps.
         self.shape = (-1,) if config.memory is None else (-1, config.slice_steps)
@@ -106,38 +110,56 @@ class Learner:
         weights = FlatParameters(self.loss)
         lr = torch.tensor(config.lr, device=run.device)  # a tensor, so that a new rate needs no new trace
         self.optimizer = torch.optim.Adam([weights.flat], lr=lr, eps=1e-5, fused=True)
+        self.rate = LearningRate(config, self.optimizer)
         self.guard = GuardedStep(self.optimizer, max_grad_norm=config.max_grad_norm)
         is_traced = config.trace and run.world_size == 1  # a replay would miss DDP's hooks
         forward = self.loss if is_traced else build_forward(config, self.loss, run)
         step = make_step(forward, weights, self.guard, alone=run.world_size == 1)
         self.take_steps = trace(step, compile=config.compile) if is_traced else Untraced(step)
 
-    def learn(self, rollout: TensorDictBase, lr: float) -> dict[str, torch.Tensor]:
+    def learn(self, rollout: TensorDictBase) -> dict[str, torch.Tensor]:
         """Make one update from a normalised rollout, and return the metrics of its last epoch."""
-        batch = self.add_advantages(rollout).select(*self.loss.in_keys, strict=False).reshape(self.shape)
-        self.buffer.empty()
-        self.buffer.extend(batch)
+        batch = self.fill_buffer(self.add_advantages(self.add_log_probs(rollout)))
+        update_value_norm(self.loss, rollout, self.run.process_group)
         if has_living(rollout, self.group):
             self.run.audit(self.loss, batch)
-        self.optimizer.param_groups[0]["lr"].fill_(lr)
+        self.rate.begin(self.run.iteration)
 
         # A trace is fastest when one call gets all epochs, but --stop-kl has to look between them.
-        stop_kl = self.config.stop_kl
-        for epochs in [self.config.epochs] if stop_kl is None else [1] * self.config.epochs:
-            outputs = self.take_steps(self.minibatches(epochs))
-            self.guard.check(self.loss, [batch])  # the only wait for the device
-            metrics = epoch_metrics(outputs[-len(outputs) // epochs :])
+        stop_kl, every = self.config.stop_kl, range(self.config.epochs)
+        for epochs in [every] if stop_kl is None else [[epoch] for epoch in every]:
+            outputs = self.take_steps(self.minibatches(rollout, epochs))
+            self.guard.check(self.loss, [batch])  # the steps themselves never wait for the device
+            metrics = epoch_metrics(outputs[-len(outputs) // len(epochs) :])
             if stop_kl is not None and metrics["kl_approx"] > stop_kl:
                 break
 
-        if self.kl is not None and metrics["num_valid"] > 0:
-            self.kl.update(metrics["kl"], process_group=self.run.process_group)
+        if metrics["num_valid"] > 0:
+            self.rate.adapt(metrics["kl_approx"])
+            if self.kl is not None:
+                self.kl.update(metrics["kl"], process_group=self.run.process_group)
         return metrics
 
-    def minibatches(self, epochs: int) -> Iterator[TensorDictBase]:
+    def fill_buffer(self, rollout: TensorDictBase) -> TensorDictBase:
+        """Replace the buffer's contents with what the loss reads, and return that."""
+        batch = rollout.select(*self.loss.in_keys, strict=False).reshape(self.shape)
+        self.buffer.empty()
+        self.buffer.extend(batch)
+        return batch
+
+    def minibatches(self, rollout: TensorDictBase, epochs: Sequence[int]) -> Iterator[TensorDictBase]:
         """Shuffle the buffer once for each epoch. Cutting that into views is cheaper than sampling each."""
         rows = max(self.config.minibatch_size // self.config.slice_steps, 1)
-        for _ in range(epochs):
+        for epoch in epochs:
+            if epoch > 0 and self.config.recompute_advantages:
+                # The stored values stay those of the rollout, since --value-clip is measured from them.
+                fresh, place = (
+                    self.add_advantages(rollout.copy()),
+                    () if self.group is None else (self.group,),
+                )
+                self.fill_buffer(
+                    rollout.update(fresh.select((*place, "advantage"), (*place, "value_target")))
+                )
             yield from self.buffer.sample(len(self.buffer)).exclude("index").split(rows)
 
 

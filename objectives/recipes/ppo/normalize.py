@@ -4,25 +4,24 @@ TorchRL's `VecNormV2` updates inside each environment at every step. These updat
 learner, which is far cheaper and keeps every rank and worker on the same statistics.
 """
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
+from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from objectives._utils.distributed import Group, sum_over
 from objectives._utils.numerics import align
-from objectives.networks.encoders import has_own_scale
-from objectives.networks.specs import (
-    chosen_group,
-    groups_of,
-    has_state,
-    key_in,
-    leaves_of,
-    observed,
-    reward_key,
-)
+from objectives.networks.critic import critic_inputs
+from objectives.networks.encoders import has_own_scale, options_in
+from objectives.networks.inputs import inputs_of
+from objectives.networks.specs import chosen_group, groups_of, key_in, reward_key
 from objectives.recipes.ppo.config import PPOConfig
+from objectives.recipes.ppo.environment import input_names
 from objectives.recipes.run import Run
 
 _CLIP = 10.0
@@ -42,7 +41,7 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.ones(features))
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.scale(values - self.mean)
+        return self.scale(values.to(self.mean.dtype) - self.mean)
 
     def scale(self, values: Tensor) -> Tensor:
         """Divide by the deviation and clip, without centring."""
@@ -66,10 +65,11 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, share)
 
 
-def normalizer_for(env: EnvBase, key: NestedKey) -> nn.Module:
-    """Build a `Normalizer` for the observation under `key`, or a list with one for each part but images."""
-    leaves = leaves_of(observed(env, key), key)
-    each = [nn.Identity() if has_own_scale(leaf) else Normalizer(leaf.shape) for leaf in leaves.values()]
+def normalizer_for(env: EnvBase, leaves: Mapping[NestedKey, TensorSpec]) -> nn.Module:
+    """Build a `Normalizer` for one tensor, or a list with one for each. Images and choices get none."""
+    each = [
+        nn.Identity() if has_own_scale(x) or options_in(x) else Normalizer(x.shape) for x in leaves.values()
+    ]
     return (each[0] if len(each) == 1 else nn.ModuleList(each)).to(env.device)
 
 
@@ -104,39 +104,38 @@ class RewardScaler(nn.Module):
 
 
 class NormalizeRollout(nn.Module):
-    """Normalises one group's observations and rewards in place. The living agents update the statistics.
+    """Normalises one group's observations and rewards in place. Masked steps leave the statistics alone.
 
     Observations are normalised first and learnt from afterwards, so they are those that the policy saw.
-    `state` is for the team's state. None skips any of the three.
+
+    Args:
+        parts: By name, a result of `normalizer_for` and its keys. The part ``state`` is the whole team's.
     """
 
     def __init__(
         self,
         env: EnvBase,
-        observations: nn.Module | None,
+        parts: Mapping[str, tuple[nn.Module, Iterable[NestedKey]]],
         rewards: RewardScaler | None,
         process_group: Group = None,
         *,
         group: str | None = None,
-        state: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.observations, self.rewards, self.state = observations, rewards, state
+        for name, (normalizer, _) in parts.items():
+            self.add_module(name, normalizer)
+        self.rewards, self._keys = rewards, {name: list(keys) for name, (_, keys) in parts.items()}
         self._group, self._process_group = chosen_group(env, group), process_group
-        observation = key_in(self._group, "observation")
-        self._observation_keys = list(leaves_of(env.observation_spec[observation], observation))
-        self._state_keys = [] if state is None else list(leaves_of(env.observation_spec["state"], "state"))
-        self._reward_key = reward_key(env, self._group)
+        self._reward_key, self._takes_turns = reward_key(env, self._group), env.takes_turns
 
     def forward(self, rollout: TensorDictBase) -> TensorDictBase:
-        alive = None if self._group is None else rollout.get((self._group, "mask"), None)
-        if self.observations is not None:
-            self._standardise(rollout, self._observation_keys, self.observations, alive)
-        if self.state is not None:
-            self._standardise(rollout, self._state_keys, self.state, None)
+        alive, reward = rollout.get(key_in(self._group, "mask"), None), rollout["next", self._reward_key]
+        alive = alive if alive is not None and alive.shape == reward.shape[: 2 + bool(self._group)] else None
+        for name, keys in self._keys.items():
+            self._standardise(rollout, keys, self.get_submodule(name), None if name == "state" else alive)
         if self.rewards is not None:
             done = rollout.get(("next", key_in(self._group, "done")), rollout["next", "done"])
-            reward = rollout["next", self._reward_key]
+            alive = None if self._takes_turns else alive  # an agent is also paid while it waits
             rollout["next", self._reward_key] = self.rewards(reward, done, self._process_group, alive=alive)
         return rollout
 
@@ -154,13 +153,18 @@ class NormalizeRollout(nn.Module):
 
 def build_normalize(config: PPOConfig, env: EnvBase, policy: nn.Module, run: Run) -> nn.Module:
     """Build the module that normalises a rollout in place. It shares observation statistics with `policy`."""
-    sees_state = config.normalize_observations and config.recipe == "mappo" and has_state(env)
-    state, each = normalizer_for(env, "state") if sees_state else None, []
+    each, central = [], config.recipe == "mappo"
     for group, member in zip(groups_of(env), getattr(policy, "members", [policy]), strict=True):
+        parts: dict[str, Any] = {}
+        if config.normalize_observations:
+            own = inputs_of(env, group, input_names(config, env, group, "actor")).leaves
+            parts["observations"] = member.normalizer, own
+            for seen in critic_inputs(env, group, input_names(config, env, group, "critic"), central=central):
+                more = {key: spec for key, spec in seen.leaves.items() if key not in own}
+                # Each group normalises its own entries, and the first one the team's state.
+                if more and (seen.group == group or (seen.group is None and not each)):
+                    parts["privileged" if seen.group == group else "state"] = normalizer_for(env, more), more
         shape = env.full_reward_spec[reward_key(env, group)].shape
         rewards = RewardScaler(shape, gamma=config.gamma).to(env.device) if config.normalize_rewards else None
-        each.append(
-            NormalizeRollout(env, member.normalizer, rewards, run.process_group, group=group, state=state)
-        )
-        state = None  # the groups share it, so it is normalised once
+        each.append(NormalizeRollout(env, parts, rewards, run.process_group, group=group))
     return each[0] if len(each) == 1 else nn.Sequential(*each)

@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives.recipes.run.checkpoint import require_checkpoint
+from objectives.recipes.run.config import flag
 from objectives.recipes.run.errors import note
 from objectives.recipes.run.folder import read_options
 
@@ -36,7 +37,10 @@ def init_from(
     losses = [name for name in shared if name.endswith("loss")]
     wanted = [(shared[name], saved["shared"].get(name, {}), _CRITIC) for name in losses]
     wanted.append((normalize, saved["per_rank"][0]["normalize"], ""))
-    if all(_shapes(part.state_dict(), prefix) == _shapes(state, prefix) for part, state, prefix in wanted):
+    is_alike = read_options(folder).get("critic_inputs") == config.to_json()["critic_inputs"]
+    if is_alike and all(
+        _shapes(part.state_dict(), prefix) == _shapes(state, prefix) for part, state, prefix in wanted
+    ):
         for part, state, prefix in wanted:
             part.load_state_dict(_learnt(state, prefix), strict=False)
     else:
@@ -51,6 +55,9 @@ def _checkpoint_of(folder: Path, config: PPOConfig) -> dict[str, Any]:
         )
     if theirs.get("tanh", PPOConfig.tanh) != config.tanh:  # the weights would fit, and mean other actions
         raise RunError(f"{folder} was trained with --{'no-' * config.tanh}tanh. Give this run the same.")
+    for name in ("activation", "actor_inputs"):
+        if (then := theirs.get(name, getattr(PPOConfig, name))) != config.to_json()[name]:
+            raise RunError(f"{folder} was trained with {flag(name)} {then}. Give this run the same.")
     return require_checkpoint(folder)
 
 

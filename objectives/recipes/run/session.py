@@ -80,7 +80,7 @@ class Run:
             ranks.require_same({"whether to resume": self._resume, **comparable(self.config)})
             cleanup.enter_context(using_threads(self.config.threads))
             self._cleanup = cleanup.pop_all()
-        _seed_everything(self.config.seed)  # the same on all ranks, which so build the same networks
+        seed_everything(self.config.seed)  # the same on all ranks, which so build the same networks
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -134,7 +134,7 @@ class Run:
         self._iterations, self._options = iterations, {**self.config.to_json(), "threads": threads}
         per_rank = {**(per_rank or {}), "random": RandomState(self.device)}
         self._checkpointer = Checkpointer(self.path, self._ranks, shared, per_rank)
-        _seed_everything(self.seed)
+        seed_everything(self.seed)
         if self.is_main:
             self._cleanup.enter_context(folder.locked(self.path))
         if self._resume and (state := self._checkpointer.restore(self.config, iterations)):
@@ -210,7 +210,8 @@ def _announce_stop(name: str) -> None:
         os.write(2, f"\nobjectives: stopping after this iteration. Another {name} stops now.\n".encode())
 
 
-def _seed_everything(seed: int) -> None:
+def seed_everything(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -15,9 +15,11 @@ from objectives.recipes.run.errors import RunError
 
 FORMAT = 2
 
+_FORMER_PPO = {"threads": 0, "network": "mlp", "gae_lambda": 0.95, "init_std": 1.0}
+_FORMER_PPO |= {"adaptive_lr": None, "recompute_advantages": False}
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "ppo": {"threads": 0, "network": "mlp"},
-    "mappo": {"threads": 0, "network": "mlp"},
+    "ppo": _FORMER_PPO,
+    "mappo": _FORMER_PPO,
     "grpo": {"threads": 0, "dtype": "float32", "template_columns": False},
 }
 _WINDOWS = "windows-1252"

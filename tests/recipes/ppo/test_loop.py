@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 
+from objectives.cli import main
 from objectives.recipes.ppo import (
     MAPPOConfig,
     collection,
@@ -16,7 +17,7 @@ from objectives.recipes.ppo import (
 from objectives.recipes.run import Run, RunError, load_checkpoint
 from objectives_envs import GymBatch, make_env
 from tests.envs.test_gym_batch import Counter
-from tests.recipes.ppo.helpers import faulty, rows, tiny
+from tests.recipes.ppo.helpers import faulty, flags, rows, tiny
 
 
 class Crash(Exception):
@@ -56,7 +57,7 @@ def test_flagged_steps_leave_the_loss_and_are_counted(tmp_path):
 
 @pytest.mark.parametrize(("anneal_lr", "shares"), [(True, [1, 2 / 3, 1 / 3]), (False, [1, 1, 1])])
 def test_the_learning_rate_falls_linearly(tmp_path, anneal_lr, shares):
-    train(tiny(tmp_path, lr=0.01, anneal_lr=anneal_lr))
+    train(tiny(tmp_path, lr=0.01, anneal_lr=anneal_lr, adaptive_lr=None))
     assert [row["lr"] for row in rows(tmp_path)] == pytest.approx([0.01 * share for share in shares])
 
 
@@ -122,7 +123,7 @@ def test_a_sound_first_batch_raises_no_alarm(tmp_path, monkeypatch, capsys, opti
     assert "audit" not in capsys.readouterr().err
 
 
-def test_a_fault_in_the_first_batch_is_reported_once(tmp_path, monkeypatch, capsys):
+def test_a_fault_in_the_first_batch_ends_the_command_with_its_cause(tmp_path, monkeypatch, capsys):
     build_actors = loop.build_actors
 
     def with_dropout(*args, **kwargs):
@@ -132,5 +133,5 @@ def test_a_fault_in_the_first_batch_is_reported_once(tmp_path, monkeypatch, caps
         return {None: actor}
 
     monkeypatch.setattr(loop, "build_actors", with_dropout)
-    train(tiny(tmp_path, env="CartPole-v1"))
-    assert capsys.readouterr().err.count("fails the audit (dropout)") == 1
+    assert main(["train", "ppo", *flags(out=tmp_path, env="CartPole-v1")]) == 1
+    assert "Dropout" in capsys.readouterr().err

@@ -35,7 +35,8 @@ def test_a_rollout_is_normalised_as_the_policy_saw_it_and_then_learnt_from():
     normalizer.update(torch.randn(9, 4))
     seen = [normalizer(now), normalizer(later)]
     rollout = TensorDict({"observation": now, ("next", "observation"): later}, [2, 3])
-    NormalizeRollout(make_env("CartPole-v1"), normalizer, None)(rollout)
+    rollout["next", "reward"] = torch.zeros(2, 3, 1)
+    NormalizeRollout(make_env("CartPole-v1"), {"observations": (normalizer, ["observation"])}, None)(rollout)
     torch.testing.assert_close([rollout["observation"], rollout["next", "observation"]], seen)
     assert normalizer.count == 15 and normalizer.mean.min() > 1
 
@@ -43,7 +44,10 @@ def test_a_rollout_is_normalised_as_the_policy_saw_it_and_then_learnt_from():
 def test_the_clip_does_not_hide_an_infinite_observation():
     observation = torch.tensor([[[torch.inf, 0.0, 0.0, 0.0]]])
     rollout = TensorDict({"observation": observation, ("next", "observation"): observation}, [1, 1])
-    NormalizeRollout(make_env("CartPole-v1"), Normalizer(4), None)(rollout)
+    rollout["next", "reward"] = torch.zeros(1, 1, 1)
+    NormalizeRollout(make_env("CartPole-v1"), {"observations": (Normalizer(4), ["observation"])}, None)(
+        rollout
+    )
     assert rollout["observation"].isnan().flatten().tolist() == [True, False, False, False]
 
 

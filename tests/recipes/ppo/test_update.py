@@ -12,6 +12,7 @@ from tests.recipes.ppo.helpers import rows, tiny
 
 # Between iterations the flags, the learning rate and the KL's coefficient all change.
 CHANGING = {"kl_target": 1e-5, "entropy_coef": 0.01, "value_clip": 0.2, "lr": 0.01}
+CHANGING["recompute_advantages"] = False  # GAE waits for the device between two epochs
 
 
 def assert_same_run(folder, other, **tolerance):

@@ -8,30 +8,19 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.modules import ProbabilisticActor, set_recurrent_mode
 
-from objectives import (
-    GAE,
-    BatchView,
-    Objective,
-    Rescore,
-    Steps,
-    ValueNorm,
-    ValueTerm,
-)
+from objectives import GAE, BatchView, Objective, Rescore, Steps, ValueTerm
 from objectives._utils.distributed import Group
 from objectives.networks.memory import Memory
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.policy import Acting
-from objectives.recipes.run import Run
 
 
-def build_advantage(config: PPOConfig, loss: Objective, run: Run) -> nn.Module:
+def build_advantage(config: PPOConfig, loss: Objective) -> nn.Module:
     """Build GAE for the critic of `loss`. It writes a rollout's values, advantages and value targets."""
     term, layout = cast(ValueTerm, loss.terms["critic"]), cast(Steps, loss.layout)
     stages: list[nn.Module] = [] if config.memory is None else [RecurrentValues(term.critic)]
     options: dict[str, Any] = {"gamma": config.gamma, "value_norm": term.value_norm, "layout": layout}
     stages.append(GAE(None if stages else term.critic, lmbda=config.gae_lambda, **options))
-    if term.value_norm is not None:
-        stages.append(LearnValueNorm(term.value_norm, layout, run.process_group))
     return nn.Sequential(*stages)
 
 
@@ -85,15 +74,9 @@ class RecurrentValues(nn.Module):
         return rollout.set(value_key, now[value_key]).set(("next", value_key), later[value_key])
 
 
-class LearnValueNorm(nn.Module):
-    """Updates `norm` with a rollout's value targets."""
-
-    def __init__(self, norm: ValueNorm, layout: Steps, process_group: Group) -> None:
-        super().__init__()
-        self.norm, self._layout, self._process_group = norm, layout, process_group
-
-    def forward(self, rollout: TensorDictBase) -> TensorDictBase:
-        view = BatchView(rollout, self._layout)
-        targets = view.number(self._layout.value_target)
-        self.norm.update(targets, view.real().mask, process_group=self._process_group)
-        return rollout
+def update_value_norm(loss: Objective, rollout: TensorDictBase, process_group: Group) -> None:
+    """With ``--normalize-values``, add the rollout's value targets to the running moments."""
+    if (norm := cast(ValueTerm, loss.terms["critic"]).value_norm) is not None:
+        view = BatchView(rollout, loss.layout)
+        targets = view.number(cast(Steps, loss.layout).value_target)
+        norm.update(targets, view.real().mask, process_group=process_group)

@@ -1,12 +1,14 @@
 """What the run folder records about a rollout."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from objectives._utils.distributed import Group, sum_over
+from objectives._utils.distributed import Group, list_over, sum_over
 from objectives.recipes.run.epoch import summarize
 
 
@@ -23,6 +25,17 @@ def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, 
         "policy_age": total_age / (kept + dropped),
         "num_stale_dropped": dropped.long(),
     }
+
+
+def with_endings(row: Mapping[str, Any], rollout: TensorDictBase, process_group: Group) -> dict[str, Any]:
+    """Add to `row` the mean of each number that ``info`` held at the ends of the rollout's episodes."""
+    own = {name: sums.tolist() for name, sums in rollout.get_non_tensor("endings").items()}
+    ranks, means = [own] if process_group is None else list_over(own, process_group), {}
+    for name in sorted({name for each in ranks for name in each}):
+        total, count = map(sum, zip(*(each.get(name, (0, 0)) for each in ranks), strict=True))
+        is_taken = name in (*row, "iteration", "seconds") or name.startswith("eval_")
+        means[f"info/{name}" if is_taken else name] = total / count if count else math.nan
+    return {**row, **means}
 
 
 def team_metrics(groups: Mapping[str | None, dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
-from objectives.networks import make_actor
-from objectives.networks.specs import Group, groups_of, key_in
+from objectives.networks import make_actor, make_critic
+from objectives.networks.inputs import inputs_of
+from objectives.networks.specs import Group, groups_of
 from objectives.recipes.ppo.config import NETWORKS, PPOConfig
+from objectives.recipes.ppo.environment import input_names
 from objectives.recipes.ppo.normalize import normalizer_for
 from objectives.recipes.ppo.policy.acting import Acting, Policy, Team
 from objectives.recipes.run import RunError, import_function
@@ -22,15 +25,33 @@ def build_actors(config: PPOConfig, env: EnvBase) -> dict[Group, ProbabilisticAc
     network = config.network
     if isinstance(network, str) and network not in NETWORKS:
         network = import_function(network, "--network")
-    options: dict[str, Any] = {name: getattr(config, name) for name in ("hidden", "tanh", "bf16", "memory")}
+    names = ("hidden", "activation", "init_std", "tanh", "bf16", "memory")
+    options: dict[str, Any] = {name: getattr(config, name) for name in names}
+    if config.memory is not None and env.takes_turns:
+        raise RunError("--memory cannot serve a turn-based game. Put the past moves into the observation.")
+    seen = {group: input_names(config, env, group, "actor") for group in groups_of(env)}
     try:
-        actors = {group: make_actor(env, network=network, group=group, **options) for group in groups_of(env)}
+        actors = {
+            group: make_actor(env, inputs=seen[group], network=network, group=group, **options)
+            for group in seen
+        }
     except Exception as error:  # also whatever the user's network raises
         raise RunError(f"cannot build the network: {type(error).__name__}: {first_line(error)}") from error
     has_lone_step = 1 in (config.minibatch_size, config.frames_per_batch % config.minibatch_size)
     if callable(network) and has_lone_step and config.memory is None:
         _refuse_batch_norm(actors.values(), env)
     return actors
+
+
+def build_critic(
+    config: PPOConfig, env: EnvBase, actor: ProbabilisticActor, group: Group
+) -> TensorDictModuleBase:
+    """Build the critic of `group`. Under ``mappo`` it sees the whole team."""
+    options: dict[str, Any] = {name: getattr(config, name) for name in ("hidden", "activation", "bf16")}
+    seen = input_names(config, env, group, "critic")
+    return make_critic(
+        env, inputs=seen, central=config.recipe == "mappo", actor=actor, group=group, **options
+    )
 
 
 def _refuse_batch_norm(actors: Iterable[ProbabilisticActor], env: EnvBase) -> None:
@@ -50,7 +71,9 @@ def build_policy(config: PPOConfig, env: EnvBase, actors: Mapping[Group, Probabi
     members = [
         Policy(
             actor,
-            normalizer_for(env, key_in(group, "observation")) if config.normalize_observations else None,
+            normalizer_for(env, inputs_of(env, group, input_names(config, env, group, "actor")).leaves)
+            if config.normalize_observations
+            else None,
         )
         for group, actor in actors.items()
     ]
