@@ -2,11 +2,13 @@
 
 import ast
 import re
+import runpy
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -49,3 +51,12 @@ def test_every_package_that_we_import_is_declared():
 def test_the_changelog_begins_with_this_version():
     changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
     assert re.search(r"^## (\S+)", changelog, re.MULTILINE)[1] == objectives.__version__
+
+
+@pytest.mark.parametrize(("module", "extra"), [("recipes", "train"), ("compat/torchrl", "compat")])
+def test_what_needs_one_release_of_torchrl_names_its_extra(module, extra, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.10.1")
+    with pytest.raises(
+        ImportError, match=f'needs TorchRL 0.15, but 0.10.1 is installed. The "{extra}" extra'
+    ):
+        runpy.run_path(str(PACKAGE / module / "__init__.py"))

@@ -1,9 +1,8 @@
 """Imports of optional dependencies."""
 
 import importlib
+from importlib import metadata
 from types import ModuleType
-
-import torchrl
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -22,8 +21,8 @@ def require(module: str, extra: str) -> ModuleType:
 
 def require_torchrl(extra: str) -> None:
     """Refuse any TorchRL but the release that the drop-ins and the command are built on."""
-    if torchrl.__version__.split(".")[:2] != ["0", "15"]:
+    if (found := metadata.version("torchrl")).split(".")[:2] != ["0", "15"]:
         raise ImportError(
-            f'This needs TorchRL 0.15, but {torchrl.__version__} is installed. The "{extra}" extra of '
+            f'This needs TorchRL 0.15, but {found} is installed. The "{extra}" extra of '
             f'tdobjectives installs it: run pip install ".[{extra}]" in a checkout.'
         )
