@@ -126,6 +126,7 @@ def underscore_names():
     defined, used = defaultdict(set), defaultdict(set)
     for path in PACKAGE.rglob("*.py"):
         file = path.relative_to(PACKAGE)
+        defined[file.stem].add(file.parts[0])
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 defined[node.name].add(file.parts[0])

@@ -41,7 +41,7 @@ def on_host(entries: Mapping[Any, Tensor | None]) -> dict[Any, Any]:
         parts = torch.cat(flat).cpu().split([len(each) for each in flat])
         for (key, entry), part in zip(away.items(), parts, strict=True):
             dtype = torch.empty(0, dtype=entry.dtype, device="cpu").numpy().dtype
-            found[key] = np.frombuffer(part.numpy().tobytes(), dtype).reshape(entry.shape)
+            found[key] = np.frombuffer(part.numpy().copy(), dtype).reshape(entry.shape)
     return found
 
 

@@ -93,11 +93,8 @@ def find_episodes(
         return torch.compiler.disable(find_episodes)(
             view, inputs=inputs, values=values, needs_past=needs_past
         )
-    layout, batch, moves = cast(Steps, view.layout), view.batch, view.real()
-    terminated, turns = view.flag(layout.terminated), None if moves.mask is None else view.turns()
-    ended = view.flag(layout.done) | terminated
-    team_done = None if view.find(layout.done) == ("next", "done") else _per_step(view, ("next", "done"))
-    ended = ended if team_done is None else ended | align(team_done, ended)
+    batch, moves, (ended, terminated) = view.batch, view.real(), _ended(view)
+    turns = None if moves.mask is None else view.turns()
     is_init = None if view.find("is_init") is None else view.flag("is_init")
     ids = view.trajectory_ids()
     index, spans = lookup(batch, "index") if batch.ndim == 1 else None, lookup(batch, "steps_to_next_obs")
@@ -133,7 +130,7 @@ def _on_device(view: BatchView, known: dict[Any, Any], inputs: Sequence[Key]) ->
         return None
     keys = state_pairs(view, inputs)
     known |= _fingerprints(view, keys)
-    witnesses = [_state_witness(view, known, key) for key in keys]
+    witnesses = [_state_witness(known, key) for key in keys]
     witnesses += [_value_witness(view, known, 10 * _SAME_VALUE)] if "value" in known else []
     follows, is_sound = order.is_as_flagged(steps, witnesses)
     if known["needs_past"] is not None:
@@ -164,7 +161,7 @@ def _on_host(
             return steps.dims[0], follows, False
     if keys is None and (keys := state_pairs(view, inputs)):
         host |= on_host(_fingerprints(view, keys))
-    witnesses = [_state_witness(view, host, key) for key in keys]
+    witnesses = [_state_witness(host, key) for key in keys]
     if witnesses or not has_values:
         time, follows = order.by_states(steps, witnesses)
         if has_values:
@@ -189,9 +186,9 @@ def _lacks_past(known: dict[Any, Any], follows: order.Array, time: int) -> Any:
     return (known["needs_past"] & ~order.shifted(follows, time, -1)).any()
 
 
-def _state_witness(view: BatchView, known: dict[Any, Any], key: Key) -> order.Witness:
-    agents = (known["agent_ended"], known["turns"]) if _is_per_agent(view, key) else ()
-    return order.Witness(show(under_next(key)), known[key, 0], known[key, 1], None, *agents)
+def _state_witness(known: dict[Any, Any], key: Key) -> order.Witness:
+    now, after, ended, turns = (known[key, part] for part in ("now", "after", "ended", "turns"))
+    return order.Witness(show(under_next(key)), now, after, None, ended, turns)
 
 
 def _value_witness(view: BatchView, known: dict[Any, Any], tolerance: float) -> order.Witness:
@@ -205,22 +202,39 @@ def _value_witness(view: BatchView, known: dict[Any, Any], tolerance: float) -> 
     )
 
 
-def _is_per_agent(view: BatchView, key: Key) -> bool:
-    """Whether the entry is the agents' own, and not another group's or the whole team's."""
-    is_theirs = view.has_sequences and len(view.layout.places(key)) == 1
-    return is_theirs and view.layout.is_per_decision(key, view.batch.get(key).shape, view.shape)
+def _agents_of(view: BatchView, key: Key) -> tuple[Tensor | None, Tensor | None]:
+    """If the entry is each agent's own: where that agent's episode ends, and where it acts."""
+    batch, layout, shape = view.batch, cast(Steps, view.layout), view.batch.get(key).shape
+    if view.has_sequences and len(layout.places(key)) == 1 and layout.is_per_decision(key, shape, view.shape):
+        return _ended(view)[0].expand(view.shape), view.turns()
+    group, agents = path(key)[:1], shape[: batch.ndim + 1]  # a central critic reads other groups too
+    flags = [lookup(batch, name) for name in (("next", *group, "done"), (*group, "mask")) if key not in group]
+    fits = [isinstance(each, Tensor) and same_but_for_ones(each.shape, agents) for each in flags]
+    if len(agents) == batch.ndim or not fits or not fits[0]:
+        return None, None
+    return flags[0].reshape(agents).bool(), flags[1].reshape(agents).bool() if fits[1] else None
 
 
-def _fingerprints(view: BatchView, keys: list[Key]) -> dict[Any, Tensor]:
+def _fingerprints(view: BatchView, keys: list[Key]) -> dict[Any, Tensor | None]:
     """For each entry, a number per step, or per agent and step, that changes when any of its bits does."""
-    found = {}
+    found: dict[Any, Tensor | None] = {}
     for key in keys:
         now, after = view.batch.get(key), view.batch.get(join("next", key))
-        shape = view.shape if _is_per_agent(view, key) else (*view.batch.shape, 1)
+        found[key, "ended"], found[key, "turns"] = ended, _ = _agents_of(view, key)
+        shape = (*view.batch.shape, 1) if ended is None else ended.shape
         # Of two precisions, the narrower is what both have in common.
         dtype = min(now.dtype, after.dtype, key=lambda each: each.itemsize)
-        found[key, 0], found[key, 1] = (_hash(each.to(dtype), shape) for each in (now, after))
+        found[key, "now"], found[key, "after"] = (_hash(each.to(dtype), shape) for each in (now, after))
     return found
+
+
+def _ended(view: BatchView) -> tuple[Tensor, Tensor]:
+    """Where an episode ends for any reason, and where it is terminated."""
+    layout = cast(Steps, view.layout)
+    terminated = view.flag(layout.terminated)
+    ended = view.flag(layout.done) | terminated
+    team_done = None if view.find(layout.done) == ("next", "done") else _per_step(view, ("next", "done"))
+    return ended if team_done is None else ended | align(team_done, ended), terminated
 
 
 def _hash(entry: Tensor, shape: Sequence[int]) -> Tensor:
