@@ -30,6 +30,7 @@ class A2CLoss(ActorCriticLoss, rl.A2CLoss):
         ['entropy', 'loss_critic', 'loss_entropy', 'loss_objective']
     """
 
+    algorithm = "A2C"
     entropy_bonus: Any
 
     @property

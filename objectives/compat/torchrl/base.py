@@ -17,7 +17,7 @@ from objectives._utils.checks import check_choice
 from objectives._utils.internals import lookup, scalars
 from objectives._utils.keys import Key
 from objectives._utils.numerics import widen, within
-from objectives._utils.settings import check_name, is_built_in
+from objectives._utils.settings import is_built_in
 from objectives.batch.layout import Agents, Steps
 from objectives.batch.layout.base import DEFAULT
 from objectives.batch.metrics import ExplainedVariance
@@ -39,10 +39,19 @@ def check_options(loss: LossModule, options: dict[str, Any], also: Collection[st
     check_choice("reduction", options.get("reduction") or "mean", ("mean", "sum", "none"))
 
 
+def check_setting(loss: LossModule, name: str) -> None:
+    """Refuse to assign a name that nothing reads. A user's subclass may have any."""
+    if is_built_in(loss) and not (name.startswith("_") or hasattr(type(loss), name) or hasattr(loss, name)):
+        held = [*dict(loss.named_buffers(recurse=False)), *vars(loss)]
+        settings = ", ".join(each for each in held if not each.startswith("_"))
+        raise AttributeError(f"{type(loss).__name__} has no setting {name!r}. Its settings are {settings}.")
+
+
 class ActorCriticLoss(LossModule):
     """Stands before one of TorchRL's losses in a subclass, which defines the actor's part of the loss."""
 
     tensor_keys: Any
+    algorithm = "PPO"
     delay_actor = separate_losses = log_explained_variance = False  # A2C lacks these
 
     def __init__(self, actor_network: Any = None, critic_network: Any = None, **options: Any) -> None:
@@ -80,7 +89,7 @@ class ActorCriticLoss(LossModule):
         """Return the critic's loss at each step, then `value_clip_fraction` and `explained_variance`."""
         batch, masks = tensordict.detach() if self.separate_losses else tensordict, self._masks(tensordict)
         with weights.critic_weights(self):
-            values = batches.critic_values(self.critic_network, batch, self.tensor_keys, self.clip_value)
+            values = batches.critic_values(self, batch)
         inputs = self._normalised(values, masks)
         if isinstance(inputs[0], Tensor):
             return self._value_outputs(masks, *inputs)
@@ -129,8 +138,9 @@ class ActorCriticLoss(LossModule):
             if self.functional:
                 self.__dict__[name] = value
                 return self._refresh_parameters()
-        if built and is_built_in(self) and name not in _SET_BY_TORCHRL:
-            check_name(self, name)
+        is_scheduled = isinstance(value, int | float) and name in self._all_schedulable_buffers
+        if built and not is_scheduled and name not in _SET_BY_TORCHRL:  # TorchRL checks the scheduled ones
+            check_setting(self, name)
         return super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -201,5 +211,6 @@ class ActorCriticLoss(LossModule):
             loss = torch.maximum(loss, distance_loss(target, held, self.loss_critic_type))
             clipped = masks.mean(((value - old).abs() > self.clip_value).to(value.dtype))
         if self.log_explained_variance:
-            explained = masks.measure(ExplainedVariance(value.detach() - target, target=target))
+            (bias, unexplained), (mean, variance) = map(masks.moments, (value.detach() - target, target))
+            explained = ExplainedVariance.result([bias, mean, unexplained, variance, None])
         return self.critic_coeff * loss if self._trains_critic() else loss, clipped, explained

@@ -183,14 +183,15 @@ def at_stored_actions(old: Tensor, actor: Any, dist: Any, batch: TensorDictBase,
     )
 
 
-def critic_values(critic: nn.Module, batch: TensorDictBase, keys: Any, clip: Any) -> tuple[Any, Any, Any]:
-    """Return the target, the live value and the stored value. The last is `None` without a `clip`."""
+def critic_values(loss: Any, batch: TensorDictBase) -> tuple[Any, Any, Any]:
+    """Return the target, the live value and the stored value. The last is `None` without `clip_value`."""
+    critic, keys, clip = loss.critic_network, loss.tensor_keys, loss.clip_value
     target = read(batch, keys.value_target, "Run GAE first, or name its key: set_keys(value_target=...).")
     old = batch.get(keys.value, None) if clip else None
     if clip and old is None:
         raise KeyError(
             f"clip_value is set to {clip}, but the key {keys.value} was not found in the input tensordict. "
-            "Make sure that the value key passed to PPO exists in the input tensordict."
+            f"Make sure that the value_key passed to {loss.algorithm} exists in the input tensordict."
         )
     old = old if old is None else old.detach()  # a nested one is also copied, before the critic writes there
     value = read(critic(batch), _value_key(critic, batch, keys), "The critic must write it.")

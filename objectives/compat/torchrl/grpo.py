@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 from torchrl.modules.distributions import LLMMaskedCategorical
 from torchrl.modules.llm import LLMWrapperBase
 from torchrl.objectives.llm import grpo as rl
@@ -11,12 +12,11 @@ from torchrl.objectives.llm import grpo as rl
 from objectives._utils.checks import check_choice, check_type
 from objectives._utils.keys import path, show
 from objectives._utils.numerics import align, widen
-from objectives._utils.settings import check_name, is_built_in
 from objectives.batch.layout import Tokens
 from objectives.batch.metrics import Mean
 from objectives.batch.selection import Selection
 from objectives.batch.view import BatchView
-from objectives.compat.torchrl.base import check_options
+from objectives.compat.torchrl.base import check_options, check_setting
 from objectives.compat.torchrl.masks import Masks
 from objectives.compat.torchrl.rows import Rows
 from objectives.filters import FilterOutput
@@ -41,7 +41,7 @@ _NO_OLD = (
     "Couldn't find the log-probs of the policy that acted. TransformersWrapper generates no usable ones, so "
     "score each rollout once before training on it, with a wrapper that has generate=False."
 )
-_NO_REFERENCE = "Couldn't find the ref log-probs. Add RetrieveKL, or name them: set_keys(ref_log_probs=...)."
+_NO_REFERENCE = "Couldn't find the ref log-probs. Add RetrieveKL, or call set_keys(ref_log_probs=...)."
 
 
 class GRPOLoss(rl.GRPOLoss):
@@ -68,24 +68,7 @@ class GRPOLoss(rl.GRPOLoss):
         GRPOLoss.as_objective(self)  # checks the settings
 
     def forward(self, tensordict: TensorDictBase) -> Any:
-        for name in _NOT_CALLED:
-            if not getattr(type(self), name).__module__.startswith("torchrl."):
-                raise TypeError(
-                    f"{type(self).__name__} overrides {name}, which this loss never calls. Override "
-                    "as_objective instead, and change the terms of the Objective that it returns."
-                )
-        objective, batch = self.as_objective(tensordict), self.as_tokens(tensordict)
-        one = batch["log_prob"].new_ones(())
-        out = objective(batch, Totals(one, one) if self.reduction == "sum" else None)
-        if "none" in (self.reduction, self.aggregation):
-            step = objective.decisions(batch)
-            for name in {"objective", "entropy"} & {*objective.terms}:  # TorchRL reduces its KLs even so
-                each = objective.terms[name](step)
-                out[f"loss_{name}"] = step.valid.blank(each.coef * each.loss).unsqueeze(-1)
-        known = {*rl.LLMLossOutput.__annotations__, *self.output_type.__annotations__}
-        for name in {f"loss_{term.name}" for term in objective.terms.values()} - known:
-            raise TypeError(f'{self.output_type.__name__} has no field "{name}". Give output_type one.')
-        return self.output_type.from_tensordict(out.select(*sorted(known), strict=False))
+        return self._output(self.as_tokens(tensordict))
 
     def as_objective(self, batch: TensorDictBase | None = None) -> Objective:
         """Build the `Objective` that computes this loss from the result of `as_tokens`."""
@@ -106,51 +89,69 @@ class GRPOLoss(rl.GRPOLoss):
 
     def as_tokens(self, batch: TensorDictBase) -> TensorDictBase:
         """Run the wrapper, and return its log-probs and the stored entries as a `Tokens` batch."""
+        rows = self._checked_rows(batch)
+        log_prob, dist, _ = self._get_cur_log_prob(rows.batch)  # torch.compile traces only this
+        return self._converted(rows, log_prob, dist)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "kl_to_inference_coeff" in vars(self):  # the constructor sets that last
+            check_setting(self, name)
+        super().__setattr__(name, value)
+
+    @torch.compiler.disable
+    def _checked_rows(self, batch: TensorDictBase) -> Rows:
         check_type("The batch", batch, TensorDictBase, "a TensorDict")
         keys, actor = self.tensor_keys, self.actor_network
-        rows = Rows(batch.copy() if batch.ndim == 1 else batch.reshape(-1).copy(), keys.action)
+        rows = Rows(batch.copy() if batch.ndim == 1 else batch.reshape(-1).copy(), keys.action, actor)
         for key in (keys.action, keys.advantage):
             if not rows.get(key):  # TorchRL raises a ValueError too
                 raise ValueError(f"{show(key)} is not in the batch. Store it, or name its key with set_keys.")
         if (fault := random_layer_fault(actor, [actor])) is not None:
             raise fault
-        entries = self._scores(rows)
+        rows.check_fit()
+        return rows
+
+    @torch.compiler.disable
+    def _converted(self, rows: Rows, log_prob: Tensor, dist: Any) -> TensorDictBase:
+        keys, tokens, chosen = self.tensor_keys, rows.dense(rows.tokens), dist.mask.bool()
+        if self.masking_strategy == "sft" and (responses := rows.misplaced_responses()) is not None:
+            chosen, log_prob = responses, LLMMaskedCategorical(dist.logits, responses).log_prob(tokens)
+        elif self.masking_strategy == "generic" and isinstance(self.actor_network, LLMWrapperBase):
+            chosen = chosen & (chosen.cumsum(-1) > 1)  # nothing predicts a row's first token
+        old = rows.dense(keys.sample_log_prob, _NO_OLD)
+        chosen = chosen & old.isfinite()  # vLLM has no log-probs for the prompt
+        if (kept := Masks(rows.batch, self._loss_mask_keys()).combined(chosen)) is not None:
+            chosen = chosen & align(kept, chosen)
+        entries = {"tokens": tokens, "token_mask": chosen, "log_prob": log_prob, "old_log_prob": old}
         entries["advantage"] = rows.dense(keys.advantage)
-        entries["old_log_prob"] = old = rows.dense(keys.sample_log_prob, _NO_OLD)
+        if self.entropy_bonus:
+            head = CategoricalHead(widen(dist.logits)) if type(dist) is LLMMaskedCategorical else dist
+            entries["entropy"] = head.entropy()
         if self.kl_to_ref_coeff:
             key, parent = keys.ref_log_probs, path(keys.ref_log_probs)[:-1]
             is_bare = parent and rows.get(parent)  # as KLRewardTransform writes them
             entries["ref_log_prob"] = rows.dense(parent if is_bare else key, _NO_REFERENCE)
-        chosen = entries["token_mask"] & old.isfinite()  # vLLM has no log-probs for the prompt
-        kept = Masks(rows.batch, self._loss_mask_keys()).combined(chosen)
-        entries["token_mask"] = chosen if kept is None else chosen & align(kept, chosen)
         return TensorDict(entries, rows.batch.shape)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "kl_to_inference_coeff" in vars(self) and is_built_in(self):  # the constructor sets that last
-            check_name(self, name)
-        super().__setattr__(name, value)
-
-    def _scores(self, rows: Rows) -> dict[str, Any]:
-        actor = self.actor_network
-        is_wrapper = isinstance(actor, LLMWrapperBase)
-        reads_tokens = is_wrapper and actor.input_mode == "tokens"
-        if reads_tokens:
-            rows.check_fit(actor)
-        log_prob, dist, _ = self._get_cur_log_prob(rows.batch)
-        tokens, chosen = rows.dense(rows.tokens), dist.mask.bool()
-        is_by_prompt = reads_tokens and actor.pad_output and self.masking_strategy == "sft"
-        if is_by_prompt and (responses := rows.uneven_responses()) is not None:
-            # Such a wrapper takes every prompt to be as long as the longest.
-            chosen, log_prob = responses, LLMMaskedCategorical(dist.logits, responses).log_prob(tokens)
-        elif is_wrapper and self.masking_strategy == "generic":
-            chosen = chosen & (chosen.cumsum(-1) > 1)  # nothing predicts a row's first token
-        entries = {"tokens": tokens, "token_mask": chosen, "log_prob": log_prob}
-        if self.entropy_bonus and type(dist) is LLMMaskedCategorical:
-            entries["entropy"] = CategoricalHead(widen(dist.logits)).entropy()
-        elif self.entropy_bonus:
-            entries["entropy"] = dist.entropy()
-        return entries
+    @torch.compiler.disable
+    def _output(self, batch: TensorDictBase) -> Any:
+        for name in _NOT_CALLED:
+            if not getattr(type(self), name).__module__.startswith("torchrl."):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {name}, which this loss never calls. Override "
+                    "as_objective instead, and change the terms of the Objective that it returns."
+                )
+        objective, one = self.as_objective(batch), batch["log_prob"].new_ones(())
+        out = objective(batch, Totals(one, one) if self.reduction == "sum" else None)
+        if "none" in (self.reduction, self.aggregation):
+            step = objective.decisions(batch)
+            for name in {"objective", "entropy"} & {*objective.terms}:  # TorchRL reduces its KLs even so
+                each = objective.terms[name](step)
+                out[f"loss_{name}"] = step.valid.blank(each.coef * each.loss).unsqueeze(-1)
+        known = {*rl.LLMLossOutput.__annotations__, *self.output_type.__annotations__}
+        for name in {f"loss_{term.name}" for term in objective.terms.values()} - known:
+            raise TypeError(f'{self.output_type.__name__} has no field "{name}". Give output_type one.')
+        return self.output_type.from_tensordict(out.select(*sorted(known), strict=False))
 
     def _near_the_sampler(self, view: BatchView, valid: Selection) -> FilterOutput:
         gap = view.log_prob("log_prob") - view.log_prob("old_log_prob")

@@ -10,7 +10,6 @@ from torch import Tensor
 from objectives._utils.internals import lookup
 from objectives._utils.keys import Key, show
 from objectives._utils.numerics import add_up, align, same_but_for_ones, widen
-from objectives.batch.metrics import Mean, moments
 from objectives.batch.selection import Selection, at_least_one
 
 
@@ -77,15 +76,14 @@ class Masks:
             if isinstance(entry, Tensor) and entry.is_floating_point():
                 batch.set(key, self.fill(entry, entry.nan_to_num(0.0, 0.0, 0.0)))
 
-    def measure(self, metric: Mean) -> Tensor:
-        """Compute a metric over the valid elements."""
-        with torch.no_grad():
-            return metric.result(
-                moments({"": metric}, self.selection(metric.values), metric.values.dtype)[""]
-            )
-
     def mean(self, x: Tensor) -> Tensor:
         if not self.found:
             return x.detach().mean()
         valid = self.selection(x)
         return valid.sum(x.detach()) / at_least_one(valid.count())
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance of the valid elements."""
+        mean = self.mean(x)
+        centred = x.detach() - mean
+        return mean, self.mean(centred * centred)

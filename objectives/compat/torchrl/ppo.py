@@ -44,9 +44,9 @@ class PPOLoss(ActorCriticLoss, rl.PPOLoss):
     _entropy_coeff_map: dict[Key, float] | None
 
     def __init__(self, actor_network: Any = None, critic_network: Any = None, **options: Any) -> None:
+        super().__init__(actor_network, critic_network, **options)
         if isinstance(options.get("clip_epsilon"), tuple | list):
             check_eps(options["clip_epsilon"])
-        super().__init__(actor_network, critic_network, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "entropy_coeff" and isinstance(value, Mapping):
@@ -195,12 +195,13 @@ class ClipPPOLoss(PPOLoss, rl.ClipPPOLoss):
     def _policy_outputs(self, step: batches.Step, log_weight: Tensor, correction: Any, dist: Any) -> dict:
         held, masks = log_weight.clamp(*self._log_clip_range()), step.masks
         ratio, advantage = _ratio(log_weight, correction), step.advantage
+        mean, variance = masks.moments(ratio)
         return {
             "loss_objective": -torch.minimum(ratio * advantage, _ratio(held, correction) * advantage),
             "clip_fraction": masks.mean((held != log_weight).to(ratio.dtype)),
-            "ESS": masks.measure(EffectiveSampleSize(ratio)),
+            "ESS": EffectiveSampleSize.result([mean, variance, None]),
             "max_ratio": masks.fill(ratio.detach()).max(),
-            "mean_ratio": masks.mean(ratio),
+            "mean_ratio": mean,
         }
 
     def _log_clip_range(self) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torchrl.modules.llm import LLMWrapperBase
 
-from objectives._utils.keys import Key, missing, show
+from objectives._utils.keys import Key, show
 
 _ATTENTION = ("masks", "all_attention_mask")
 
@@ -15,8 +16,12 @@ _ATTENTION = ("masks", "all_attention_mask")
 class Rows:
     """A batch whose rows may differ in length, and whose tokens are under the key `tokens`."""
 
-    def __init__(self, batch: TensorDictBase, tokens: Key) -> None:
+    def __init__(self, batch: TensorDictBase, tokens: Key, actor: Any) -> None:
         self.batch, self.tokens = batch, tokens
+        # Any other wrapper tokenises and pads anew.
+        self.wrapper: Any = (
+            actor if isinstance(actor, LLMWrapperBase) and actor.input_mode == "tokens" else None
+        )
 
     def get(self, key: Key) -> list[Tensor]:
         """Return each row of an entry, flat. The list is empty if the batch has no such tensor."""
@@ -30,7 +35,7 @@ class Rows:
     def dense(self, key: Key, advice: str = "") -> Tensor:
         """Return an entry as `[B, T]`, or as `[B, 1]` if it has one number for each row."""
         if not (rows := self.get(key)):
-            raise missing([key], self.batch, advice)
+            raise KeyError(f"{key!r} is not in the batch. {advice}")
         lengths, wanted = [len(row) for row in rows], self.lengths(self.tokens)
         if lengths == wanted or set(lengths) in ({1}, {max(wanted)}):
             return _padded(rows)
@@ -43,29 +48,37 @@ class Rows:
             f"{wanted}. Compute it on the same tokens, and with the same input_mode as the loss's wrapper."
         )
 
-    def uneven_responses(self) -> Tensor | None:
-        """Return where the tokens after each prompt are, or `None` if all rows have the same lengths."""
+    def misplaced_responses(self) -> Tensor | None:
+        """Return where the responses are, if the wrapper errs: it takes each prompt to be the longest."""
         prompts, tokens = self.lengths(("tokens", "prompt")), self.get(self.tokens)
-        if len(set(zip(prompts, map(len, tokens), strict=False))) < 2:
+        is_ragged = len(set(zip(prompts, map(len, tokens), strict=False))) > 1
+        if self.wrapper is None or not (self.wrapper.pad_output and is_ragged):
             return None
         after = [torch.arange(len(x), device=x.device) >= n for x, n in zip(tokens, prompts, strict=True)]
         return _padded(after) & self.dense(_ATTENTION, "Keep the masks of the rollout.").bool()
 
-    def check_fit(self, wrapper: Any) -> None:
-        """Refuse the rows on which a wrapper that reads tokens would score the wrong ones."""
-        if not wrapper.pad_output and (masks := self.get(_ATTENTION)) and not torch.cat(masks).all():
+    def check_fit(self) -> None:
+        """Refuse the rows on which the wrapper would score the wrong tokens."""
+        if self.wrapper is None or not (masks := self.get(_ATTENTION)):
+            return
+        if not self.wrapper.pad_output and not torch.cat(masks).all():
             raise ValueError(
                 "The rows are padded, but the loss's wrapper has pad_output=False, so its log-probs would "
                 "not line up with them. Build it with pad_output=True."
             )
-        parts = zip(
-            *(self.lengths(("tokens", part)) for part in ("prompt", "response", "full")), strict=False
-        )
-        if any(prompt + response > full for prompt, response, full in parts):
+        parts = [self.lengths(("tokens", part)) for part in ("prompt", "response", "full")]
+        is_lost = any(prompt + response > full for prompt, response, full in zip(*parts, strict=False))
+        end = self.wrapper.tokenizer.eos_token_id
+        if self.wrapper.pad_output and parts[1] and end == self.wrapper.tokenizer.pad_token_id:
+            # A generated answer that is shorter than its row has ended, so it must show its end token.
+            pairs = zip(self.get(self.tokens), masks, strict=True)
+            is_lost |= any(
+                row[-1] == end and not mask[-1] and row[mask.bool()][-1] != end for row, mask in pairs
+            )
+        if is_lost:
             raise ValueError(
-                '("tokens", "full") is shorter than the prompt and the response together. TorchRL deletes '
-                "each token that equals the pad token. Before collecting, set tokenizer.pad_token to a "
-                "special token that is not otherwise used."
+                "These rows have lost tokens. TorchRL deletes or hides each token that equals the pad token. "
+                "Before collecting, set tokenizer.pad_token to a special token that is not otherwise used."
             )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from tensordict import TensorDict
 from torch import nn
 
+from objectives._utils.internals import children
+
 NETWORKS = ("actor_network", "critic_network")
 
 
@@ -38,7 +40,9 @@ def refresh_parameters(loss: Any, known: dict[str, list]) -> bool:
     Otherwise the old module's weights would be put into the new one. `known` holds each network's modules
     and parameters from the last call. Returns whether anything was replaced.
     """
-    now = {name: _parts(loss, name) for name in NETWORKS if loss.functional}
+    if not loss.functional:
+        return False
+    now = {name: _parts(loss, name) for name in NETWORKS}
     changed = [name for name, parts in known.items() if not _same(parts, now[name])]
     if "actor_network" in changed and loss.delay_actor:
         raise ValueError(
@@ -63,8 +67,12 @@ def replace_in_estimator(estimator: nn.Module | None, old: nn.Module | None, new
 
 
 def _parts(loss: Any, name: str) -> list[Any]:
-    network = getattr(loss, name)
-    return [] if network is None else [*network.modules(), *network.parameters(), *_frozen_for(loss, name)]
+    """List a network's modules and parameters. `modules()` and `parameters()` also name them, slowly."""
+    parts = [getattr(loss, name)]
+    for part in parts:
+        if isinstance(part, nn.Module):
+            parts += [*children(part).values(), *part._parameters.values()]
+    return parts + _frozen_for(loss, name)
 
 
 def _frozen_for(loss: Any, name: str) -> list[nn.Parameter]:

@@ -10,6 +10,7 @@ from torchrl.collectors.llm import LLMCollector
 from torchrl.data import LazyStackStorage, ReplayBuffer, SamplerWithoutReplacement
 from torchrl.envs import StepCounter
 from torchrl.envs.llm import ChatEnv
+from torchrl.modules.distributions import LLMMaskedCategorical
 from torchrl.modules.llm import TransformersWrapper
 from torchrl.objectives import llm as theirs
 
@@ -19,7 +20,7 @@ from objectives.testing import check_laws
 from tests.tools import same
 
 pytest.importorskip("transformers")
-from tests.lm.models import tiny_model, tiny_tokenizer
+from tests.lm.models import END, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LENGTHS = [(3, 5), (6, 1), (2, 3), (4, 4)]  # of each prompt and response
@@ -188,6 +189,33 @@ def test_a_wrong_batch_is_refused_by_name_and_found_by_audit(model, change, mess
     with pytest.raises((KeyError, ValueError), match=message):
         loss(batch)
     assert message in str(o.audit(loss, batch).findings[0].message)
+
+
+def test_an_end_token_that_was_taken_for_padding_is_refused(model):
+    batch = padded(ragged(model))
+    loss = ours.GRPOLoss(wrapped(model, tokenizer=tiny_tokenizer(), pad_output=True))
+    tokens = batch["tokens", "full"]
+    tokens[tokens == 0] = END
+    with pytest.raises(ValueError, match="pad_token"):
+        loss(batch)
+    tokens[range(4), [5 + response for _, response in LENGTHS]] = END  # now each answer shows its end
+    assert loss(batch).loss_objective.isfinite()
+
+
+class Bigram(torch.nn.Embedding):
+    """An actor that is no wrapper of TorchRL's."""
+
+    def get_dist(self, batch, logits_key):
+        return LLMMaskedCategorical(
+            self(batch["tokens", "full"].roll(1, -1)), batch["masks", "all_assistant_mask"]
+        )
+
+
+def test_any_module_with_get_dist_will_do_and_the_loss_compiles(model):
+    batch, actor = padded(ragged(model)), Bigram(23, 23).double()
+    found = torch.compile(ours.GRPOLoss(actor), backend="eager")(batch)
+    expected = theirs.GRPOLoss(actor)(batch)
+    expect(actor, found, {key: expected.get(key) for key in ("loss_objective", "loss_entropy")})
 
 
 @pytest.mark.parametrize(
