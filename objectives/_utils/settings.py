@@ -39,7 +39,7 @@ def check_name(part: Any, name: str) -> None:
     if name.startswith("_") or name in known or hasattr(kind, name) or hasattr(part, name):
         return
     settings = [each for each in _arguments(kind) if hasattr(part, each)]
-    alike = difflib.get_close_matches(name, settings, n=1)
+    alike = difflib.get_close_matches(name, dir(part), n=1, cutoff=0.8)
     hint = f"Did you mean {alike[0]}?" if alike else f"Its settings are {', '.join(settings) or 'none'}."
     raise AttributeError(f"{kind.__name__} has no setting {name!r}, so nothing would read it. {hint}")
 

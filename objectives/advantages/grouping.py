@@ -10,7 +10,7 @@ from objectives._utils.distributed import Group, list_over
 from objectives._utils.internals import is_read_from_a_buffer
 from objectives._utils.keys import Key, show
 from objectives.batch.ids import numbered, read_ids
-from objectives.batch.rewards import check_nothing_lost, lost_reward, sample_reward
+from objectives.batch.rewards import check_nothing_lost, check_turns_are_paid, lost_reward, sample_reward
 from objectives.batch.turns import Turns
 from objectives.batch.view import BatchView
 
@@ -33,6 +33,8 @@ class Groups:
                 "buffer.append_transform(module, invert=True)."
             )
         turns = self._turns = Turns(view, group)
+        for name in dict.fromkeys(names):
+            check_turns_are_paid(view, name, turns)
         lost = next(filter(None, (lost_reward(view, name) for name in dict.fromkeys(names))), None)
         mine = read_ids(view, view.layout.group_id, turns.rows)
         ids, faults = zip(*list_over((mine, lost), group), strict=True)
@@ -44,8 +46,8 @@ class Groups:
         table = turns.gathered(torch.cat([lengths, rewards.reshape(len(lengths), len(names))], 1))
         _check_finite(table[:, 1:], names, turns.name, gaps)
         lacking = table.isnan().long()
-        _once(turns, lacking, "has a reward that is NaN in only some turns. Make it NaN in all or in none.")
-        index = _once(turns, numbered(ids), f"has several values of {show(view.layout.group_id)}.")
+        turns.once(lacking, "has a reward that is NaN in only some turns. Make it NaN in all or in none.")
+        index = turns.per_episode(numbered(ids), "amin")
         totals = turns.per_episode(table)
         if names[-1] == view.layout.reward_baseline and len(names) > 1 and not gaps:
             totals[:, -1] = _given(turns, table[:, -1], names[-1])
@@ -84,13 +86,6 @@ class Groups:
     def local(self, x: Tensor) -> Tensor:
         """Each episode's value at its samples on this rank, in the batch's shape, and 0 at masked ones."""
         return self._turns.local(x.reshape(-1)[self._turns.episode])
-
-
-def _once(turns: Turns, x: Tensor, problem: str) -> Tensor:
-    """For each episode, what all of its turns must agree on."""
-    lowest = turns.per_episode(x, "amin")
-    turns.refuse(x != lowest[turns.episode], problem)
-    return lowest
 
 
 def _given(turns: Turns, baseline: Tensor, key: Key) -> Tensor:

@@ -16,7 +16,7 @@ from objectives.advantages.module import BatchModule
 from objectives.advantages.whiten import whiten
 from objectives.batch.advice import NO_OLD_LOG_PROB
 from objectives.batch.layout import Tokens
-from objectives.batch.rewards import credited
+from objectives.batch.rewards import check_turns_are_paid, credited
 from objectives.batch.selection import Selection
 from objectives.batch.turns import Turns
 from objectives.batch.value_units import record_units
@@ -77,6 +77,7 @@ class _TokenReturns(BatchModule):
     def _turns(self, view: BatchView) -> Turns:
         turns = Turns(view, self.process_group)
         turns.check_order()
+        check_turns_are_paid(view, self.layout.reward, turns)
         return turns
 
     def _rewards(self, view: BatchView, valid: Selection, turns: Turns) -> Tensor:

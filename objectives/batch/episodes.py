@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from objectives._utils.checks import BatchFault
@@ -94,6 +95,8 @@ def find_episodes(
             view, inputs=inputs, values=values, needs_past=needs_past
         )
     batch, moves, (ended, terminated) = view.batch, view.real(), _ended(view)
+    if moves.mask is None and view.layout.mask is not None and batch.ndim > 1:
+        _check_masks_are_read(view)
     turns = None if moves.mask is None else view.turns()
     is_init = None if view.find("is_init") is None else view.flag("is_init")
     ids = view.trajectory_ids()
@@ -128,7 +131,7 @@ def _on_device(view: BatchView, known: dict[Any, Any], inputs: Sequence[Key]) ->
     steps = _steps(view, known)
     if steps.time is None and steps.ids is None:
         return None
-    keys = state_pairs(view, inputs)
+    keys = _witness_keys(view, known, inputs)
     known |= _fingerprints(view, keys)
     witnesses = [_state_witness(known, key) for key in keys]
     witnesses += [_value_witness(view, known, 10 * _SAME_VALUE)] if "value" in known else []
@@ -145,7 +148,7 @@ def _on_host(
     needs_past: tuple[Tensor, BatchFault] | None,
 ) -> Order:
     # On the CPU, looking twice is free, and the values usually spare us the observations.
-    keys = None if "value" in known and known["ended"].is_cpu else state_pairs(view, inputs)
+    keys = None if "value" in known and known["ended"].is_cpu else _witness_keys(view, known, inputs)
     host = on_host(known | _fingerprints(view, keys) if keys else known)
     if host["spans"]:
         raise BatchFault(
@@ -173,6 +176,26 @@ def _on_host(
     if needs_past is not None and _lacks_past(host, follows, time):
         raise needs_past[1]
     return time, follows, values_jump
+
+
+def _witness_keys(view: BatchView, known: dict[Any, Any], inputs: Sequence[Key]) -> list[Key]:
+    """Where a batch has neither next states nor values, a step count still shows the order."""
+    is_counted = "value" not in known and isinstance(lookup(view.batch, "step_count"), Tensor)
+    return state_pairs(view, inputs) or ["step_count"] * is_counted
+
+
+def _check_masks_are_read(view: BatchView) -> None:
+    """`pad_sequence` and `split_trajectories(prefix=...)` write masks under keys of their own."""
+    for name, entry in view.batch.items():
+        if name != "next" and not isinstance(entry, Tensor) and isinstance(entry, TensorDictBase):
+            for key in entry.keys() if name in ("mask", "masks") else ["mask"]:
+                mask = lookup(entry, key)
+                if isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.shape == view.batch.shape:
+                    raise BatchFault(
+                        "time_order",
+                        f"{show((name, key))} looks like the mask of a padded batch, but is not read. "
+                        'Copy it to batch["mask"], or give the layout mask=None if the batch has no padding.',
+                    )
 
 
 def _steps(view: BatchView, known: dict[Any, Any]) -> order.Steps:
@@ -219,7 +242,8 @@ def _fingerprints(view: BatchView, keys: list[Key]) -> dict[Any, Tensor | None]:
     """For each entry, a number per step, or per agent and step, that changes when any of its bits does."""
     found: dict[Any, Tensor | None] = {}
     for key in keys:
-        now, after = view.batch.get(key), view.batch.get(join("next", key))
+        now, after = view.batch.get(key), view.batch.get(join("next", key), None)
+        after = now + 1 if after is None else after  # the step count
         found[key, "ended"], found[key, "turns"] = ended, _ = _agents_of(view, key)
         shape = (*view.batch.shape, 1) if ended is None else ended.shape
         # Of two precisions, the narrower is what both have in common.

@@ -109,6 +109,12 @@ class Steps:
         links[(slice(None),) * dim + (-1,)] = False
         return links
 
+    def ends_twice(self, dim: int) -> Array:
+        """In a plain rollout, the last steps of longer episodes whose neighbour ends an episode too."""
+        if not self.from_env or self.ids is not None or self.present is not None:
+            return np.False_
+        return self.ended & shifted(self.ended, dim) & shifted(self.links(dim), dim, -1)
+
     def same_id(self, links: Array, dim: int) -> Array:
         """Those of the `links` that stay within one trajectory."""
         if self.ids is None:
@@ -132,20 +138,23 @@ def is_as_flagged(steps: Steps, witnesses: list[Witness]) -> tuple[Array, Array]
     follows = steps.same_id(links, dim)
     proof = sum((follows & each.moves() & each.tells(dim)).sum() for each in witnesses)
     doubts = sum((follows & ~each.leads_on(dim)).sum() for each in witnesses)
+    doubts += steps.ends_twice(dim).sum()
     return follows, (proof > 0) & (doubts == 0) & (4 * follows.sum() >= 3 * links.sum())
 
 
 def by_values(steps: Steps, value: np.ndarray, next_value: np.ndarray) -> np.ndarray | None:
     """The same from a critic's values alone, if they change at every step, along the last dimension."""
-    links = steps.links(steps.dims[0])
-    follows = steps.same_id(links, steps.dims[0])
+    dim = steps.dims[0]
+    links = steps.links(dim)
+    follows = steps.same_id(links, dim)
     now, after = value.reshape(links.size, -1), next_value.reshape(links.size, -1)
     doubtful = after[:-1] != now[1:]
     doubtful |= after[:-1] == now[:-1]
     doubtful &= follows.reshape(-1, 1)[:-1]
     count = np.count_nonzero(follows)
     are_most = count if follows is links else 2 * count > np.count_nonzero(links)
-    return follows if are_most and not np.count_nonzero(doubtful) else None
+    is_sure = are_most and not (np.count_nonzero(doubtful) or np.count_nonzero(steps.ends_twice(dim)))
+    return follows if is_sure else None
 
 
 def are_unrelated(steps: Steps, value: np.ndarray, next_value: np.ndarray, tolerance: float) -> bool:
@@ -185,10 +194,9 @@ def by_states(steps: Steps, witnesses: list[Witness]) -> tuple[int, np.ndarray]:
             links = steps.same_id(links, dim)
             follows = np.logical_and.reduce([links, *(leads for _, leads in agreeing)])
             _check_joins(steps, [witness for witness, _ in agreeing], dim, links, follows)
+            _check_not_padded(steps, witnesses, dim)
             return dim, follows
     links = steps.links(steps.dims[0])
-    if steps.ids is not None and len(np.unique(steps.ids)) == steps.ids.size:
-        return by_flags(steps, blind=False)  # each step is all that the batch has of its trajectory
     for witness, moved in zip(witnesses, moves, strict=True):
         _check_not_shuffled(steps, witness, links & (moved if changing else ~witness.leads_on(steps.dims[0])))
     return by_flags(steps, blind=not witnesses)
@@ -201,10 +209,11 @@ def by_flags(steps: Steps, blind: bool) -> tuple[int, np.ndarray]:
     follows = steps.same_id(links, dim)
     count = np.count_nonzero(links)
     broken = 0 if follows is links else count - np.count_nonzero(follows)
-    if count >= _FEW_STEPS and 4 * broken > count:
+    if count >= (2 if steps.from_env else _FEW_STEPS) and 4 * broken > count:
         trajectories = len(np.unique(steps.ids))
         # Short slices change their id often too, but only a shuffle scatters each trajectory.
-        if trajectories < steps.ids.size and (2 * broken > count or broken > 2 * trajectories):
+        is_scattered = 2 * broken > count or broken > 2 * trajectories
+        if is_scattered and (steps.from_env or trajectories < steps.ids.size):
             raise _fault(f"The trajectory id changes at {broken} of {count} steps where no episode ends.")
     if steps.index is not None:
         jumps = np.count_nonzero(links & ((np.roll(steps.index, -1, 0) - steps.index).sum(-1) != 1))
@@ -226,7 +235,26 @@ def _check_not_shuffled(steps: Steps, witness: Witness, unexplained: np.ndarray)
     else:
         shuffled = elsewhere > 0 or (steps.from_env and steps.ended.ndim == 1 and steps.ids is None)
     if shuffled:
-        raise _fault(f"At most steps, {witness.name} is not what the following step begins with.")
+        found = f"At most steps, {witness.name} is not what the following step begins with."
+        raise _fault(f"{found} If you changed it after collecting, change the root's in the same way.")
+
+
+def _check_not_padded(steps: Steps, witnesses: list[Witness], dim: int) -> None:
+    """`rollout(break_when_all_done=True)` repeats a finished copy's last step, and writes no mask."""
+    twice = steps.ends_twice(dim)
+    for each in witnesses if twice.any() else ():
+        twice = twice & ~_any((each.now != shifted(each.now, dim)) | (each.after != shifted(each.after, dim)))
+    # Where states repeat this happens by chance too, but there the episodes go on afterwards.
+    go_on = np.diff(steps.ended.view(np.int8), axis=dim) < 0
+    if twice.any() and (
+        steps.may_be_joined or (steps.ended.size > steps.ended.shape[dim] and not go_on.any())
+    ):
+        raise BatchFault(
+            "time_order",
+            "An episode's last step is repeated, as rollout(break_when_all_done=True) pads a batch. Mask the "
+            'copies in the rollout as it was collected: done = batch["next", "done"][..., 0].long(); '
+            'batch["mask"] = done.cumsum(-1) - done == 0',
+        )
 
 
 def _check_joins(
@@ -242,7 +270,8 @@ def _check_joins(
     after = np.add.reduce([each.after.sum(-1) for each in witnesses])
     starts = shifted(joins, dim, -1)
     starts.flat[0] = True
-    if np.isin(now[starts], after[follows & (after != now)]).any():
+    moved = follows & (after != now)
+    if np.isin(now[starts], after[moved if moved.any() or not steps.may_be_joined else follows]).any():
         raise _cannot_tell("Its states repeat")
 
 

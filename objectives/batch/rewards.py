@@ -6,6 +6,7 @@ from torch import Tensor
 from objectives._utils.checks import BatchFault
 from objectives._utils.keys import Key, show
 from objectives.batch.selection import Selection
+from objectives.batch.turns import Turns
 from objectives.batch.view import BatchView
 
 
@@ -44,7 +45,7 @@ def lost_reward(view: BatchView, key: Key) -> BatchFault | None:
     reward = view.tensor(key)
     if not view.layout.choices_in(view.batch) or reward.shape[:2] != view.shape or view.shape[1] < 2:
         return None
-    paid = (reward.reshape(*view.shape, -1).nan_to_num(0.0, 0.0, 0.0) != 0).any(-1)
+    paid = _is_paid(view, reward)
     counts, chosen = rewarded(view, paid.device), view.decisions().dense(paid.device)
     behind = ~counts & (chosen.cumsum(-1) > 0)
     # A score that was added to the last column, beside rewards for each token.
@@ -58,6 +59,20 @@ def lost_reward(view: BatchView, key: Key) -> BatchFault | None:
         "where it would be ignored. Without an attention mask, all that follows the last chosen token is "
         "padding. Store one reward per row, or put it on the last chosen token.",
     )
+
+
+def check_turns_are_paid(view: BatchView, key: Key, turns: Turns) -> None:
+    """A later turn's prompt may repeat the earlier turns, so a reward on it may or may not be a new one."""
+    reward = view.tensor(key)
+    if view.layout.episodes_in(view.batch) and reward.shape[:2] == view.shape and view.shape[1] > 1:
+        prompt = view.attended().dense(reward.device) & (view.decisions().latest(reward.device) < 0)
+        paid = turns.gathered((_is_paid(view, reward) & prompt).any(1)).cpu()
+        advice = "Put it on the last chosen token of the turn that earned it, or store one reward per row."
+        turns.refuse(paid & turns.are_later(), f"has {show(key)} on a later turn's prompt. {advice}")
+
+
+def _is_paid(view: BatchView, reward: Tensor) -> Tensor:
+    return (reward.reshape(*view.shape, -1).nan_to_num(0.0, 0.0, 0.0) != 0).any(-1)
 
 
 def check_nothing_lost(view: BatchView, key: Key) -> None:

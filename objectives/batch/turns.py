@@ -30,7 +30,10 @@ class Turns:
         self.rows = view.real().of_sequences().dense(self._device).reshape(-1).nonzero().squeeze(-1)
         ids = None if self._key is None else read_ids(view, self._key, self.rows)
         done = None if ids is None or view.find(_DONE) is None else view.flag(_DONE).any(-1)[self.rows].cpu()
-        self._places, ids, done = zip(*list_over((self.rows.tolist(), ids, done), group), strict=True)
+        key = view.layout.group_id
+        groups = None if ids is None or view.find(key) is None else read_ids(view, key, self.rows)
+        mine = (self.rows.tolist(), ids, done, groups)
+        self._places, ids, done, groups = zip(*list_over(mine, group), strict=True)
         start = sum(map(len, self._places[: rank(group)]))
         self._mine = slice(start, start + len(self.rows))
         if len({each is None for each in ids}) > 1:
@@ -38,11 +41,14 @@ class Turns:
                 "episodes", "Only some of the ranks' batches have episode ids. Store them on all."
             )
         self.episode = torch.arange(sum(map(len, self._places))) if self._key is None else numbered(ids)
+        if all(each is not None for each in groups):
+            self.once(numbered(groups), f"has several values of {show(key)}.")
         self._done = None if any(each is None for each in done) else torch.cat(done)
         if self._done is not None:
             ends = self.per_episode(self._done.long())[self.episode]
-            cut = "is cut off: none of its rows is done. Wait for its last turn, or mask all of its rows."
-            self.refuse(ends == 0, cut)
+            mask = show(next(iter(view.layout.mask_keys()), "a mask"))
+            advice = f"Wait for its last turn, or set {mask} to false in its rows."
+            self.refuse(ends == 0, f"is cut off: none of its rows is done. {advice}")
             self.refuse(ends > 1, "is done more than once. Give each episode an id of its own.")
 
     def gathered(self, x: Tensor) -> Tensor:
@@ -63,6 +69,10 @@ class Turns:
         index = self.episode.to(x.device).reshape(-1, *[1] * (x.ndim - 1)).expand_as(x)
         out = x.new_zeros(int(self.episode.max()) + 1, *x.shape[1:])
         return out.scatter_reduce_(0, index, x, how, include_self=False)
+
+    def once(self, x: Tensor, problem: str) -> None:
+        """Refuses an episode whose turns do not agree on a gathered `x`."""
+        self.refuse(x != self.per_episode(x, "amin")[self.episode], problem)
 
     def total(self, x: Tensor) -> Tensor:
         """For `[B, 1]`: the sum over each row's episode."""
@@ -86,6 +96,11 @@ class Turns:
         if self._key is not None:
             x[:, -1:] = self.later(discounted_sum(x, decay)[:, :1], decay.prod(1, keepdim=True))
         return discounted_sum(x, decay)
+
+    def are_later(self) -> Tensor:
+        """For each gathered sample, whether an earlier one belongs to its episode."""
+        places = torch.arange(len(self.episode))
+        return places > self.per_episode(places, "amin")[self.episode]
 
     def check_order(self) -> None:
         """Refuses an episode whose rows were shuffled, if their `done` flags show it."""

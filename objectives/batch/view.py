@@ -36,6 +36,11 @@ class BatchView:
         dims = len(batch.batch_size)
         if dims == 0:
             raise ValueError("The batch has the batch size []. Build it with batch_size=[number of samples].")
+        if -1 in batch.batch_size:
+            raise ValueError(
+                f"The batch has size {list(batch.shape)}: its rows differ in length. Pad them, as "
+                "split_trajectories does by default, or join them with torch.cat."
+            )
         self.batch = batch
         self.layout = layout
         self.shape = layout.shape_of(batch)

@@ -16,7 +16,9 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from torch import Tensor
-from torchrl.modules import TanhNormal
+from torch.distributions import Normal
+from torchrl.data import Bounded
+from torchrl.modules import IndependentNormal, TanhNormal
 
 from objectives._utils.internals import log_prob_keys, uncompiled
 from objectives._utils.keys import Key, leaf_keys, missing, overlap, path, show_all, with_suffix
@@ -56,7 +58,7 @@ class Draw:
     def may_squash(self) -> bool:
         """Whether a head may be a `TanhNormal`. A function that builds the distribution may build any."""
         kind = getattr(self, "distribution_class", None)
-        return kind is TanhNormal or not isinstance(kind, type)
+        return not isinstance(kind, type) or issubclass(kind, TanhNormal)
 
     def heads(self, space: Workspace, prepare: Prepare) -> dict[Key, Head]:
         raise NotImplementedError
@@ -163,6 +165,8 @@ def _draws(module: ProbabilisticTensorDictModule) -> list[Any]:
     if isinstance(make, functools.partial) and not make.args:
         options, make = {**make.keywords, **options}, make.func
     inputs, actions = module.in_keys, module.dist_sample_keys
+    if vars(module).get("safe"):
+        _check_not_projected(module, [make, *options.get("distribution_map", {}).values()])
     plain = type(module).get_dist is ProbabilisticTensorDictModule.get_dist
     if plain and make is CompositeDistribution:
         renamed, extra = _by_plain_key(options.get("name_map")), _by_plain_key(options.get("extra_kwargs"))
@@ -182,6 +186,17 @@ def _draws(module: ProbabilisticTensorDictModule) -> list[Any]:
         options = without_defaults(make, options)
         return [KnownDraw(*_stored_keys(module, actions), inputs, inputs, make, options, names)]
     return [OpaqueDraw(*_stored_keys(module, actions), inputs, inputs, module)]
+
+
+def _check_not_projected(module: Any, kinds: list[Any]) -> None:
+    specs = module.spec.values(True, True)
+    if any(kind in (Normal, IndependentNormal) for kind in kinds) and any(
+        isinstance(s, Bounded) for s in specs
+    ):
+        raise ValueError(
+            "With safe=True the actor clips a normal action to its spec, but stores the log-prob from "
+            "before the clip. Use safe=False and let the environment clip a copy, or use TanhNormal."
+        )
 
 
 def _stored_keys(module: Any, actions: list[Key]) -> tuple[dict[Key, Key], Key | None]:

@@ -240,7 +240,9 @@ def without_defaults(kind: Any, options: Mapping[str, Any]) -> Mapping[str, Any]
 def head_of(distribution: Any) -> Head:
     """The head of a distribution that has been built."""
     kind = type(distribution)
-    if kind is rl.TanhNormal:
+    if isinstance(distribution, rl.TanhNormal) and _inherits(
+        kind, rl.TanhNormal, "log_prob", "update", "entropy"
+    ):
         parameters = (distribution.loc, distribution.scale, distribution.low, distribution.high)
         return TanhNormalHead(*parameters, len(distribution.event_shape))
     if kind in (rl.MaskedCategorical, rl.MaskedOneHotCategorical):
@@ -253,6 +255,10 @@ def head_of(distribution: Any) -> Head:
             "Use a distribution that explores, such as TanhNormal."
         )
     return Head(distribution)
+
+
+def _inherits(kind: type, base: type, *methods: str) -> bool:
+    return all(getattr(kind, name, None) is getattr(base, name, None) for name in methods)
 
 
 def _point_in(support: Any, zeros: Tensor) -> Tensor:

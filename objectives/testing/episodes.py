@@ -15,6 +15,7 @@ from objectives._utils.preserve import preserved
 from objectives.advantages import GDPO
 from objectives.batch.episodes import find_episodes, state_pairs
 from objectives.batch.layout import Layout, Tokens
+from objectives.batch.rewards import rewarded
 from objectives.batch.turns import Turns
 from objectives.batch.view import BatchView, device_of
 from objectives.scoring.modules import state_keys
@@ -124,11 +125,13 @@ def _in_turns(view: BatchView, layout: Tokens, rewards: set[Key]) -> TensorDictB
     """Each answer as two rows: its first token, and then the rest."""
     chosen = view.decisions().dense(device_of(view.batch))
     early = (chosen.cumsum(1) < 2) & (chosen.sum(1, keepdim=True) > 1)
-    turns = []
+    turns, counts = [], rewarded(view, chosen.device)
     for part, is_last in ((early, False), (~early, True)):
         turn = view.batch.exclude(("next", "done")).copy().set(layout.episode_id, view.batch[_PLACE])
         for key in rewards:
-            turn[key] = turn[key] * (align(part, turn[key]) if turn[key].shape[:2] == view.shape else is_last)
+            turn[key] = turn[key] * (
+                align(part & counts, turn[key]) if turn[key].shape[:2] == view.shape else is_last
+            )
         turns.append(turn.set(layout.token_mask, chosen & part))
     return torch.cat(turns)
 

@@ -8,14 +8,24 @@ import torch
 import torch.distributions as D
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack, pad_sequence
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl import modules as rl
 from torchrl.collectors.utils import split_trajectories
 from torchrl.data import LazyTensorStorage, MultiStep, SliceSampler, TensorDictReplayBuffer
-from torchrl.envs import CatFrames, InitTracker, ObservationNorm, RewardSum, VecNormV2, VmasEnv
+from torchrl.envs import (
+    CatFrames,
+    GymEnv,
+    InitTracker,
+    ObservationNorm,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    VecNormV2,
+    VmasEnv,
+)
 from torchrl.objectives.value import GAE as TorchRLGAE
 
 import objectives as o
@@ -411,3 +421,48 @@ def test_an_observation_that_was_changed_after_collection_says_nothing_about_the
     noisy = batch.clone().set("observation", batch["observation"] + 0.01 * torch.randn(3, 20, 4))
     expected = TorchRLGAE(gamma=GAMMA, lmbda=LMBDA, value_network=critic)(noisy.clone())["advantage"]
     same(gae(critic)(noisy)["advantage"], expected, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, -1), (-1,)])
+def test_the_copies_with_which_a_rollout_pads_finished_episodes_need_a_mask(shape):
+    env, critic = SerialEnv(3, lambda: GymEnv("CartPole-v1")), value_of(4)
+    env.set_seed(0)
+    batch = env.rollout(200, break_when_any_done=False, break_when_all_done=True)
+    with pytest.raises(ValueError, match="break_when_all_done"):
+        gae(critic)(batch.reshape(shape))
+    done = batch["next", "done"][..., 0].long()
+    batch["mask"] = done.cumsum(-1) - done == 0
+    alone = [gae(critic)(row[row["mask"]][None])["advantage"][0] for row in batch.unbind(0)]
+    same(gae(critic)(batch)["advantage"][batch["mask"]], torch.cat(alone), 1e-5)
+
+
+def test_padding_under_a_mask_of_another_name_and_ragged_rows_are_refused():
+    env, module = gym("Pendulum-v1", 0), gae(value_of(3))
+    episodes = [roll(env, None, 3), roll(env, None, 8)]
+    for padded in (pad_sequence(episodes, return_mask=True), pad_sequence(episodes, return_mask="mask")):
+        with pytest.raises(ValueError, match="looks like the mask of a padded batch"):
+            module(padded)
+    with pytest.raises(ValueError, match="differ in length"):
+        module(lazy_stack(episodes))
+
+
+def test_a_few_steps_of_many_trajectories_are_no_rollout():
+    batch = collect(gym("Pendulum-v1", 6), None, 5).reshape(-1)
+    for rows in ([3, 7, 11, 29], [3, 7, 1, 29, 12]):
+        with pytest.raises(ValueError, match="not in time order"):
+            gae(value_of(3))(batch[rows])
+
+
+def test_a_step_count_shows_that_a_compact_batch_was_shuffled():
+    batch = collect(gym("Pendulum-v1", 2, StepCounter()), None, 12, compact_obs=True)
+    assert gae(value_of(3))(batch.clone())["advantage"].isfinite().all()
+    with pytest.raises(ValueError, match="not in time order"):
+        gae(value_of(3))(batch[:, torch.randperm(12)])
+
+
+def test_a_flat_batch_whose_state_never_changes_needs_ids():
+    batch = roll(gym("Pendulum-v1", 2), None, 6)
+    batch["observation"] = batch["next", "observation"] = torch.ones(2, 6, 3)
+    assert gae(value_of(3))(batch.clone())["advantage"].isfinite().all()
+    with pytest.raises(ValueError, match="states repeat"):
+        gae(value_of(3))(unnamed(batch.reshape(-1)))

@@ -14,6 +14,7 @@ from tests.tools import close, f64, grad, same
 REWARD, WIDTH = ("next", "reward"), 16
 PER_TOKEN = ("state_value", "old_log_prob", "ref_log_prob", "log_prob")
 KL = o.KL(0.3, estimator="k1")
+TOOL_PAYS = {"token_mask": [[1, 1], [0, 1], [1, 1]], REWARD: f64([[0, 0], [1, 0.1], [0, 0]])}
 MODULES = {
     "grpo": lambda **on: o.GroupAdvantage(**on),
     "rloo": lambda **on: o.GroupAdvantage(baseline="leave_one_out", scale="batch", **on),
@@ -152,6 +153,9 @@ def test_a_given_baseline_counts_once(baseline):
         (o.GroupAdvantage(), {("next", "done"): [True, True, True]}, "done more than once"),
         (o.ReinforcePlusPlus(), {("next", "done"): [True, False, True]}, "in their order"),
         (o.GroupAdvantage(), {"group_id": [0, 1, 1]}, 'several values of "group_id"'),
+        (o.ReinforcePlusPlus(), {"group_id": [0, 1, 1]}, 'several values of "group_id"'),
+        (o.GroupAdvantage(), TOOL_PAYS, "on a later turn's prompt"),
+        (o.ReinforcePlusPlus(), TOOL_PAYS, "on a later turn's prompt"),
         (o.GroupAdvantage(baseline="given"), {"reward_baseline": f64([1, 2, 0])}, "one baseline"),
         (o.GDPO({REWARD: 1.0, "tidy": 1.0}), {"tidy": f64([torch.nan, 1, 0])}, "NaN in only some turns"),
     ],

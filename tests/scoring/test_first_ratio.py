@@ -8,7 +8,7 @@ from tensordict.nn import CompositeDistribution, TensorDictSequential, set_compo
 from tensordict.nn import TensorDictModule as Module
 from torch import nn
 from torchrl import modules as rl
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import Bounded, LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import objectives as o
@@ -191,3 +191,20 @@ def test_dropout_that_is_off_or_stored_with_the_step_is_not_refused():
         single(TensorDictSequential(*layers), D.Categorical, ["logits"]),
     ):
         assert LOSSES["ppo"](actor)(acted(actor))["clip_fraction"] == 0
+
+
+def test_a_subclass_of_tanh_normal_has_a_ratio_of_one_too():
+    actor = single(located(6, 1), type("Mine", (rl.TanhNormal,), {}))
+    loss = LOSSES["ppo"](actor)
+    assert loss(acted(actor).select(*loss.in_keys, strict=False))["clip_fraction"] == 0
+
+
+def test_a_normal_action_that_the_actor_clips_after_scoring_it_is_refused():
+    def actor(kind):
+        options = {"spec": Bounded(-1, 1, (2,)), "safe": True, "return_log_prob": True}
+        return rl.ProbabilisticActor(located(0, 1), ["loc", "scale"], distribution_class=kind, **options)
+
+    with pytest.raises(ValueError, match="safe=True"):
+        o.ppo(actor(rl.IndependentNormal), None)
+    squashed = actor(rl.TanhNormal)
+    assert LOSSES["ppo"](squashed)(acted(squashed))["clip_fraction"] == 0
