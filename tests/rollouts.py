@@ -10,7 +10,6 @@ from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl import modules as rl
-from torchrl.collectors import Collector
 from torchrl.envs import (
     ExplorationType,
     GymWrapper,
@@ -23,6 +22,7 @@ from torchrl.envs import (
 from torchrl.modules.utils import get_primers_from_module
 
 from tests.actors import single
+from tests.versions import Collector
 
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 

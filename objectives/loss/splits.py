@@ -63,7 +63,8 @@ def accumulate(
     message = sum_over(message, process_group)
     totals = Totals(message[0], message[1], world_size(process_group))
     if process_group is not None:  # FSDP communicates in every part, so no rank may run fewer
-        parts += [batch[:0]] * (int(message[2:].max()) - len(parts))
+        nothing = batch.filter_non_tensor_data()[:0]  # TensorDict 0.10 cannot take no rows of texts
+        parts += [nothing] * (int(message[2:].max()) - len(parts))
 
     can_defer = hasattr(loss, "no_sync") and not getattr(loss, "static_graph", False)  # torch would crash
     outs = []

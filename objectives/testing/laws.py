@@ -80,7 +80,7 @@ def any_split(subject: Subject, generator: Generator) -> None:
     what = f"splitting into {[len(part) for part in parts]} rows"
     if subject.ours:
         totals = subject.loss.count(batch)
-        parts.append(batch[:0])
+        parts.append(batch.filter_non_tensor_data()[:0])
         outputs = subject.result(
             subject.loss.merge(subject.call(part, totals=totals) for part in parts)
         ).outputs
@@ -99,7 +99,10 @@ def empty_is_zero(subject: Subject, generator: Generator) -> None:
     batch = subject.batch
     keys = subject.run(batch, "the batch").outputs.keys()
     nothing = edits.masked(subject, batch, torch.ones(batch.shape, dtype=torch.bool))
-    for what, empty in (("masking everything", nothing), ("a batch of no rows", batch[:0])):
+    for what, empty in (
+        ("masking everything", nothing),
+        ("a batch of no rows", batch.filter_non_tensor_data()[:0]),
+    ):
         found = subject.run(empty, what)
         subject.expect_finite(found, what)
         if found.outputs["total"] != 0 or any(gradient.any() for gradient in found.gradients):

@@ -29,13 +29,13 @@ from torchrl.envs import (
 from torchrl.objectives.value import GAE as TorchRLGAE
 
 import objectives as o
-from objectives.compat import ClipPPOLoss
 from objectives.testing import check_laws
 from objectives_envs import Golf
 from tests import rollouts
 from tests.actors import single
 from tests.rollouts import by_hand, collect, counted_pole, gym, pole_actor, roll, value_of
 from tests.tools import close, same
+from tests.versions import ClipPPOLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GAMMA, LMBDA = 0.875, 0.75

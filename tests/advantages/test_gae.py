@@ -7,13 +7,14 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import value as estimators
 from torchrl.objectives.value import GAE as TorchRLGAE
-from torchrl.objectives.value import MultiAgentGAE
 
 import objectives as o
 from objectives.functional.scan import discounted_sum
 from tests.actors import WIDTH, gru, linear
 from tests.tools import close, f64, same
+from tests.versions import drop_ins
 
 
 def steps(reward, value, next_value, done=None, terminated=None, **root):
@@ -117,7 +118,8 @@ def test_a_team_reward_equals_its_copy_per_agent_and_torchrls(size):
     copied = batch.clone()
     for key in ("reward", "done", "terminated"):
         copied["next", "agents", key] = copied["next"].pop(key).unsqueeze(-2).expand(*size, 3, 1)
-    peer = MultiAgentGAE(gamma=0.875, lmbda=0.75, value_network=value, vectorized=False)
+    drop_ins()  # an older TorchRL has no such estimator
+    peer = estimators.MultiAgentGAE(gamma=0.875, lmbda=0.75, value_network=value, vectorized=False)
     peer.set_keys(value=("agents", "state_value"))
     expected = peer(batch.clone())["advantage"]
     same(advantage(batch)["agents", "advantage"], expected)

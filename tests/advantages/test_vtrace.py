@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 from objectives import GAE, Agents, Rescore, Steps, VTrace
-from objectives.recipes.ppo import make_actor, make_critic
+from objectives.networks import make_actor, make_critic
 from objectives_envs import make_env
 
 PEER = json.loads((Path(__file__).parents[1] / "data" / "more_values.json").read_text())

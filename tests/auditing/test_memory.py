@@ -3,12 +3,12 @@
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, InitTracker, TransformedEnv
 from torchrl.modules import LSTMModule, OneHotCategorical, ValueOperator
 
 import objectives as o
 from tests.actors import single
+from tests.versions import Collector
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,16 +9,15 @@ from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl import modules as rl
-from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives.value import GAE as TorchRLGAE
 
 import objectives as o
-from objectives.compat import ClipPPOLoss
-from objectives.recipes.ppo import make_actor
+from objectives.networks import make_actor
 from objectives_envs import Golf, make_env
 from tests.actors import KINDS, build, single
 from tests.tools import same
+from tests.versions import ClipPPOLoss, Collector
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -6,13 +6,13 @@ import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from tensordict.nn import TensorDictModule
-from torchrl.collectors import Collector
 from torchrl.envs import PettingZooWrapper
 from torchrl.modules import MaskedCategorical
 
 import objectives as o
 from tests.actors import WIDTH, linear, single
 from tests.tools import same
+from tests.versions import Collector
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LIVES = {"fly_0": 2, "fly_1": 6, "fly_2": 3}

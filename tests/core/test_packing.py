@@ -141,7 +141,7 @@ def test_pack_lays_out_every_kind_of_entry():
     assert packed["next", "reward"].tolist() == [[[1], [1], [1], [2]], [[4], [4], [0], [0]]]
     assert packed["parts"][0, 3].tolist() == [4, 5] and packed["text"] == [["a", "b"], ["d"]]
     assert torch.autograd.grad(packed["log_prob"].sum(), log_prob)[0].bool().equal(mask)
-    assert len(o.pack(batch[:0], max_tokens=4)) == len(o.pack(batch[2:3], max_tokens=4)) == 0
+    assert len(o.pack(batch.exclude("text")[:0], max_tokens=4)) == len(o.pack(batch[2:3], max_tokens=4)) == 0
 
 
 @pytest.mark.parametrize(

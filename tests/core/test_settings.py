@@ -8,9 +8,9 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 from torchrl.objectives.value import GAE as TorchRLGAE
 
 import objectives as o
-from objectives.compat import ClipPPOLoss
 from tests.actors import build, build_tokens
 from tests.tools import close
+from tests.versions import ClipPPOLoss
 
 CRITIC = TensorDictModule(torch.nn.Identity(), ["guess"], ["state_value"])
 # For each part: a setting, a value in its range, and one outside.

@@ -121,7 +121,7 @@ def test_images_stay_with_their_rows_through_the_loss_and_its_parts(name, images
     weights = [weight for weight in model.parameters() if weight.grad is not None]
     expected = torch.autograd.grad(-own_forward(model, examples).mean(), weights)
     assert_close([weight.grad for weight in weights], list(expected), atol=1e-3, rtol=1e-3)
-    assert loss(batch[:0])["total"] == 0
+    assert loss(batch.filter_non_tensor_data()[:0])["total"] == 0
 
 
 def test_a_lazy_stack_may_hold_unequal_numbers_of_images():

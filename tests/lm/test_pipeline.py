@@ -6,7 +6,6 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
-from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from objectives import (
@@ -29,6 +28,7 @@ from objectives.lm import TokenSampler, TokenScorer
 from objectives.testing import check_laws
 from objectives_envs.text import Example, TextEnv
 from tests.lm.models import tiny_model, tiny_tokenizer
+from tests.versions import Collector
 
 LAYOUT = Tokens(mask=("next", "rewarded"))
 ROWS, END_TOKENS = 18, [2, 3, 4, 5, 6, 7]

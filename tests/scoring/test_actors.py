@@ -13,6 +13,7 @@ import objectives as o
 from objectives.scoring.heads import Head, closed_form
 from tests.actors import KINDS, build
 from tests.tools import batch_of, close, f64, fixed_actor, grad, same
+from tests.versions import drop_ins
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -54,6 +55,8 @@ def test_loss_gradients_and_metrics_equal_torchrls(kind, value_clip):
     peer = ClipPPOLoss(
         setup.actor, setup.critic, clip_epsilon=0.25, loss_critic_type="l2", functional=False, **options
     )
+    if kind in ("agents", "recurrent"):
+        drop_ins()  # an older TorchRL has other metrics there
     if kind == "agents":
         peer.set_keys(
             advantage=("agents", "advantage"),
@@ -207,6 +210,7 @@ def test_rescoring_gives_a_saturated_tanh_a_first_ratio_of_one(loc):
         batch = actor(batch_of(observation=torch.zeros(32), advantage=torch.ones(32)))
     loss = o.ppo(actor, None, entropy_coef=0.1)
     batch = batch.exclude("loc", "scale")
+    batch["action_log_prob"] += 1  # as when the collector scored the draw before the tanh
     assert loss(batch)["clip_fraction"] > 0.5
     out = loss(o.Rescore(actor)(batch))
     assert (out["kl_approx"], out["clip_fraction"]) == (0, 0)

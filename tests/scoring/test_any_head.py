@@ -14,9 +14,9 @@ from torchrl import modules as rl
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import objectives as o
-from objectives.compat import ClipPPOLoss, KLPENPPOLoss
 from tests.actors import single
 from tests.tools import close, grad, same
+from tests.versions import ClipPPOLoss, drop_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES = 4000
@@ -257,7 +257,7 @@ def test_an_exact_kl_is_refused_where_the_old_deviation_is_lost(how):
     }[how]()
     batch = acted(actor, 9)
     scale.data *= 2
-    for loss in (o.ppo(actor, None, kl=o.KL(1.0, estimator="exact")), KLPENPPOLoss(actor, None)):
+    for loss in (o.ppo(actor, None, kl=o.KL(1.0, estimator="exact")), drop_ins().KLPENPPOLoss(actor, None)):
         with pytest.raises(ValueError, match="Its old value is lost"):
             loss(batch)
     assert o.ppo(actor, None, kl=o.KL(1.0))(batch)["kl"] > 0

@@ -12,12 +12,12 @@ from torchrl.data import Bounded, LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import objectives as o
-from objectives.compat import ClipPPOLoss
 from objectives.networks import make_actor
 from objectives_envs import Golf
 from tests import rollouts
 from tests.actors import single
 from tests.tools import close, grad, same
+from tests.versions import ClipPPOLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LOSSES = {

@@ -10,6 +10,7 @@ from torchrl.objectives import ClipPPOLoss
 import objectives as o
 from objectives.testing import check_laws, law_table
 from tests.actors import build, build_tokens
+from tests.versions import drop_ins
 
 
 class Faulty(o.Objective):
@@ -103,6 +104,7 @@ def test_a_torchrl_loss_can_be_checked_and_nothing_is_disturbed():
 
 def test_the_manual_shows_the_table_that_the_tool_prints(monkeypatch, capsys):
     root = Path(__file__).parents[2]
+    drop_ins()  # the table is of that TorchRL
     monkeypatch.syspath_prepend(root / "benchmarks")
     runpy.run_path(str(root / "benchmarks" / "law_table.py"), run_name="__main__")
     table = "".join(line for line in capsys.readouterr().out.splitlines(True) if line.startswith("|"))
