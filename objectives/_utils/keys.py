@@ -32,7 +32,7 @@ def join(*keys: Key) -> Key:
 
 
 def with_suffix(key: Key, suffix: str) -> Key:
-    return join(path(key)[:-1], path(key)[-1] + suffix)
+    return key + suffix if isinstance(key, str) else join(key[:-1], key[-1] + suffix)
 
 
 def under_next(key: Key) -> Key:

@@ -132,7 +132,7 @@ class EffectiveSampleSize(Mean):
     def result(stats: list) -> Tensor:
         mean, variance, _ = stats
         floor = mean.clamp(torch.finfo(mean.dtype).tiny, torch.inf)
-        return mean / (floor + variance / floor)
+        return mean / floor.addcdiv(variance, floor)
 
 
 @dataclass(kw_only=True)
@@ -148,8 +148,8 @@ class ExplainedVariance(Mean):
     def result(stats: list) -> Tensor:
         _, mean, unexplained, variance, _ = stats
         # Equal targets leave a variance of rounding errors, which must not be divided by.
-        noise = mean * like(8 * torch.finfo(mean.dtype).eps, mean)
-        return torch.where(variance <= noise * noise, like(0, mean), (variance - unexplained) / variance)
+        spread = variance.addcmul(mean, mean, value=-((8 * torch.finfo(mean.dtype).eps) ** 2))
+        return ((variance - unexplained) / variance).masked_fill(spread <= 0, 0)
 
 
 def moments(metrics: dict[str, Mean], valid: Selection, dtype: torch.dtype) -> dict[str, list]:

@@ -103,8 +103,9 @@ def _random_layer(modules: Iterable[Any]) -> Any:
         if isinstance(module, _MODE_DEPENDENT) and _is_random(module):
             return module
         # TorchRL's consistent dropout stores its mask with the step.
-        if isinstance(module, nn.Module) and children(module) and type(module) is not ConsistentDropoutModule:
-            found = _random_layer(children(module).values())
+        parts = children(module) if isinstance(module, nn.Module) else None
+        if parts and type(module) is not ConsistentDropoutModule:
+            found = _random_layer(parts.values())
             if found is not None and not getattr(module, "is_deterministic", False):
                 return found
     return None
