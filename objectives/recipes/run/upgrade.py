@@ -16,7 +16,7 @@ from objectives.recipes.run.errors import RunError
 FORMAT = 2
 
 _FORMER_PPO = {"threads": 0, "network": "mlp", "gae_lambda": 0.95, "init_std": 1.0}
-_FORMER_PPO |= {"adaptive_lr": None, "recompute_advantages": False}
+_FORMER_PPO |= {"adaptive_lr": None, "recompute_advantages": False, "entropy_coef": 0.0}
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _FORMER_PPO,
     "mappo": _FORMER_PPO,
