@@ -4,17 +4,16 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import itertools
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import Collector, MultiAsyncCollector
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from objectives.recipes.ppo.config import PPOConfig
@@ -23,38 +22,27 @@ from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.errors import first_line, note
-from objectives_envs.gym.batch import ArrayBatch
 
 # The done flags say where trajectories end; ids would make the host wait for the device at each step.
 _LEAN = {"track_traj_ids": False, "use_buffers": False, "auto_register_policy_transforms": False}
 
 
 class LocalCollection:
-    """Collects in this process. It acts with the live weights, so no step is ever stale.
-
-    TorchRL's `Collector` does it, unless both the environment and the policy can do without TensorDicts.
-    """
+    """Collects in this process. It acts with the live weights, so no step is ever stale."""
 
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
-        self._env = env
         _require_whole_slices(config, env)
-        self._start: Callable[[], Iterable[TensorDictBase]]
-        if _is_plain(env, policy):
-            self._start = functools.partial(_plain_rollouts, env, policy, config.frames_per_batch)
-        else:
-            self._start = functools.partial(
-                Collector, env, policy, frames_per_batch=config.frames_per_batch, device=env.device, **_LEAN
-            )
-        self._run = run
+        self._env, self._policy, self._run, self._frames = env, policy, run, config.frames_per_batch
         self._begin()
 
     def _begin(self) -> None:
+        options = {"frames_per_batch": self._frames, "device": self._env.device, **_LEAN}
         with reporting_failures():
-            self._rollouts = iter(self._start())
+            self._rollouts = iter(_Collector(self._env, self._policy, **options))
 
     def __next__(self) -> TensorDictBase:
         with reporting_failures():
-            rollout = _with_endings(next(self._rollouts), self._env)
+            rollout = next(self._rollouts)
         return require_finite(rollout, self._env, steps_before=self._run.iteration * rollout.shape[-1])
 
     def state_dict(self) -> dict[str, Any]:
@@ -118,7 +106,7 @@ class WorkerCollection:
             device="cpu",
             num_threads=torch.get_num_threads(),  # or TorchRL would choose the learner's
             weight_sync_schemes={"policy": scheme},
-            collector_class=_WorkerCollector,
+            collector_class=_Collector,
             use_buffers=False,  # the names in `info` may change
             init_fn=_leave_signals_to_the_learner,
             auto_register_policy_transforms=False,
@@ -162,7 +150,7 @@ class RayCollection(WorkerCollection):
                 total_frames=torch.iinfo(torch.int64).max,
                 device="cpu",
                 collector_kwargs=[dict(_LEAN) for _ in env_makers],
-                collector_class=_WorkerCollector,
+                collector_class=_Collector,
                 remote_configs={"num_cpus": 1},
                 weight_updater=updater,
             )
@@ -182,14 +170,14 @@ def open_collection(
     return (RayCollection if config.collector == "ray" else WorkerCollection)(config, env, policy, run)
 
 
-class _WorkerCollector(Collector):
+class _Collector(Collector):
+    """Adds ``endings`` to a rollout: for each number in ``info`` at the episodes' ends, its sum and count."""
+
     def rollout(self) -> TensorDictBase:
-        return _with_endings(super().rollout(), self.env)
-
-
-def _with_endings(rollout: TensorDictBase, env: Any) -> TensorDictBase:
-    """Add ``endings``: for each number in ``info`` at the episodes' ends, its sum and its count."""
-    return rollout.set_non_tensor("endings", {name: sums.sum(0) for name, sums in env.take_endings().items()})
+        rollout = super().rollout()
+        return rollout.set_non_tensor(
+            "endings", {name: x.sum(0) for name, x in self.env.take_endings().items()}
+        )
 
 
 def _require_whole_slices(config: PPOConfig, env: EnvBase) -> None:
@@ -200,22 +188,6 @@ def _require_whole_slices(config: PPOConfig, env: EnvBase) -> None:
                 f"the environment has {size} copies, so --frames-per-batch must be a multiple of {multiple}."
             )
         note(f"the environment has {size} copies, since its function takes no num_envs from --num-envs.")
-
-
-def _is_plain(env: EnvBase, policy: Acting) -> bool:
-    """Whether the environment's own `collect` can serve. It cannot for a policy with memory."""
-    return isinstance(env, ArrayBatch) and env.is_flat and policy.in_keys == ["observation"]
-
-
-def _plain_rollouts(env: Any, policy: Acting, frames: int) -> Iterator[TensorDictBase]:
-    with torch.no_grad():
-        env.reset()  # now, as a collector does
-
-    def act(observation: torch.Tensor) -> dict[str, torch.Tensor]:
-        return dict(policy(TensorDict({"observation": observation}, env.batch_size)).items())
-
-    collect = torch.no_grad()(set_exploration_type(ExplorationType.RANDOM)(env.collect))
-    return (collect(act, frames // env.batch_size[0]) for _ in itertools.count())
 
 
 def _worker_env(config: PPOConfig, seed: int) -> EnvBase:
