@@ -3,7 +3,10 @@ PYTHON ?= python3
 DEV := .venv/bin
 WORKERS ?= -n 2 --dist worksteal
 PYTEST := $(DEV)/python -m pytest $(WORKERS)
-BENCHMARKS := ppo_loss ppo_update gae token_log_probs grpo_step dropin_grpo ppo_training growth
+# The first takes about as long as all the others together.
+BENCHMARKS := grpo_step ppo_update ppo_loss gae ppo_training ppo_solving token_log_probs growth
+# Each takes one core, unless ARGS gives it more threads or a GPU.
+AT_ONCE ?= $(if $(ARGS),1,2)
 VERSIONS ?= lowest newest core
 CORE := $(addprefix tests/,core terms advantages scoring auditing testing lm compat/test_verl.py compat/test_nemo_rl.py)
 VERSIONS_DIR ?= .venv-versions
@@ -57,9 +60,7 @@ docs: .venv/installed
 
 # Every benchmark runs, and the target fails if any missed its bar.
 bench: .venv-bench/installed
-	status=0; for name in $(BENCHMARKS); do \
-		.venv-bench/bin/python benchmarks/$$name.py $(ARGS) || status=1; \
-	done; exit $$status
+	printf '%s\n' $(BENCHMARKS) | xargs -P $(AT_ONCE) -I NAME .venv-bench/bin/python benchmarks/NAME.py $(ARGS)
 
 reproduce: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/reproduce.py $(ARGS)

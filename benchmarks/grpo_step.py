@@ -17,7 +17,7 @@ import harness
 import torch
 import transformers
 import trl
-from random_model import save_random_model
+from random_model import SHAPES, save_random_model
 from tensordict import TensorDict
 
 from objectives import GroupAdvantage, Rescore, accumulate
@@ -107,6 +107,14 @@ class Ours:
         return gradient
 
 
+class OneDevice(trl.GRPOConfig):
+    """With several GPUs in sight, `Trainer` would take all through `nn.DataParallel`, which TRL refuses."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
 class Peer(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         self.sampled = super()._generate_and_score_completions(inputs)
@@ -154,7 +162,7 @@ def flat_gradient(module: torch.nn.Module) -> torch.Tensor:
 
 def build_peer(config: GRPOConfig, rows: Rows, folder: str) -> Peer:
     at_once = rows.at_once or config.answers_per_step
-    arguments = trl.GRPOConfig(
+    arguments = OneDevice(
         output_dir=folder,
         max_steps=config.steps,
         per_device_train_batch_size=at_once,
@@ -187,6 +195,7 @@ def build_peer(config: GRPOConfig, rows: Rows, folder: str) -> Peer:
 def compare(name: str, model: str, args: argparse.Namespace) -> bool:
     rows = ROWS[name]
     rows = replace(rows, prompts=rows.prompts * math.ceil(args.prompts / len(rows.prompts)))
+    rows = replace(rows, new_tokens=args.new_tokens or rows.new_tokens)
     config = GRPOConfig(
         model=model,
         steps=(args.rounds or rows.rounds) + rows.warm_ups,
@@ -215,14 +224,17 @@ def main() -> bool:
     parser = harness.parser(__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int)
-    parser.add_argument("--random-model", action="store_true", help="of the same shape, to run offline")
+    parser.add_argument("--random-model", choices=SHAPES, help="to run offline; 135M has SmolLM2's shape")
+    parser.add_argument("--new-tokens", type=int, help="the most in an answer")
     parser.add_argument("--prompts", type=int, default=GRPOConfig.prompts_per_step, help="groups in a step")
     parser.add_argument("--bf16", action="store_true", help="for both sides")
     parser.add_argument("--compile", action="store_true", help="ours only")
     args = harness.options(parser)
+    if args.device.index:
+        parser.error("TRL trains on the first GPU in sight. Choose it with CUDA_VISIBLE_DEVICES.")
     with tempfile.TemporaryDirectory() as folder:
         texts = [text for rows in ROWS.values() for text in rows.prompts]
-        model = save_random_model(folder, texts) if args.random_model else GRPOConfig.model
+        model = save_random_model(folder, texts, args.random_model) if args.random_model else GRPOConfig.model
         met = [compare(name, model, args) for name in args.rows]
     return all(met)
 

@@ -1,7 +1,9 @@
 """What the benchmarks share: their options, timing in turns, and the table of ratios."""
 
 import argparse
+import ctypes
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +13,7 @@ from pathlib import Path
 import torch
 
 _table: Path | None = None
+_holds_bars = True
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,29 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made.add_argument("--device", type=torch.device, default="cpu")
     made.add_argument("--threads", type=int, default=1, help="for both sides")
     made.add_argument("--table", type=Path, help="a Markdown file that gets each row too")
+    made.add_argument("--no-bars", action="store_true", help="for sizes that the bars were not set for")
     return made
 
 
 def options(made: argparse.ArgumentParser) -> argparse.Namespace:
-    global _table
+    global _table, _holds_bars
     args = made.parse_args()
-    _table = args.table
+    _table, _holds_bars = args.table, not args.no_bars
     if args.device.type == "cuda" and not torch.cuda.is_available():
         made.error("--device cuda: torch sees no CUDA device")
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     return args
+
+
+def share_cores(count: int) -> None:
+    """Keep this thread, and those that it starts, on `count` cores, beginning with the one that it is on.
+
+    JAX and EnvPool have threads of their own, and a shared host's cores differ in speed.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        here = ctypes.CDLL(None).sched_getcpu()
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0), key=lambda core: core != here)[:count])
 
 
 def in_turns(
@@ -61,8 +75,8 @@ def in_turns(
         start = time.perf_counter()
         for _ in range(repeats):
             call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         return (time.perf_counter() - start) / repeats
 
     repeats = {}
@@ -100,9 +114,10 @@ def ratio(peer: list[float], ours: list[float]) -> Ratio:
 
 def report(work: str, peer: str, found: Ratio, bar: float | None = None, note: str = "") -> bool:
     """Print one row, and say whether it meets its bar."""
+    bar = bar if _holds_bars else None
     met = bar is None or found.median >= bar
     verdict = "" if bar is None else f"bar {bar:g}x {'met' if met else 'MISSED'}"
-    print(f"{work:<46} {peer:<26} {found!s:<26} {verdict:<16} {note}".rstrip(), flush=True)
+    print(f"{work:<50} {peer:<26} {found!s:<26} {verdict:<16} {note}".rstrip(), flush=True)
     if _table is not None:
         add_row(_table, work, peer, str(found), verdict, note)
     return met

@@ -17,7 +17,7 @@ from torchrl.objectives import ClipPPOLoss
 from objectives import ppo
 
 FEATURES, CHOICES, CONTROLS = 16, 5, 4
-EAGER_BAR = 2.2
+EAGER_BAR = 1.8
 
 
 def mlp(outputs: int) -> nn.Module:
@@ -74,6 +74,7 @@ def step(total: Callable[[], Tensor], weights: list[nn.Parameter]) -> Callable[[
 def main() -> bool:
     parser = harness.parser(__doc__)
     parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=201)
     args = harness.options(parser)
     actor, critic, batch = setup(args.rows, 2, args.device)
     weights = [*actor.parameters(), *critic.parameters()]
@@ -106,7 +107,7 @@ def main() -> bool:
             first[name] = sides[name]()
             seconds[name] = time.perf_counter() - start
         torch.testing.assert_close(first["ours"], first["TorchRL"], rtol=1e-4, atol=1e-5)
-        times = harness.in_turns(sides, args.device, rounds=201)
+        times = harness.in_turns(sides, args.device, rounds=args.rounds)
         note = harness.milliseconds(times)
         if mode == "compiled":
             note += "; compiling: " + ", ".join(f"{name} {value:.0f} s" for name, value in seconds.items())

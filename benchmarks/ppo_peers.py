@@ -1,11 +1,17 @@
 """PPO in Stable-Baselines3 and in stock TorchRL, and the checks that they compute what we do."""
 
+import json
+import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tensordict import TensorDict
 from torchrl import objectives as stock
 from torchrl.collectors import Collector
@@ -14,32 +20,93 @@ from torchrl.envs import DoubleToFloat, GymWrapper, TransformedEnv
 from torchrl.modules import IndependentNormal
 
 from objectives import GAE, Rescore, Whiten, ppo
-from objectives.recipes.ppo import PPOConfig, make_actor, make_critic
+from objectives.networks import make_actor, make_critic
+from objectives.recipes.ppo import PPOConfig
 from objectives.recipes.run import GuardedStep
 from objectives_envs import make_env
 
 
-def _sb3(config: PPOConfig, **changes: int) -> PPO:
-    """Its defaults are the recipe's networks, clip, coefficients, γ and λ. It steps in one process."""
-    sizes = {"batch_size": config.minibatch_size, "n_epochs": config.epochs} | changes
-    return PPO(
+class Trainer(NamedTuple):
+    iterate: Callable[[], object]  # collects one batch and learns from it
+    act: Callable[[np.ndarray], np.ndarray]  # samples the actions for a batch of raw observations
+
+
+class Pool(VecEnv):
+    """EnvPool's batch for Stable-Baselines3. As in ours, a copy is reset as soon as it has ended."""
+
+    def __init__(self, config: PPOConfig) -> None:
+        import envpool
+
+        options = {"num_envs": config.num_envs, "seed": config.seed, **json.loads(config.env_kwargs or "{}")}
+        self.pool = envpool.make_gymnasium(config.env.removeprefix("envpool:"), **options)
+        super().__init__(config.num_envs, self.pool.single_observation_space, self.pool.single_action_space)
+
+    def reset(self) -> np.ndarray:
+        return self.pool.reset()[0]
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.actions = actions
+
+    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        observations, rewards, ended, cut, _ = self.pool.step(self.actions)
+        over, infos = ended | cut, [{} for _ in range(self.num_envs)]
+        if len(rows := over.nonzero()[0]):
+            for row in rows:
+                last = observations[row].copy()
+                infos[row] = {"terminal_observation": last, "TimeLimit.truncated": not ended[row]}
+            firsts, info = self.pool.reset(rows)
+            observations[info["env_id"]] = firsts
+        return observations, rewards, over, infos
+
+    def get_attr(self, *_: Any) -> list[None]:
+        return [None] * self.num_envs
+
+    close = set_attr = env_method = env_is_wrapped = get_attr  # training needs none of them
+
+
+def build_baselines(kind: type, config: PPOConfig, *, normalize: bool = False, **changes: int) -> Any:
+    """The PPO of Stable-Baselines3 or of SBX, with the settings of `config`. It steps in one process."""
+    assert config.activation == "tanh" and not config.anneal_lr
+    is_pool = config.env.startswith("envpool:")
+    env = Pool(config) if is_pool else make_vec_env(config.env, config.num_envs, seed=config.seed)
+    model = kind(
         "MlpPolicy",
-        make_vec_env(config.env, config.num_envs, seed=0),
+        VecNormalize(env, gamma=config.gamma) if normalize else env,
         n_steps=config.frames_per_batch // config.num_envs,
         learning_rate=config.lr,
+        gamma=config.gamma,
+        gae_lambda=config.gae_lambda,
+        clip_range=config.clip,
+        ent_coef=config.entropy_coef,
+        vf_coef=config.value_coef,
+        max_grad_norm=config.max_grad_norm,
+        policy_kwargs={"net_arch": list(config.hidden), "log_std_init": math.log(config.init_std)},
+        seed=config.seed,
         device=config.device,
-        **sizes,
+        **{"batch_size": config.minibatch_size, "n_epochs": config.epochs} | changes,
     )
+    model.set_logger(Logger(None, []))  # or each call of `learn` would make a folder
+    return model
 
 
-def sb3_iteration(config: PPOConfig) -> Callable[[], object]:
-    model = _sb3(config)
-    return lambda: model.learn(config.frames_per_batch, reset_num_timesteps=False)
+def baselines_trainer(model: Any) -> Trainer:
+    def act(observations: np.ndarray) -> np.ndarray:
+        normalizer = model.get_vec_normalize_env()
+        return model.predict(observations if normalizer is None else normalizer.normalize_obs(observations))[
+            0
+        ]
+
+    return Trainer(lambda: model.learn(model.n_steps * model.n_envs, reset_num_timesteps=False), act)
+
+
+def sb3_trainer(config: PPOConfig, *, normalize: bool = False) -> Trainer:
+    return baselines_trainer(build_baselines(PPO, config, normalize=normalize))
 
 
 def check_sb3(config: PPOConfig) -> None:
     """From its weights and its rollout, three whole-batch steps of ours end at its new weights."""
-    env, model = make_env(config.env), _sb3(config, batch_size=config.frames_per_batch, n_epochs=3)
+    model = build_baselines(PPO, config, batch_size=config.frames_per_batch, n_epochs=3)
+    env = make_env(config.env)
     actor, critic, theirs = make_actor(env), make_critic(env), model.policy
     head = actor[0].heads[0]
     pairs = [(actor[0].trunk, theirs.mlp_extractor.policy_net), (head.layer, theirs.action_net)]

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,27 @@ def test_a_job_that_fails_or_hangs_is_a_row(gpu, tmp_path):
     assert "| OUT OF TIME |" in slow
 
 
-def test_the_jobs_fit_into_ten_minutes(gpu):
-    assert sum(job.seconds for job in gpu.jobs(80, Path("gpu.md"))) < 590
+def test_the_jobs_stop_when_the_time_for_all_is_over(gpu, tmp_path):
+    table, start = tmp_path / "gpu.md", time.monotonic()
+    jobs = [gpu.Job(name, ["-c", "import time; time.sleep(60)"], 60) for name in ("first", "second")]
+    assert not gpu.run_all(jobs, table, 0.2)
+    assert time.monotonic() - start < 30 and table.read_text().count("| OUT OF TIME |") == 2
+
+
+def test_the_small_jobs_have_the_options_of_the_real_ones(gpu):
+    """So that a run without a GPU finds an option that a script has lost."""
+    for real, small in zip(gpu.jobs(80, Path()), gpu.jobs(None, Path()), strict=True):
+        only_real = {word for word in real.arguments if word.startswith("--")} - set(small.arguments)
+        assert not only_real, real.name
+
+
+def test_trl_trains_on_one_of_two_gpus(gpu, monkeypatch, tmp_path):
+    pytest.importorskip("trl")
+    step = importlib.import_module("grpo_step")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    config = step.GRPOConfig(model=step.save_random_model(str(tmp_path), [], "tiny"), device="cuda")
+    peer = step.build_peer(config, step.ROWS["even"], str(tmp_path))
+    assert peer.args.train_batch_size == config.answers_per_step
 
 
 def test_it_says_when_there_is_no_gpu(gpu, monkeypatch, capsys):
