@@ -4,7 +4,7 @@ DEV := .venv/bin
 WORKERS ?= -n 2 --dist worksteal
 PYTEST := $(DEV)/python -m pytest $(WORKERS)
 # The first takes about as long as all the others together.
-BENCHMARKS := grpo_step ppo_update ppo_loss gae ppo_training ppo_solving token_log_probs growth
+BENCHMARKS := grpo_step ppo_update ppo_loss gae ppo_training ppo_solving token_log_probs dropin_grpo growth
 # Each takes one core, unless ARGS gives it more threads or a GPU.
 AT_ONCE ?= $(if $(ARGS),1,2)
 VERSIONS ?= lowest newest core
