@@ -220,6 +220,7 @@ def test_a_batch_from_the_samplers_device_has_arrived_before_it_is_used_or_saved
                 blocked.append(not kwargs.get("non_blocking"))
             return result
 
+    small = ["--steps=2", "--max-new-tokens=1", "--eval-prompts=1", "--checkpoint-seconds=0"]
     with Copies():
-        train("--steps=2", "--checkpoint-seconds=0", "--collector=async", "--sampler-device", device)
+        train(*small, "--collector=async", "--sampler-device", device)
     assert blocked and all(blocked)
