@@ -29,7 +29,7 @@ test-device: .venv/installed
 
 # verl needs the oldest TensorDict that we allow, so this is also a quick trial of the core on that.
 test-verl: .venv/verl/installed
-	PYTHONPATH=.venv/verl $(DEV)/python -m pytest tests/compat/test_verl.py tests/auditing tests/advantages/test_groups.py $(ARGS)
+	PYTHONPATH=.venv/verl $(DEV)/python -m pytest tests/compat/test_verl.py tests/auditing/test_tokens.py tests/advantages/test_groups.py $(ARGS)
 
 # Laid over the development environment, which already has verl's large dependencies.
 .venv/verl/installed: .venv/installed

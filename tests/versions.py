@@ -3,7 +3,12 @@
 import pytest
 from torchrl import collectors
 
-Collector = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
+
+def Collector(*args, **options):
+    if hasattr(collectors, "Collector"):
+        return collectors.Collector(*args, **options)
+    options.pop("auto_register_policy_transforms", None)  # the older class never does
+    return collectors.SyncDataCollector(*args, **options)
 
 
 def drop_ins():
