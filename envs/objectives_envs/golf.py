@@ -32,9 +32,10 @@ class Golf(BatchEnv):
     A round is truncated after its last stroke, and terminated if the ball leaves the course.
     A `state_dict` holds the rounds in flight: after `load_state_dict`, the first `reset` continues them.
 
-    >>> env = Golf(2, gust_probability=0.0)
-    >>> env.rollout(16, env.scripted_policy)["next", "reward"].ge(1).all().item()
-    True
+    Examples:
+        >>> env = Golf(2, gust_probability=0.0)
+        >>> env.rollout(16, env.scripted_policy)["next", "reward"].ge(1).all().item()
+        True
     """
 
     to_hole: Tensor

@@ -46,8 +46,9 @@ def make_env(
         ValueError: If there is no such environment, or its spaces are not supported.
         ModuleNotFoundError: If it needs an extra, which the message names.
 
-    >>> make_env("golf", num_envs=4, seed=0).rollout(3).shape
-    torch.Size([4, 3])
+    Examples:
+        >>> make_env("golf", num_envs=4, seed=0).rollout(3).shape
+        torch.Size([4, 3])
     """
     if num_envs < 1:
         raise ValueError(f"num_envs must be 1 or more, but is {num_envs}.")

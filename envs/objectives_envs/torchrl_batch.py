@@ -24,9 +24,10 @@ class TorchRLBatch(BatchEnv):
         make: Returns the environment. A batched one keeps its own size. One that is not ``batch_locked`` is
             stepped with `num_envs` rows at once, and any other is made `num_envs` times.
 
-    >>> from torchrl.envs import PendulumEnv
-    >>> TorchRLBatch(PendulumEnv, 4).rollout(3)["next", "thdot"].shape
-    torch.Size([4, 3])
+    Examples:
+        >>> from torchrl.envs import PendulumEnv
+        >>> TorchRLBatch(PendulumEnv, 4).rollout(3)["next", "thdot"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(

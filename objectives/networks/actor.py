@@ -56,9 +56,10 @@ def make_actor(
     Returns:
         A `ProbabilisticActor` on the environment's device, which writes the actions and their log-probs.
 
-    >>> from objectives_envs import make_env
-    >>> make_actor(make_env("golf")).dist_sample_keys
-    [('action', 'club'), ('action', 'aim'), ('action', 'power')]
+    Examples:
+        >>> from objectives_envs import make_env
+        >>> make_actor(make_env("golf")).dist_sample_keys
+        [('action', 'club'), ('action', 'aim'), ('action', 'power')]
     """
     if not 0 < init_std < math.inf:
         raise ValueError(f"init_std must be above 0, but is {init_std}.")

@@ -43,10 +43,11 @@ def make_critic(
     Returns:
         A TensorDict module on the environment's device, which writes ``state_value``, of shape ``[..., 1]``.
 
-    >>> from objectives_envs import make_env
-    >>> env = make_env("golf")
-    >>> make_critic(env, actor=make_actor(env, memory="gru")).in_keys
-    ['observation', 'recurrent_state', 'is_init']
+    Examples:
+        >>> from objectives_envs import make_env
+        >>> env = make_env("golf")
+        >>> make_critic(env, actor=make_actor(env, memory="gru")).in_keys
+        ['observation', 'recurrent_state', 'is_init']
     """
     if central and not has_agents(env):
         raise ValueError(

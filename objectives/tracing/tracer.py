@@ -38,19 +38,21 @@ def trace(step: Callable[[TensorDictBase], Any], *, compile: bool = False) -> "T
     Returns:
         A function that takes an iterable of minibatches, and returns the list of `step`'s outputs.
 
-    >>> import torch
-    >>> from tensordict import TensorDict
-    >>> weight = torch.zeros((), requires_grad=True)
-    >>> optimizer = torch.optim.SGD([weight], lr=0.25)
-    >>> def step(minibatch):
-    ...     loss = (weight - minibatch["target"]).square().mean()
-    ...     loss.backward()
-    ...     optimizer.step()
-    ...     optimizer.zero_grad()
-    ...     return loss.detach()
-    >>> update = trace(step)
-    >>> [loss.item() for loss in update(TensorDict(target=torch.full([12], 32.0), batch_size=[12]).split(2))]
-    [1024.0, 256.0, 64.0, 16.0, 4.0, 1.0]
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> weight = torch.zeros((), requires_grad=True)
+        >>> optimizer = torch.optim.SGD([weight], lr=0.25)
+        >>> def step(minibatch):
+        ...     loss = (weight - minibatch["target"]).square().mean()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        ...     return loss.detach()
+        >>> update = trace(step)
+        >>> batch = TensorDict(target=torch.full([12], 32.0), batch_size=[12])
+        >>> [loss.item() for loss in update(batch.split(2))]
+        [1024.0, 256.0, 64.0, 16.0, 4.0, 1.0]
     """
     return Traced(step, compile=compile)
 

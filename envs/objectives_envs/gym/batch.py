@@ -36,9 +36,11 @@ class GymBatch(Copies):
         flatten: Make ``observation`` one float32 vector. Otherwise it mirrors the observation space: images
             keep their shape and their ``uint8``, and only what is no array is flattened.
 
-    >>> import gymnasium
-    >>> GymBatch(lambda: gymnasium.make("Blackjack-v1"), 2, flatten=False).reset()["observation", "1"].shape
-    torch.Size([2, 11])
+    Examples:
+        >>> import gymnasium
+        >>> env = GymBatch(lambda: gymnasium.make("Blackjack-v1"), 2, flatten=False)
+        >>> env.reset()["observation", "1"].shape
+        torch.Size([2, 11])
     """
 
     def __init__(

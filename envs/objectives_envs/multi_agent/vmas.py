@@ -22,8 +22,9 @@ class VmasBatch(BatchEnv):
 
     Each instance has its own random stream. A `state_dict` holds no episode in flight.
 
-    >>> VmasBatch("balance", 2, n_agents=3).rollout(4)["next", "agents", "reward"].shape
-    torch.Size([2, 4, 3, 1])
+    Examples:
+        >>> VmasBatch("balance", 2, n_agents=3).rollout(4)["next", "agents", "reward"].shape
+        torch.Size([2, 4, 3, 1])
     """
 
     def __init__(

@@ -25,17 +25,18 @@ class ZooBatch(Copies):
         make: Returns one copy, such as ``pursuit_v6.parallel_env``.
         flatten: As for `GymBatch`.
 
-    >>> from gymnasium.spaces import Discrete
-    >>> from pettingzoo import ParallelEnv
-    >>> class Relay(ParallelEnv):
-    ...     possible_agents = ["runner_0", "runner_1"]
-    ...     observation_space = action_space = lambda self, agent: Discrete(2)
-    ...
-    ...     def reset(self, seed=None, options=None):
-    ...         self.agents = ["runner_0"]
-    ...         return {"runner_0": 0}, {}
-    >>> ZooBatch(Relay, 2).reset()["agents", "mask"].tolist()
-    [[True, False], [True, False]]
+    Examples:
+        >>> from gymnasium.spaces import Discrete
+        >>> from pettingzoo import ParallelEnv
+        >>> class Relay(ParallelEnv):
+        ...     possible_agents = ["runner_0", "runner_1"]
+        ...     observation_space = action_space = lambda self, agent: Discrete(2)
+        ...
+        ...     def reset(self, seed=None, options=None):
+        ...         self.agents = ["runner_0"]
+        ...         return {"runner_0": 0}, {}
+        >>> ZooBatch(Relay, 2).reset()["agents", "mask"].tolist()
+        [[True, False], [True, False]]
     """
 
     _group_class: Any = None

@@ -40,11 +40,12 @@ def episode_returns(
         max_steps: Cut the episodes here, for a task that never ends. Otherwise an episode that has not ended
             after 100,000 steps, or after the environment's own limit if that is higher, has the return NaN.
 
-    >>> from objectives.networks import make_actor
-    >>> from objectives_envs import make_env
-    >>> env = make_env("golf", num_envs=3, seed=0)
-    >>> episode_returns(env, make_actor(env)).shape
-    torch.Size([3])
+    Examples:
+        >>> from objectives.networks import make_actor
+        >>> from objectives_envs import make_env
+        >>> env = make_env("golf", num_envs=3, seed=0)
+        >>> episode_returns(env, make_actor(env)).shape
+        torch.Size([3])
     """
     return _first_episodes(env, policy, max_steps)[0]
 
@@ -144,15 +145,16 @@ def load_policy(
     Returns:
         A TensorDict module in eval mode, with its normalisers inside, and with `act`, `reset` and `export`.
 
-    >>> import tempfile
-    >>> from objectives.recipes.ppo import train
-    >>> folder = tempfile.TemporaryDirectory()
-    >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
-    >>> summary = train(config)
-    >>> from objectives_envs import make_env
-    >>> sorted(load_policy(config.out).act(make_env("golf").reset()["observation"][0]).keys())
-    ['aim', 'club', 'power']
-    >>> folder.cleanup()
+    Examples:
+        >>> import tempfile
+        >>> from objectives.recipes.ppo import train
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
+        >>> summary = train(config)
+        >>> from objectives_envs import make_env
+        >>> sorted(load_policy(config.out).act(make_env("golf").reset()["observation"][0]).keys())
+        ['aim', 'club', 'power']
+        >>> folder.cleanup()
     """
     given: dict[str, Any] = {name: f for name, f in {"env": env, "network": network}.items() if f is not None}
     config = PPOConfig.from_folder(folder, trust_code=trust_code, ray_address=None, **given)
@@ -198,14 +200,15 @@ def evaluate(config: PPOConfig, *, best: bool = False, video: str | Path | None 
         ``eval_return``, the mean return of ``config.eval_episodes`` episodes, ``eval_return_stderr``, its
         standard error, and ``frames``, the steps that the policy was trained on.
 
-    >>> import tempfile
-    >>> from objectives.recipes.ppo import train
-    >>> folder = tempfile.TemporaryDirectory()
-    >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
-    >>> summary = train(config)
-    >>> evaluate(config)["eval_return"] == summary["eval_return"]
-    True
-    >>> folder.cleanup()
+    Examples:
+        >>> import tempfile
+        >>> from objectives.recipes.ppo import train
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
+        >>> summary = train(config)
+        >>> evaluate(config)["eval_return"] == summary["eval_return"]
+        True
+        >>> folder.cleanup()
     """
     config = config.as_trained()
     assert config.out is not None

@@ -42,12 +42,13 @@ from objectives.recipes.run import GuardedStep, Run
 def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
     """Train, or continue the run in ``config.out``, and return its summary.
 
-    >>> import tempfile
-    >>> folder = tempfile.TemporaryDirectory()
-    >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
-    >>> train(config)["frames"]
-    64
-    >>> folder.cleanup()
+    Examples:
+        >>> import tempfile
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> config = PPOConfig(frames=64, frames_per_batch=64, trace=False, progress=False, out=folder.name)
+        >>> train(config)["frames"]
+        64
+        >>> folder.cleanup()
     """
     with Run(config, resume=resume) as run:
         config = run.config
