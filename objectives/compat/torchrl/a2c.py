@@ -7,7 +7,6 @@ from torch import Tensor
 from torchrl import objectives as rl
 
 from objectives._utils.keys import Key, join
-from objectives._utils.numerics import widen
 from objectives.compat.torchrl import actors, batches, entropy, weights
 from objectives.compat.torchrl.base import ActorCriticLoss
 from objectives.functional.surrogates import Reinforce
@@ -63,7 +62,7 @@ class A2CLoss(ActorCriticLoss, rl.A2CLoss):
         with weights.swapped_in(self.actor_network_params if self.functional else None, actor):
             dist = actors.live_distribution(actor, batch, actions, masks)
         log_probs = batches.live_log_probs(actor, dist, batch, actions, masks)
-        return widen(actors.joint(list(log_probs.values()))).unsqueeze(-1), dist
+        return actors.joint(list(log_probs.values())).unsqueeze(-1), dist
 
     def _maybe_normalize_advantage(self, advantage: Tensor, batch: Any, *, update_norm: bool) -> Tensor:
         if self.advantage_norm is None:

@@ -12,12 +12,13 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from torch import Tensor, nn
-from torchrl.modules.distributions import LLMMaskedCategorical
+from torchrl.modules.distributions import LLMMaskedCategorical, TanhNormal
 
 from objectives._utils.internals import uncompiled
 from objectives._utils.keys import Key, join, missing, overlap
 from objectives._utils.numerics import add_up, constant
 from objectives.compat.torchrl.masks import Masks, sum_to_shape
+from objectives.scoring.actor_parts import stages_of
 from objectives.scoring.heads import Head, head_of
 from objectives.scoring.modules import PLAIN_MODULES, chained, random_layer_fault
 from objectives.scoring.old_policy import check_is_old
@@ -76,7 +77,8 @@ def log_prob_of(dist: Any, batch: TensorDictBase, key: Key, masks: Masks) -> Ten
             action = fit_action(key, action, shape)
             stand_in = head_of(dist).any_action(action) if masks.found else False
         action = masks.fill(action, stand_in)
-    return dist.log_prob(action)
+    # At a bound, the live and the old policy must undo the tanh in the same way.
+    return (head_of(dist) if isinstance(dist, TanhNormal) else dist).log_prob(action)
 
 
 def read(batch: TensorDictBase, key: Key, advice: str, side: str = "left") -> Any:
@@ -101,6 +103,8 @@ def joint(heads: list[Tensor]) -> Tensor:
 def check_is_repeatable(actor: nn.Module) -> None:
     """Refuse an actor with a layer such as dropout, under which the ratio is noise."""
     stages = _stages(actor)
+    if any(vars(stage).get("safe") for stage in stages):
+        stages_of(actor)  # refuses a normal action that is clipped after it was scored
     end = max([0] + [index for index, stage in enumerate(stages) if _draws(stage)])
     if (fault := random_layer_fault(actor, stages[: end + 1])) is not None:
         raise fault

@@ -182,7 +182,7 @@ class ActorCriticLoss(LossModule):
     def _advantage(self, batch: TensorDictBase) -> Tensor:
         keys = self.tensor_keys
         computed = keys.advantage not in batch
-        if computed and self.critic_network is None:
+        if computed and (self.critic_network is None or "next" not in batch):
             raise batches.no_advantage(batch, keys)
         if computed:
             params = self.critic_network_params.detach() if self.functional else None

@@ -110,7 +110,8 @@ def aligned(keys: Any, advantage: Tensor, live: Tensor) -> Tensor:
 
 
 def no_advantage(batch: TensorDictBase, keys: Any) -> Exception:
-    advice = "Critic network is not specified, cannot compute advantage within forward. Run GAE first."
+    cause = "Critic network is not specified" if "next" in batch else 'The batch has no "next"'
+    advice = f"{cause}, cannot compute advantage within forward. Run GAE first."
     return _NoAdvantage(*missing([keys.advantage], batch, advice).args)
 
 
@@ -149,23 +150,31 @@ def old_log_prob(batch: TensorDictBase, keys: Any, live: Any, shape: torch.Size)
             return old
         if same_but_for_ones(old.shape, shape) and live.shape[: len(shape)] == shape:
             return old.reshape(shape)
-        raise ValueError(
-            f"{show(named[0])} has shape {list(old.shape)}, but the actor gives {list(live.shape)}. "
-            "Store the log-prob as the actor wrote it."
-        )
+        raise _other_shape(named[0], old, live)
     heads = named if isinstance(live, Tensor) else list(live.keys(True, True))
     if len(named) != len(heads):
         joint = len(named) == 1 and named[0] not in heads and read(batch, named[0], advice)
         # An aggregated log-prob has summed the agents too, and then cannot serve.
         named = named if joint is not False and joint.shape[: len(shape)] == shape else heads
-    return add_up([constant(sum_to_shape(key, read(batch, key, advice), shape)) for key in named])
+    stored = {key: read(batch, key, advice) for key in named}
+    for key in () if isinstance(live, Tensor) else heads:
+        if key in stored and stored[key].numel() > live.get(key).numel():
+            raise _other_shape(key, stored[key], live.get(key))
+    return add_up([sum_to_shape(key, entry, shape).detach() for key, entry in stored.items()])
+
+
+def _other_shape(key: Key, old: Tensor, live: Tensor) -> ValueError:
+    return ValueError(
+        f"{show(key)} has shape {list(old.shape)}, but the actor gives {list(live.shape)}. "
+        "Store the log-prob as the actor wrote it."
+    )
 
 
 def at_stored_actions(old: Tensor, actor: Any, dist: Any, batch: TensorDictBase, keys: Any) -> Tensor:
     """Return the old log-prob, with the collector's replaced where a tanh saturated."""
     named = keys_of(keys.action)
     live = heads_of(dist, named[0])
-    if batch.ndim == 0 or not any(type(head) is TanhNormal for head in live.values()):
+    if batch.ndim == 0 or not any(isinstance(head, TanhNormal) for head in live.values()):
         return old
     draws = [stage for stage in stages_of(actor) if isinstance(stage, Draw)]
     heads = heads_if_stored(

@@ -25,7 +25,7 @@ def sum_to_shape(name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
     """Sum over all heads, and over all dimensions that follow `shape`."""
     if isinstance(x, TensorDictBase):
         return add_up([sum_to_shape(key, leaf, shape) for key, leaf in x.items(True, True)])
-    if x.shape == shape:
+    if (x := widen(x)).shape == shape:
         return x
     if x.shape[: len(shape)] != shape and not same_but_for_ones(shape, x.shape):
         raise ValueError(
@@ -62,7 +62,7 @@ class Masks:
 
     def column(self, name: Key, x: Any, shape: tuple[int, ...]) -> Tensor:
         """Return `x` as `[*shape, 1]`: summed over its heads and features, and 0 where it is masked."""
-        return self.fill(widen(sum_to_shape(name, x, shape)).unsqueeze(-1))
+        return self.fill(sum_to_shape(name, x, shape).unsqueeze(-1))
 
     def guard(self, parameter: Tensor) -> Tensor:
         """Make a distribution's parameter safe, so that masked elements cannot give a NaN gradient."""

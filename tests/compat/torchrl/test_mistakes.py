@@ -7,6 +7,7 @@ import torch
 
 import objectives as o
 from objectives import compat as ours
+from objectives.testing import check_laws
 from tests.actors import build, linear
 from tests.tools import same
 
@@ -69,3 +70,12 @@ def test_an_advantage_with_more_dimensions_than_the_ratio_is_refused():
     batch = setup.batch.set("advantage", torch.zeros(11, 11, 1))
     with pytest.raises(ValueError, match='"advantage" has shape'):
         ours.PPOLoss(setup.actor, None)(batch)
+
+
+@pytest.mark.parametrize("name", ["ClipPPOLoss", "A2CLoss"])
+def test_the_laws_on_masks_extremes_and_missing_entries_hold(name):
+    setup = build("composite")
+    # A2C, like TorchRL's, reads a wider advantage as several objectives.
+    laws = [2, 3, 6, 7] if name == "A2CLoss" else [2, 3, 6, 7, 12]
+    report = check_laws(getattr(ours, name)(setup.actor, setup.critic), setup.batch, laws=laws)
+    assert report.ok, report

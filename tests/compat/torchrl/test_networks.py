@@ -10,11 +10,13 @@ from tensordict.nn import TensorDictModule, TensorDictSequential, set_composite_
 from torch import nn
 from torchrl import modules as rl
 from torchrl import objectives as theirs
+from torchrl.data import Bounded
 
 import objectives as o
 from objectives import compat as ours
 from tests.actors import KINDS, WIDTH, build, composite, linear, normal, single
 from tests.compat.torchrl.sides import SINGLE, agree, result, total, with_next
+from tests.scoring.test_first_ratio import acted, located
 from tests.tools import same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -271,3 +273,17 @@ def test_rows_of_unequal_lengths_are_padded_as_in_torchrl():
         for length in (3, 2)
     ]
     agree(lambda library: library.ClipPPOLoss(actor, None), lazy_stack(rows), but=["ESS"])
+
+
+@pytest.mark.parametrize("kind", [rl.TanhNormal, type("Mine", (rl.TanhNormal,), {})])
+def test_any_saturated_tanh_has_a_ratio_of_one(kind):
+    actor = single(located(6, 1), kind, safe_tanh=False)
+    loss = ours.ClipPPOLoss(actor, None, clip_epsilon=1e-3, entropy_bonus=False)
+    assert loss(acted(actor))["clip_fraction"] == 0
+
+
+def test_a_normal_action_that_the_actor_clips_after_scoring_it_is_refused():
+    options = {"distribution_class": rl.IndependentNormal, "safe": True, "return_log_prob": True}
+    actor = rl.ProbabilisticActor(located(0, 1), ["loc", "scale"], spec=Bounded(-1, 1, (2,)), **options)
+    with pytest.raises(ValueError, match="safe=True"):
+        ours.ClipPPOLoss(actor, None)(acted(actor))
