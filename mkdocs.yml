@@ -9,7 +9,7 @@ validation:
 nav:
   - index.md
   - quickstart.md
-  - Losses: [concepts.md, objectives.md, advantages.md, your-own-parts.md, laws.md, audit.md, trace.md, splits.md, packing.md, language-models.md]
+  - Losses: [concepts.md, objectives.md, advantages.md, your-own-parts.md, laws.md, audit.md, trace.md, splits.md, packing.md, language-models.md, agents.md]
   - Training: [command.md, ppo.md, own-task.md, grpo-command.md, data.md, environments.md, scaling.md, devices.md]
   - Other libraries: [torchrl.md, trl.md, trainers.md, migrating.md, versions.md]
   - Measurements: [performance.md, results.md]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.lm.server import completions_server
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 QUICK_START = ROOT / "docs" / "quickstart.md"
@@ -38,8 +40,10 @@ def prose(page):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
-    for example in blocks(page):
-        exec(compile(example, page.name, "exec"), names)
+    with completions_server() as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        for example in blocks(page):
+            exec(compile(example, page.name, "exec"), names)
 
 
 def replaced(text, old, new):
