@@ -49,7 +49,7 @@ def train(config: GRPOConfig, *, resume: bool = False) -> dict[str, Any]:
         32
     """
     with Run(config, resume=resume) as run, reporting_task_errors():
-        config = run.config
+        config = cast(GRPOConfig, run.config)
         config.check_sharing(run.world_size)
         task, reward = load_task(config), load_reward(config.reward)
         run.require_same("the held-out data", [(each.prompt, each.answer) for each in task.held_out])
