@@ -45,7 +45,7 @@ class Watchdog:
         except (RuntimeError, ValueError) as error:
             raise RunError(f"cannot join the other processes: {first_line(error)}") from error
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self.store = dist.PrefixStore(f"objectives/{attempt}/{next(_serial)}", store)
+        self.store: Any = dist.PrefixStore(f"objectives/{attempt}/{next(_serial)}", store)
         self.timeout, self.advice = timeout, ""
         self.rescue: Callable[[], None] = lambda: None
         self.cause: str | None = None
