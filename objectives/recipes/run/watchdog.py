@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -45,7 +45,7 @@ class Watchdog:
         except (RuntimeError, ValueError) as error:
             raise RunError(f"cannot join the other processes: {first_line(error)}") from error
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self.store: Any = dist.PrefixStore(f"objectives/{attempt}/{next(_serial)}", store)
+        self.store = dist.PrefixStore(f"objectives/{attempt}/{next(_serial)}", store)
         self.timeout, self.advice = timeout, ""
         self.rescue: Callable[[], None] = lambda: None
         self.cause: str | None = None
@@ -56,7 +56,7 @@ class Watchdog:
         with contextlib.suppress(ValueError):  # only the main thread gets signals
             self._earlier_wakeup = signal.set_wakeup_fd(self._wakeup.fileno())
         self._threads = [  # two, since a call of the store blocks while the link is down
-            threading.Thread(target=self._talk, args=(self.store.clone(),), daemon=True),
+            threading.Thread(target=self._talk, args=(cast(Any, self.store).clone(),), daemon=True),
             threading.Thread(target=self._supervise, daemon=True),
         ]
         for thread in self._threads:
