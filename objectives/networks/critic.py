@@ -44,6 +44,7 @@ def make_critic(
         A TensorDict module on the environment's device, which writes ``state_value``, of shape ``[..., 1]``.
 
     Examples:
+        >>> from objectives.networks import make_actor
         >>> from objectives_envs import make_env
         >>> env = make_env("golf")
         >>> make_critic(env, actor=make_actor(env, memory="gru")).in_keys
