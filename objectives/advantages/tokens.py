@@ -86,7 +86,8 @@ class _TokenReturns(BatchModule):
         reward = view.number(self.layout.reward)
         if reward.shape == view.shape:
             return credited(view, reward)
-        silent = valid.lengths() == 0  # such a turn's reward goes to the last chosen token before it
+        # A turn without a chosen token passes its reward to the last chosen token before it.
+        silent = ~valid.dense(reward.device).any(1, keepdim=True)
         return on_last_token(reward + turns.later(torch.where(silent, reward, 0), silent), valid)
 
     def _penalty(self, view: BatchView, valid: Selection) -> Tensor | float:

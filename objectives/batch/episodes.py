@@ -164,7 +164,7 @@ def _on_host(
             return steps.dims[0], follows, False
     if keys is None and (keys := state_pairs(view, inputs)):
         host |= on_host(_fingerprints(view, keys))
-    witnesses = [_state_witness(host, key) for key in keys]
+    witnesses = [_state_witness(host, key) for key in keys or ()]
     if witnesses or not has_values:
         time, follows = order.by_states(steps, witnesses)
         if has_values:

@@ -213,7 +213,7 @@ def by_flags(steps: Steps, blind: bool) -> tuple[int, np.ndarray]:
         trajectories = len(np.unique(steps.ids))
         # Short slices change their id often too, but only a shuffle scatters each trajectory.
         is_scattered = 2 * broken > count or broken > 2 * trajectories
-        if is_scattered and (steps.from_env or trajectories < steps.ids.size):
+        if is_scattered and (steps.from_env or trajectories < links.size):
             raise _fault(f"The trajectory id changes at {broken} of {count} steps where no episode ends.")
     if steps.index is not None:
         jumps = np.count_nonzero(links & ((np.roll(steps.index, -1, 0) - steps.index).sum(-1) != 1))

@@ -20,6 +20,7 @@ from objectives_envs.text.prompts import check_size
 MAX_BYTES, MAX_ROWS = 2**31, 10_000_000
 _PROMPTS = ["prompt", "question", "problem", "messages"]
 _ANSWERS = ["answer", "reward_model.ground_truth", "ground_truth", "solution"]
+_TEXT_OR_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+")|,(?=\s*+[}\]])')
 _GAP = re.compile(r"[\s,\[\]\ufeff]*")
 
 
@@ -116,6 +117,7 @@ def _sheets(path: Path, raw: bytes) -> Iterator[list[str]]:
 def _json_rows(path: Path, text: str, prompts: list[str]) -> Iterator[tuple[str, Any]]:
     """The objects that follow one another, on lines of their own or in a list."""
     decoder = json.JSONDecoder(parse_float=Spelled, parse_constant=lambda _: None, object_pairs_hook=_object)
+    text = _TEXT_OR_LAST_COMMA.sub(r"\1", text) if re.search(r",\s*+[}\]]", text) else text
     line, start, end, open_lists = 1, 0, 0, 0
     while gap := _GAP.match(text, end):
         line, start = line + text.count("\n", start, gap.end()), gap.end()

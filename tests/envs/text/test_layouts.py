@@ -105,6 +105,7 @@ def test_a_structured_answer_is_text_with_its_numbers_and_is_also_kept_as_stored
         ("a.csv", "prompt,answer,kind\np,1,question,\nq, 2 ,problem,", [("p", "1"), ("q", "2")]),
         ("a.csv", 'prompt,answer,kind\np, "1, 2", a\nq, 2, b', [("p", "1, 2"), ("q", "2")]),
         ("a.csv", "```csv\nprompt,answer\np,1\n```\n", [("p", "1")]),
+        ("a.jsonl", '{"prompt": "p,}", "answer": 1,}', [("p,}", "1")]),
         ("a.json", '// mine\n[{"prompt": "p", "answer": 1},]', [("p", "1")]),
         ("a.csv", 'prompt,answer\n    x = 1,  2\n"  y",3', [("    x = 1", "2"), ("  y", "3")]),
         ("a.csv", "answer,   prompt\n1,        p", [("p", "1")]),
