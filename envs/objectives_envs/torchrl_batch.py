@@ -92,7 +92,7 @@ class TorchRLBatch(BatchEnv):
     def _joined(self, parts: list[TensorDictBase], keys: list[Any]) -> TensorDictBase:
         """Copy these entries into one batch. A simulator may write over its own tensors."""
         rows = [part.select(*keys, strict=False) for part in parts]
-        joined = (
+        joined: Any = (
             torch.stack(rows).contiguous().reshape(-1) if not self._shape else rows[0].reshape(-1).clone()
         )
         absent = {key: self.observation_spec[key].zero() for key in self._shown if key not in joined}

@@ -55,7 +55,7 @@ def inputs_of(env: EnvBase, group: Group, names: Sequence[NestedKey] | None = No
         others = [name for (name,) in all_observed(env, group) if not parts or name != "observation"]
         raise ValueError(f"The inputs must be a list of some of {[*parts, *others]}, but are {names!r}.")
     chosen = [key for key in keys if key in {known[name] for name in names}]
-    root = () if group is None else (group,)
+    root: tuple[str, ...] = () if group is None else (group,)
     if len(chosen) == 1:
         spec, root = shown[chosen[0]], (*root, *chosen[0])
         return Inputs(group, root, one_decision(spec, key_in(group, chosen[0]), env).to("cpu"))

@@ -43,7 +43,7 @@ class VectorBatch(BatchEnv):
         masked = bool(options_of(actions)) and (
             mask_in(*checked_result(vector.reset(), RESET)) is not None or ask is not None
         )
-        options = {"flatten": flatten, "masked": masked}
+        options: dict[str, Any] = {"flatten": flatten, "masked": masked}
         slots = AgentSlots(vector.single_observation_space, actions, (count,), **options)
         flag = {"mask": Categorical(2, (count,), dtype=torch.bool)} if has_fillers else {}
         super().__init__(count, device=device, observation=slots.specs | flag)
@@ -136,8 +136,8 @@ class VectorBatch(BatchEnv):
         return self._slots.descriptions
 
     def translator(self) -> Translator:
-        spaces = self._vector.single_observation_space, self._vector.single_action_space
-        return _GymTranslator(AgentSlots(*spaces, (1,), **self._options))
+        observed, actions = self._vector.single_observation_space, self._vector.single_action_space
+        return _GymTranslator(AgentSlots(observed, actions, (1,), **self._options))
 
     def render(self) -> Any:
         frames = self._vector.render()

@@ -21,7 +21,7 @@ class _OneMove:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("env"), name)
 
-    def action_masks(self) -> dict[Any, Any]:
+    def action_masks(self) -> Mapping:
         found = getattr(self.env, "action_masks", None)
         masks = found() if callable(found) else found
         return masks if isinstance(masks, Mapping) else {} if masks is None else {self.agent_selection: masks}

@@ -1,18 +1,17 @@
 """The options of ``objectives train ppo`` and ``objectives train mappo``."""
 
 import dataclasses
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from objectives.recipes.run import RunConfig, RunError
+from objectives.recipes.run.config import Json
 
 if TYPE_CHECKING:
     Named = str | Callable[..., Any]
-    Json = str | Mapping[str, Any]
-else:  # on the command line and in config.json they are text
-    Named = Json = str
+else:  # on the command line and in config.json it is text
+    Named = str
 
 NETWORKS = ("auto", "mlp", "cnn")
 _SHORTEST_SLICE = 16
@@ -148,8 +147,7 @@ class PPOConfig(RunConfig):
         if (steps := self.frames_per_batch // self.num_envs) % self.slice_steps:
             sizes = f"--frames-per-batch / --num-envs ({steps}) must be a multiple of"
             raise RunError(f"{sizes} --slice-length ({self.slice_length}).")
-        if self.env_kwargs is not None:  # as text, so that a resumed run gets the very same
-            object.__setattr__(self, "env_kwargs", _json_object(self.env_kwargs))
+        self.keep_as_json("env_kwargs", example='{"size": 5}')
         if isinstance(self.network, str) and self.network not in NETWORKS and ":" not in self.network:
             raise RunError(f"--network must be auto, mlp, cnn or file.py:function, but is {self.network!r}.")
 
@@ -205,16 +203,3 @@ class MAPPOConfig(PPOConfig):
     """Steps to collect for each update."""
     minibatch_size: int = 400
     """Steps in each optimiser step."""
-
-
-def _json_object(given: Json) -> str:
-    try:
-        found = json.loads(given) if isinstance(given, str) else given
-        if isinstance(found, Mapping):
-            return json.dumps(dict(found), ensure_ascii=False)
-        problem = "it is no object"
-    except (TypeError, ValueError) as error:
-        problem = str(error)
-    raise RunError(
-        f"""--env-kwargs must be a JSON object, such as '{{"size": 5}}', but is {given} ({problem})."""
-    )

@@ -43,13 +43,12 @@ def build_env(
     """
     name = getattr(config.env, "__name__", config.env)
     source, kwargs = env_source(config.env), json.loads(cast(str, config.env_kwargs or "{}"))
-    options: dict[str, Any] = {"num_envs": num_envs, "device": device, "seed": seed, "render": render}
+    options: dict[str, Any] = {"num_envs": num_envs, "device": device, "render": render}
     flatten = config.network == "mlp" and not (config.actor_inputs or config.critic_inputs)
     try:
         with torch.random.fork_rng([]):  # TorchRL's environments seed the global generator
-            env = make_env(source, kwargs=kwargs, flatten=flatten, **options)
-            again = maker(source, kwargs, **options | {"seed": None})
-            statistics = env.running_statistics(again)
+            env = make_env(source, kwargs=kwargs, flatten=flatten, seed=seed, **options)
+            statistics = env.running_statistics(maker(source, kwargs, seed=None, **options))
     except ModuleNotFoundError:
         raise
     except ValueError as error:

@@ -1,6 +1,7 @@
 """Measuring a policy, and reading one back from its run folder."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -211,8 +212,8 @@ def evaluate(config: PPOConfig, *, best: bool = False, video: str | Path | None 
         >>> folder.cleanup()
     """
     config = config.as_trained()
+    config = dataclasses.replace(config, eval_episodes=config.eval_episodes or PPOConfig.eval_episodes)
     assert config.out is not None
-    config.require_positive("eval_episodes")
     state, device = _saved_policy(config.out, best), choose_device(config.device)
     build = functools.partial(build_env, config, device=device, seed=config.seed)
     results: dict[str, Any] = {"frames": int(state["version"]) * config.frames_per_batch}

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -51,7 +51,7 @@ def train(config: PPOConfig, *, resume: bool = False) -> dict[str, Any]:
         >>> folder.cleanup()
     """
     with Run(config, resume=resume) as run:
-        config = run.config
+        config = cast(PPOConfig, run.config)
         share = config.share_of(run.world_size)  # the sizes that fall to this process
         env = run.closing(build_env(config, num_envs=share.num_envs, device=run.device, seed=run.seed))
         actors = build_actors(share, env)  # one for each group of alike agents

@@ -153,7 +153,8 @@ class NormalizeRollout(nn.Module):
 
 def build_normalize(config: PPOConfig, env: EnvBase, policy: nn.Module, run: Run) -> nn.Module:
     """Build the module that normalises a rollout in place. It shares observation statistics with `policy`."""
-    each, central = [], config.recipe == "mappo"
+    each: list[nn.Module] = []
+    central = config.recipe == "mappo"
     for group, member in zip(groups_of(env), getattr(policy, "members", [policy]), strict=True):
         parts: dict[str, Any] = {}
         if config.normalize_observations:
