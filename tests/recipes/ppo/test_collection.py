@@ -19,7 +19,7 @@ from objectives.recipes.ppo.policy import Policy
 from objectives.recipes.run import RunError, load_checkpoint
 from objectives_envs import make_env
 from tests.envs.tasks import VAULT
-from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny
+from tests.recipes.ppo.helpers import IN_ROUNDS, ROOT, faulty, flags, rows, tiny, wait_until
 
 COMMAND = [sys.executable, "-m", "objectives"]
 OPTIONS = {"frames": 640, "kl_target": 1e-5}
@@ -83,7 +83,8 @@ def test_worker_processes_report_the_same_metrics(tmp_path, in_process, capsys, 
     train(tiny(tmp_path, env=IN_ROUNDS, collector="async", workers=2, trace=True, **OPTIONS))
     ages = ages_of(tmp_path, in_process)
     assert ages[:2] == [0, 1] and all(0 <= age <= 3 for age in ages)
-    assert not multiprocessing.active_children() and "audit" not in capsys.readouterr().err
+    wait_until(lambda: not multiprocessing.active_children(), "a worker outlives the run")
+    assert "audit" not in capsys.readouterr().err
 
 
 def test_ray_actors_report_the_same_metrics(tmp_path, in_process, isolated):
