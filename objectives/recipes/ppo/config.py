@@ -56,7 +56,7 @@ class PPOConfig(RunConfig):
 
     lr: float = 2e-3
     """Adam's learning rate at the start."""
-    adaptive_lr: float | None = 0.02
+    adaptive_lr: float | None = 0.025
     """A KL to aim at: divide the rate by 1.5 after an update with over twice this, multiply it under half."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0, and in the last quarter the KL of --adaptive-lr too."""
@@ -64,7 +64,7 @@ class PPOConfig(RunConfig):
     """The bound on the gradient's norm."""
     gamma: float = 0.99
     """The discount."""
-    gae_lambda: float = 0.93
+    gae_lambda: float = 0.92
     """GAE's trade of variance for bias."""
     recompute_advantages: bool = True
     """Run GAE again before each epoch, with the critic as it then is."""
@@ -75,7 +75,7 @@ class PPOConfig(RunConfig):
     """The weight of the critic's squared error."""
     value_clip: float | None = None
     """How far a value may move from the stored one."""
-    entropy_coef: float = 0.004
+    entropy_coef: float = 0.002
     """The weight of the entropy bonus."""
     kl_coef: float | None = None
     """The weight of a KL penalty against the old policy. By default none, or 0.2 with --kl-target."""
@@ -98,7 +98,7 @@ class PPOConfig(RunConfig):
     """The widths of the hidden layers, in the actor and in the critic."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
     """The activation of the hidden layers."""
-    init_std: float = 0.5
+    init_std: float = 0.4
     """The first deviation of a continuous action, in units of half its range if it has one."""
     tanh: bool = False
     """Squash bounded actions with a tanh, where otherwise the environment clips them."""
