@@ -182,7 +182,7 @@ class NeMoKLTerm(KLTerm):
     def reads(self, layout: Layout) -> list[Key]:
         return [layout.ref_log_prob, *([layout.generation_log_prob] if self.weighted else [])]
 
-    def _divergence(self, step: Decisions) -> Tensor:
+    def estimate(self, step: Decisions) -> Tensor:
         kl, live, reference = self.kl, step.log_prob, step.read_log_prob(step.layout.ref_log_prob)
         drawn = step.read_log_prob(step.layout.generation_log_prob) if self.weighted else live.detach()
         ratio, gap = clamp_log_ratio(live - drawn).exp(), reference - live

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from objectives._utils.checks import check_choice, check_type
 from objectives._utils.extras import require
-from objectives.advantages import GDPO, GroupAdvantage
+from objectives.advantages import GDPO, FlagUniformGroups, GroupAdvantage
 from objectives.batch.layout import Tokens
 from objectives.compat import _adapters as adapters
 from objectives.functional.surrogates import Clip
@@ -73,6 +73,8 @@ def register(
     if advantage is not None:
         check_type("advantage", advantage, TensorDictModuleBase, "a module such as GroupAdvantage()")
         adapters.check_not_read(advantage, "verl", _NOT_FOR_THE_ADVANTAGE)
+        if any(isinstance(part, FlagUniformGroups) for part in advantage.modules()):
+            raise ValueError("verl takes no flags from an advantage module. Use its filter_groups instead.")
         registry.register_adv_est(name)(functools.partial(_advantages, advantage))
     if objective is not None:
         registry.register_policy_loss(name)(functools.partial(_loss, objective))
@@ -103,7 +105,7 @@ def _loss(
     return out["total"] * scale, {f"actor/{name}": out[name].item() for name in metrics}
 
 
-def _scale(objective: Objective, mode: str, whole: dict[str, Any], mask: Tensor) -> Tensor:
+def _scale(objective: Objective, mode: str, whole: dict[str, Any], mask: Tensor) -> float:
     """What verl multiplies a micro-batch's sum by. `whole` describes the batch of all ranks."""
     check_choice("loss_agg_mode", mode, _REDUCTIONS)
     is_normed, length = mode.endswith("-norm"), objective.length
@@ -120,8 +122,7 @@ def _scale(objective: Objective, mode: str, whole: dict[str, Any], mask: Tensor)
         raise ValueError(f"config.global_batch_info needs {key}, since dp_size is {ranks}.")
     adapters.check_kept("loss_scale_factor", factor, [length] if length else [])
     divisor = (factor or length or mask.shape[1]) if is_normed else 1
-    count = torch.as_tensor(own.sum() if count is None else count).clamp_min(1)
-    return ranks / (count.cpu().double() * divisor)
+    return ranks / (max(float(own.sum() if count is None else count), 1) * divisor)
 
 
 def _with_clips(objective: Objective, config: Any) -> list[Term]:

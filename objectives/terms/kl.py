@@ -69,7 +69,7 @@ class KLTerm(NamedTerm):
         return [layout.ref_log_prob, *([parameters_key(layout.ref_log_prob), layout.ref_kl] if exact else [])]
 
     def forward(self, step: Decisions) -> TermOutput:
-        divergence = self._divergence(step)
+        divergence = self.estimate(step)
         metrics = self._labelled({"kl": Mean(divergence), "kl_coef": Setting(self.kl.coef)})
         return TermOutput(divergence, metrics, self.kl.coef)
 
@@ -80,7 +80,8 @@ class KLTerm(NamedTerm):
         if self.kl.estimator == "exact" and self.weighted:
             raise ValueError('estimator="exact" has the right gradient as it is. Leave weighted=False.')
 
-    def _divergence(self, step: Decisions) -> Tensor:
+    def estimate(self, step: Decisions) -> Tensor:
+        """The KL at each decision, without the coefficient."""
         self._check_exact()
         if self.kl.estimator == "exact":
             return step.exact_kl() if self.against == "old" else step.reference_kl()

@@ -137,6 +137,7 @@ def test_a_reward_on_a_tools_last_token_counts(earlier):
         ("gamma=0.9 would be lost", o.ReinforcePlusPlus(), {"gamma": 0.9}),
         ("norm_adv_by_std_in_grpo", o.GroupAdvantage(), {"norm_adv_by_std_in_grpo": False}),
         ("use_kl_in_reward", o.ReinforcePlusPlus(kl=o.KL(0.1)), {}),
+        ("filter_groups", o.FlagUniformGroups(), {}),
         ("adv_estimator=gae", o.TokenGAE(None, gamma=1.0, lmbda=1.0), {}),
     ],
 )
