@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl import modules as rl
 from torchrl.envs import (
+    Compose,
     ExplorationType,
     GymWrapper,
     InitTracker,
@@ -34,7 +35,7 @@ def gym(name, copies, *transforms, seed=0, **options):
         if copies
         else gymnasium.make(name, **options)
     )
-    env = TransformedEnv(GymWrapper(made, categorical_action_encoding=True))
+    env = TransformedEnv(GymWrapper(made, categorical_action_encoding=True), Compose())
     for transform in transforms:
         env.append_transform(transform)
     env.set_seed(seed)

@@ -7,6 +7,8 @@ from torchrl import collectors
 def Collector(*args, **options):
     if hasattr(collectors, "Collector"):
         return collectors.Collector(*args, **options)
+    if options.pop("compact_obs", False):
+        pytest.skip("this TorchRL has no compact_obs")
     options.pop("auto_register_policy_transforms", None)  # the older class never does
     return collectors.SyncDataCollector(*args, **options)
 

@@ -6,6 +6,7 @@ from torchrl.modules import set_recurrent_mode
 
 from objectives._utils.checks import BatchFault
 from objectives._utils.devices import may_hold_nan
+from objectives._utils.internals import assert_on_device
 from objectives._utils.keys import Key, join, missing, path, show_all, under_next
 from objectives._utils.numerics import align, constant
 from objectives._utils.preserve import preserved
@@ -105,9 +106,20 @@ def _recurrent_values(
     later.set(flag, torch.zeros_like(starts))
     for state in states:
         later.set(state, now.get(join("next", state)))
+    _check_states_at_ends([later.get(state) for state in states], ends & view.present(ends.device))
     with set_recurrent_mode(False):
         later.run(critic)
     return _of_successor(now.get(key), later.get(key), ends, episodes.time)
+
+
+def _check_states_at_ends(states: list[Tensor], ends: Tensor) -> None:
+    """An older TorchRL's recurrent modules leave zeros at the end of all but the longest sequences."""
+    written = torch.stack([(state != 0).reshape(*ends.shape, -1).any(-1) for state in states]).any(0)
+    message = (
+        "The recurrent critic wrote no next state where a sequence ends, so the value after it is unknown. "
+        'Upgrade TorchRL, or store "state_value" and ("next", "state_value") yourself and pass critic=None.'
+    )
+    assert_on_device(~(written.any() & (ends & ~written).any()), BatchFault("recurrent", message))
 
 
 def _ends(view: BatchView, episodes: Episodes) -> Tensor:

@@ -17,7 +17,7 @@ from objectives.networks import make_actor
 from objectives_envs import Golf, make_env
 from tests.actors import KINDS, build, single
 from tests.tools import same
-from tests.versions import ClipPPOLoss, Collector
+from tests.versions import ClipPPOLoss, Collector, drop_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -126,12 +126,14 @@ def test_a_saturated_tanh():
     actor = single(Module(network, ["observation"], ["loc", "scale"]), rl.TanhNormal, low=-2.0, high=2.0)
     rollout = collect(actor, make_env("Pendulum-v1", num_envs=4))
     assert not checks(actor, rollout)
+    drop_ins()  # an older TorchRL scores the stored action, and leaves no gap
     rollout = rollout.exclude("loc", "scale")
     assert list(checks(actor, rollout)) == ["saturated_tanh"]
     assert not checks(actor, o.Rescore(actor)(rollout))
 
 
 def test_recurrent_steps_shuffled_or_without_their_state():
+    drop_ins()  # an older collector adds no primer
     memory = rl.GRUModule(4, 8, in_key="observation", out_key="memory")
     actor = single(
         TensorDictSequential(memory, Module(nn.Linear(8, 2), ["memory"], ["logits"])),
@@ -299,6 +301,8 @@ def slices(steps):
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 24])
 def test_flat_slices_are_sound_where_the_sum_stopped_at_their_ends(steps):
+    if steps == 1:
+        drop_ins()  # from an older collector, these look like shuffled steps and are refused
     rollout, loss, advantage = slices(steps)
     right = advantage(rollout.clone()).reshape(-1)
     flat = advantage(rollout.reshape(-1))

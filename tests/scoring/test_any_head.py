@@ -249,6 +249,8 @@ def test_an_option_that_changes_nothing_leaves_a_tanh_normal_as_it_is(options):
 
 @pytest.mark.parametrize("how", ["option", "function", "closure"])
 def test_an_exact_kl_is_refused_where_the_old_deviation_is_lost(how):
+    if how == "function":
+        drop_ins()  # an older TanhNormal takes no function
     scale = nn.Parameter(torch.ones(3))
     actor = {
         "option": lambda: actor_of({"loc": real}, rl.IndependentNormal, scale=scale),
