@@ -8,7 +8,6 @@ import argparse
 import math
 import sys
 import tempfile
-import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,7 +130,7 @@ class Turns(transformers.TrainerCallback):
     def now(self) -> float:
         if self.ours.model.device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return harness.now()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.start = self.now()

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 _table: Path | None = None
-_holds_bars = True
+_holds_bars, _clock = True, time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,24 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made.add_argument("--threads", type=int, default=1, help="for both sides")
     made.add_argument("--table", type=Path, help="a Markdown file that gets each row too")
     made.add_argument("--no-bars", action="store_true", help="for sizes that the bars were not set for")
+    made.add_argument("--cpu-time", action="store_true", help="for one thread on a machine that is not idle")
     return made
 
 
 def options(made: argparse.ArgumentParser) -> argparse.Namespace:
-    global _table, _holds_bars
+    global _table, _holds_bars, _clock
     args = made.parse_args()
     _table, _holds_bars = args.table, not args.no_bars
+    _clock = time.process_time if args.cpu_time else time.perf_counter
     if args.device.type == "cuda" and not torch.cuda.is_available():
         made.error("--device cuda: torch sees no CUDA device")
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     return args
+
+
+def now() -> float:
+    return _clock()
 
 
 def share_cores(count: int) -> None:
@@ -72,12 +78,12 @@ def in_turns(
     """
 
     def timed(call: Callable[[], object], repeats: int) -> float:
-        start = time.perf_counter()
+        start = now()
         for _ in range(repeats):
             call()
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
-        return (time.perf_counter() - start) / repeats
+        return (now() - start) / repeats
 
     repeats = {}
     for name, call in sides.items():

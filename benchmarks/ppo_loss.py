@@ -1,7 +1,6 @@
 """PPO forward and backward with all metrics, against TorchRL's ClipPPOLoss, eager and compiled."""
 
 import sys
-import time
 from collections.abc import Callable
 
 import harness
@@ -103,9 +102,9 @@ def main() -> bool:
         for name, call in (("ours", ours), ("TorchRL", theirs), ("networks", networks)):
             call = call if mode == "eager" else torch.compile(call, fullgraph=True)
             sides[name] = step(lambda call=call: call()[0], weights)
-            start = time.perf_counter()
+            start = harness.now()
             first[name] = sides[name]()
-            seconds[name] = time.perf_counter() - start
+            seconds[name] = harness.now() - start
         torch.testing.assert_close(first["ours"], first["TorchRL"], rtol=1e-4, atol=1e-5)
         times = harness.in_turns(sides, args.device, rounds=args.rounds)
         note = harness.milliseconds(times)

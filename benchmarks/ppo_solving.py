@@ -10,7 +10,6 @@ import dataclasses
 import math
 import statistics
 import tempfile
-import time
 from typing import NamedTuple
 
 import gymnasium
@@ -44,18 +43,18 @@ def mean_return(trainer: Trainer) -> float:
 
 def solve(side: str, config: PPOConfig, most_frames: int) -> Result:
     with contextlib.ExitStack() as running:
-        start = time.perf_counter()
+        start = harness.now()
         if side == "ours":
             config = dataclasses.replace(config, out=running.enter_context(tempfile.TemporaryDirectory()))
             trainer = running.enter_context(ppo_training.recipe_trainer(config))
         else:
             trainer = ppo_training.start_peer(side, config, normalize=True)
             trainer.iterate()
-        times, is_solved = [time.perf_counter() - start], False
+        times, is_solved = [harness.now() - start], False
         while not is_solved and len(times) * config.frames_per_batch < most_frames:
-            start = time.perf_counter()
+            start = harness.now()
             trainer.iterate()
-            times.append(time.perf_counter() - start)
+            times.append(harness.now() - start)
             is_solved = mean_return(trainer) >= GOAL
     frames, seconds = (len(times) * config.frames_per_batch, sum(times)) if is_solved else (math.inf,) * 2
     steady = statistics.median(times[1:])

@@ -7,13 +7,13 @@ shipped recipe, with its normalisers and its run folder; the peers are spared bo
 import argparse
 import contextlib
 import dataclasses
+import io
 import logging
 import queue
 import statistics
 import sys
 import tempfile
 import threading
-import time
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -91,8 +91,9 @@ def recipe_trainer(config: PPOConfig) -> Iterator[Trainer]:
     try:
         yield Trainer(lambda: (orders.put(True), wait()), act)
     finally:
-        orders.put(False)
-        thread.join()
+        with contextlib.redirect_stderr(io.StringIO()):  # the run would say how to resume it
+            orders.put(False)
+            thread.join()
 
 
 def configure(env: str, args: argparse.Namespace) -> PPOConfig:
@@ -128,10 +129,10 @@ def compare(env: str, args: argparse.Namespace, scratch: Path) -> bool:
     with contextlib.ExitStack() as running:
         start_up = {}
         for name in variants:
-            start = time.perf_counter()
+            start = harness.now()
             variant = dataclasses.replace(config, out=tempfile.mkdtemp(dir=scratch), **VARIANTS[name])
             sides[name] = running.enter_context(recipe_trainer(variant)).iterate
-            start_up[name] = time.perf_counter() - start
+            start_up[name] = harness.now() - start
         times = harness.in_turns(sides, args.device, rounds=args.rounds, seconds=0)
     cost = {name: 1e6 * statistics.median(each) / config.frames_per_batch for name, each in times.items()}
     met = True

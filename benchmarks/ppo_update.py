@@ -7,7 +7,6 @@ import argparse
 import copy
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from unittest import mock
@@ -88,10 +87,10 @@ def compare(ours: list[str], peers: list[str], args: argparse.Namespace, *, fuse
     compiled = ["compiled loss", "compiled step"] if COMPILED in peers else []
     sides, last, first_call = {}, {}, {}
     for name in (EAGER, *compiled, *ours):
-        update, start = make_update(name, networks, fused=fused), time.perf_counter()
+        update, start = make_update(name, networks, fused=fused), harness.now()
         sides[name] = lambda update=update: update(list(minibatches()))
         last[name] = sides[name]()[-1].select("loss_objective", "loss_critic", "loss_entropy").to_dict()
-        first_call[name] = time.perf_counter() - start
+        first_call[name] = harness.now() - start
         torch.testing.assert_close(last[name], last[EAGER], rtol=1e-3, atol=1e-4)
     if args.device.type == "cuda" and "trace-compiled" in ours:
         require_graph(sides["trace-compiled"])
