@@ -1,5 +1,6 @@
 """The private parts of torch, tensordict and torchrl that we need. Our tests watch each."""
 
+import functools
 import traceback
 from typing import Any
 
@@ -82,6 +83,19 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
         for position, each in enumerate(operator._schema.arguments)
         if (each.alias_info and each.alias_info.is_write) or (is_batch_norm and "running_" in each.name)
     ]
+
+
+@functools.cache
+def writing_overload(operator: Any) -> tuple[Any, str] | None:
+    """The overload of an ATen operator that writes its result into one more argument, and its name."""
+    wanted = [(each.name, each.type, False) for each in operator._schema.arguments]
+    for name in operator.overloadpacket.overloads():
+        other = getattr(operator.overloadpacket, name)
+        found = [(each.name, each.type, each.is_out) for each in other._schema.arguments]
+        # A generated one would only copy the result.
+        if found and found[:-1] == wanted and found[-1][2] and torch.Tag.generated not in other.tags:
+            return other, found[-1][0]
+    return None
 
 
 def below_autograd() -> Any:

@@ -1,7 +1,8 @@
 """Turns a recording into a Python function that makes its operations, and nothing else."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from objectives._utils.internals import below_autograd, pytree
 from objectives.tracing.minibatch import Untraceable
 from objectives.tracing.recording import Operation, Recording, step_optimizer
+from objectives.tracing.reuse import reusing_memory
 from objectives.tracing.snapshot import Snapshot, all_close
 
 _CUDA_WARMUP = 2
@@ -28,7 +30,14 @@ class Program:
     def __init__(self, recording: Recording, bind: Callable[[Any], Any]) -> None:
         self._recording, self._bind = recording, bind
         self._parameters = list(recording.parameters.values())
-        self._run = self._define(recording.operations, recording.inputs, recording.results, compiled=False)
+        self._operations, self._kept = reusing_memory(recording)
+        self._run = self._define(self._operations, recording.inputs, recording.results, kept=self._kept)
+
+    @functools.cached_property
+    def _run_without_outputs(self) -> Callable[..., Sequence[Any]]:
+        count, results = self._recording.output_spec.num_leaves, self._recording.results
+        rest = ["None"] * count + results[count:]
+        return self._define(self._operations, self._recording.inputs, rest, kept=self._kept)
 
     @classmethod
     def checked(
@@ -48,14 +57,15 @@ class Program:
                 return program
         raise Untraceable(problem)
 
-    def __call__(self, minibatch: TensorDictBase, entries: dict[Any, Tensor]) -> Any:
-        recording, results = self._recording, iter(self._run(*entries.values()))
+    def __call__(self, minibatch: TensorDictBase, entries: dict[Any, Tensor], *, outputs_matter: bool) -> Any:
+        run = self._run if outputs_matter else self._run_without_outputs
+        recording, results = self._recording, iter(run(*entries.values()))
         outputs = [next(results) for _ in range(recording.output_spec.num_leaves)]
         for key in recording.stored_keys:
             minibatch.set(key, next(results))
         for parameter, gradient in zip(self._parameters, results, strict=True):
             parameter.grad = gradient
-        return pytree.tree_unflatten(outputs, recording.output_spec)
+        return pytree.tree_unflatten(outputs, recording.output_spec) if outputs_matter else None
 
     def compile(self, inputs: list[Tensor]) -> None:
         """Compile all that comes before the optimiser. This makes some steps, which the caller takes back."""
@@ -67,7 +77,7 @@ class Program:
             name for name in (*recording.inputs, *(n for op in first for n in op.makes)) if name in wanted
         ]
         head = self._define(first, recording.inputs, passed, compiled=True)
-        tail = self._define(rest, passed, recording.results, compiled=False)
+        tail = self._define(rest, passed, recording.results)
 
         def run(*tensors: Tensor) -> Any:
             return tail(*head(*tensors))
@@ -82,10 +92,16 @@ class Program:
             raise Untraceable(
                 f"torch.compile fails ({_gist(getattr(error, 'inner_exception', error))})"
             ) from error
-        self._run = whole
+        self._run = self._run_without_outputs = whole
 
     def _define(
-        self, operations: list[Operation], inputs: list[str], results: list[str], *, compiled: bool
+        self,
+        operations: list[Operation],
+        inputs: list[str],
+        results: list[str],
+        *,
+        compiled: bool = False,
+        kept: Mapping[str, Tensor] = {},
     ) -> Callable[..., Sequence[Any]]:
         """Write the function backwards, to leave out what no result needs and to free each tensor early."""
         names = {
@@ -95,14 +111,14 @@ class Program:
             "nan": math.nan,
             "OtherBranch": OtherBranch,
         }
-        names |= self._recording.constants
+        names |= {**self._recording.constants, **kept}
         lines, needed = [f"return [{', '.join(results)}]"], set(results)
         for index, operation in reversed(list(enumerate(operations))):
             if not operation.has_effect and needed.isdisjoint(operation.makes):
                 continue
             names[f"f{index}"] = operation.function if compiled else self._bind(operation.function)
             call = f"f{index}({operation.arguments})"
-            if finished := sorted({*operation.reads, *operation.makes} - needed):
+            if finished := sorted({*operation.reads, *operation.makes} - needed - kept.keys()):
                 lines.append(f"del {', '.join(finished)}")
             needed.update(operation.reads)
             is_flag = operation.expected is not None

@@ -44,6 +44,17 @@ class Operation(NamedTuple):
     expected: bool | None = None  # the flag that it gave to Python, on which the step may have branched
 
 
+class Layout(NamedTuple):
+    """Where a tensor that the step made lies in the memory of `base`, the first tensor to show that."""
+
+    base: str
+    device: torch.device
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class Recording(TorchDispatchMode):
     """The operations of one step. Two steps with equal recordings compute the same function.
 
@@ -64,11 +75,13 @@ class Recording(TorchDispatchMode):
         self.constants: dict[str, Any] = {}
         self.written: dict[Any, Tensor] = {}  # the constants that the step changes, by their storage
         self.parameters: dict[int, Tensor] = {}
+        self.layouts: dict[str, Layout] = {}
         self.problem: str | None = None
         self.before_optimizer: int | None = None  # a number of operations
         self._state = state
         self._names: dict[Any, str] = {}  # of the minibatch's tensors and the step's own, by their place
-        self._own, self._held = set[Any](), set[Any]()  # the storages that the step made, and the constants'
+        self._own: dict[Any, str] = {}  # the storages that the step made, each with its first tensor's name
+        self._held = set[Any]()  # the constants' storages
         self._constant_names: dict[Any, str] = {}
         self._has_had_effect = False
         self._optimizers: list[tuple[int, str | None] | None] = []  # those whose `step` is running
@@ -179,7 +192,7 @@ class Recording(TorchDispatchMode):
         makes.append(name := f"v{len(self._names)}")
         self._names[place] = name
         if place[0] not in self._given and place[0] not in self._held:
-            self._own.add(place[0])
+            self.layouts[name] = Layout(self._own.setdefault(place[0], name), out.device, *place[1:])
         return name
 
     def _spell(self, value: Any, reads: list[str]) -> str:

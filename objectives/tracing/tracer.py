@@ -1,9 +1,10 @@
 """Decides for each minibatch whether to run the step, to record it, or to replay a recording."""
 
 import collections
+import operator
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -18,6 +19,7 @@ from objectives.tracing.snapshot import Snapshot
 _WORTH_RECORDING = 3  # minibatches of one shape in a call; a recorded step costs more than a plain one
 _MOST_SETBACKS = 4  # in a row; the first few may come from caches and optimiser state that fill
 _MOST_COMPILATIONS = 4
+_PLAIN_ITERATORS = (type(iter([])), type(iter(())))
 
 
 def trace(step: Callable[[TensorDictBase], Any], *, compile: bool = False) -> "Traced":
@@ -76,23 +78,27 @@ class Traced:
         self._setbacks = collections.Counter[Hashable]()
         self._counts = self._last_counts = collections.Counter[Hashable]()
 
-    def __call__(self, minibatches: Iterable[TensorDictBase]) -> list[Any]:
+    def __call__(self, minibatches: Iterable[TensorDictBase], *, skip_outputs: int = 0) -> list[Any]:
+        """Make a step on each minibatch, and return the outputs of all but the first `skip_outputs` steps."""
         if isinstance(minibatches, TensorDictBase):
             raise TypeError("A traced step takes an iterable of minibatches, such as batch.split(64).")
         self._confirmed.clear()
         self._counts, self._last_counts = collections.Counter(), self._counts
         for signature in self._recordings.keys() - self._last_counts.keys():
             self._forget(signature)
-        is_lazy = not isinstance(minibatches, list | tuple)  # then its code runs between the steps
-        return [self._take(minibatch, is_lazy) for minibatch in minibatches]
+        source, outputs, code_ran = iter(minibatches), list[Any](), False
+        for index, minibatch in enumerate(source):
+            outputs.append(self._take(minibatch, code_ran, outputs_matter=index >= skip_outputs))
+            code_ran = _runs_code(source)
+        return outputs[skip_outputs:]
 
-    def _take(self, minibatch: TensorDictBase, is_lazy: bool) -> Any:
+    def _take(self, minibatch: TensorDictBase, code_ran: bool, *, outputs_matter: bool) -> Any:
         if self._gave_up:
             return self._step(minibatch)
         try:
             signature, entries = read_minibatch(minibatch)
             self._counts[signature] += 1
-            if is_lazy:
+            if code_ran:
                 self._notice_changes("the iterable of minibatches")
             if signature not in self._confirmed and self._is_frequent(signature):
                 self._refresh_state()
@@ -102,7 +108,7 @@ class Traced:
             return self._step(minibatch)
         if signature in self._confirmed:
             try:
-                output = self._programs[signature](minibatch, entries)
+                output = self._programs[signature](minibatch, entries, outputs_matter=outputs_matter)
             except OtherBranch:  # raised before anything has changed
                 pass
             else:
@@ -191,3 +197,9 @@ class Traced:
         self._recordings.clear()
         self._programs.clear()
         warnings.warn(f"trace runs the step eagerly, which is slower, because {reason}.", stacklevel=2)
+
+
+def _runs_code(source: Iterator[Any]) -> bool:
+    """Whether its next item may take Python code. One from a list takes none, also through ``yield from``."""
+    inner = getattr(source, "gi_yieldfrom", None) or source
+    return type(inner) not in _PLAIN_ITERATORS or not operator.length_hint(inner)

@@ -224,6 +224,26 @@ def test_what_the_iterable_changes_takes_effect():
     assert compare(type("Always", (Scheduled,), {"period": 1}))[0] == 0
 
 
+class ScheduledByEpoch(Regression):
+    def minibatches(self):
+        made = list(super().minibatches())
+        for epoch in (made[:6], made[6:]):
+            self.number *= 0.9
+            yield from epoch
+
+
+def test_what_the_iterable_changes_between_two_lists_takes_effect():
+    assert compare(ScheduledByEpoch) == (8, [])
+
+
+def test_steps_whose_outputs_are_skipped_still_count():
+    eager, traced = Training(fused=True), Training(fused=True)
+    minibatches = eager.minibatches() * 2
+    found = trace(traced.step)(minibatches, skip_outputs=14)
+    torch.testing.assert_close(plain(found), plain([eager.step(each) for each in minibatches][14:]))
+    torch.testing.assert_close(plain(traced.state()), plain(eager.state()))
+
+
 class Varied(Regression):
     def __init__(self, vary, **options):
         super().__init__(**options)

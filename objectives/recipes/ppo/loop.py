@@ -1,5 +1,6 @@
 """The PPO recipe, from top to bottom. Copy this file to change it: it imports only public names."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -105,6 +106,7 @@ class Learner:
 
         # With memory the buffer holds slices of a trajectory, and otherwise single steps.
         self.shape = (-1,) if config.memory is None else (-1, config.slice_steps)
+        self.rows = max(config.minibatch_size // config.slice_steps, 1)  # in a minibatch
         storage = LazyTensorStorage(config.frames_per_batch // config.slice_steps, device=run.device)
         self.buffer = TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement())
 
@@ -129,9 +131,10 @@ class Learner:
         # A trace is fastest when one call gets all epochs, but --stop-kl has to look between them.
         stop_kl, every = self.config.stop_kl, range(self.config.epochs)
         for epochs in [every] if stop_kl is None else [[epoch] for epoch in every]:
-            outputs = self.take_steps(self.minibatches(rollout, epochs))
+            earlier = (len(epochs) - 1) * math.ceil(len(self.buffer) / self.rows)
+            outputs = self.take_steps(self.minibatches(rollout, epochs), skip_outputs=earlier)
             self.guard.check(self.loss, [batch])  # the steps themselves never wait for the device
-            metrics = epoch_metrics(outputs[-len(outputs) // len(epochs) :])
+            metrics = epoch_metrics(outputs)
             if stop_kl is not None and metrics["kl_approx"] > stop_kl:
                 break
 
@@ -150,7 +153,6 @@ class Learner:
 
     def minibatches(self, rollout: TensorDictBase, epochs: Sequence[int]) -> Iterator[TensorDictBase]:
         """Shuffle the buffer once for each epoch. Cutting that into views is cheaper than sampling each."""
-        rows = max(self.config.minibatch_size // self.config.slice_steps, 1)
         for epoch in epochs:
             if epoch > 0 and self.config.recompute_advantages:
                 # The stored values stay those of the rollout, since --value-clip is measured from them.
@@ -161,7 +163,7 @@ class Learner:
                 self.fill_buffer(
                     rollout.update(fresh.select((*place, "advantage"), (*place, "value_target")))
                 )
-            yield from self.buffer.sample(len(self.buffer)).exclude("index").split(rows)
+            yield from self.buffer.sample(len(self.buffer)).exclude("index").split(self.rows)
 
 
 def make_step(loss: Any, weights: FlatParameters, guard: GuardedStep, *, alone: bool) -> Callable:

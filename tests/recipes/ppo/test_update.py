@@ -73,10 +73,10 @@ def forbid_waits_inside_epochs(monkeypatch, forbid):
         def watched(step, **options):
             take_steps, first = make(step, **options), len(calls)
 
-            def call(minibatches):
+            def call(minibatches, **more):
                 calls.append(None)
                 with forbid() if len(calls) > first + 1 else contextlib.nullcontext():
-                    return take_steps(minibatches)
+                    return take_steps(minibatches, **more)
 
             call.seconds = 0
             return call

@@ -17,7 +17,7 @@ class Untraced:
     def __init__(self, step: Callable[[TensorDictBase], Any]) -> None:
         self._step, self._shapes, self.seconds = step, set[Any](), 0.0
 
-    def __call__(self, minibatches: Iterable[TensorDictBase]) -> list[Any]:
+    def __call__(self, minibatches: Iterable[TensorDictBase], *, skip_outputs: int = 0) -> list[Any]:
         outputs = []
         for minibatch in minibatches:
             start = time.perf_counter()
@@ -25,4 +25,4 @@ class Untraced:
             if minibatch.shape not in self._shapes:
                 self._shapes.add(minibatch.shape)
                 self.seconds += time.perf_counter() - start
-        return outputs
+        return outputs[skip_outputs:]
