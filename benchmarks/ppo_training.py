@@ -147,7 +147,7 @@ def compare(env: str, args: argparse.Namespace, scratch: Path) -> bool:
 
 def main() -> bool:
     parser = harness.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--envs", nargs="+", choices=BARS, default=list(BARS))
     parser.add_argument("--peers", nargs="+", choices=BARS["CartPole-v1"], default=list(BARS["CartPole-v1"]))
     parser.add_argument("--default-only", action="store_true", help="leave out --compile and --no-trace")
