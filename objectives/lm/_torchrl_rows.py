@@ -83,7 +83,9 @@ class TorchRLRow:
         row: Row = {layout.tokens: tokens, layout.token_mask: chosen}
         for name, keys in {layout.old_log_prob: _OLD, layout.ref_log_prob: _REFERENCE}.items():
             # Beside a history that was tokenized anew, the sampler's own log-probs belong to other tokens.
-            keys = keys if self.is_scored or marked is None else [key for key in keys if key[0] == "next"]
+            keys = (
+                keys if self.is_scored or marked is None else tuple(key for key in keys if key[0] == "next")
+            )
             if self.tensor(*keys) is not None:
                 row[name] = _log_probs(
                     keys, aligned(*keys), chosen, marked if marked is None else marked[real]

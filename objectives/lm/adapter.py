@@ -104,10 +104,9 @@ def _episodes(rows: list[TorchRLRow], steps: int, judged: bool) -> tuple[list[in
         )
     # A collector cuts only at the ends of each environment's steps, which are equally many and at least two.
     if not any(whole) or (cuts and math.gcd(steps, *cuts) == 1):
-        row = whole.index(False)
         raise ValueError(
-            f"The batch holds only a part of the episode of row {row}, by {show(DONE)} and the prompts, and "
-            "its rewards cannot be judged alone. Collect with yield_completed_trajectories=True and without "
+            f"The batch holds only a part of the episode of row {whole.index(False)}, by {show(DONE)} and "
+            "the prompts, so it cannot be judged. Collect with yield_completed_trajectories=True and without "
             "yield_only_last_steps, and convert before you shuffle. An environment whose episodes have one "
             "turn must say so, as with StepCounter(1)."
         )
