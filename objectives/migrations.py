@@ -176,10 +176,9 @@ def _token_scorer(scorer: Any) -> None:
 
 @_upgrades("objectives.lm.TokenSampler")
 def _token_sampler(sampler: Any) -> None:
-    held = vars(sampler)
-    if "in_keys" in held:
-        held["prompt_key"], held["prompt_mask_key"] = held.pop("in_keys")
-        held.update(stop=[], tokenizer=None)
+    if not hasattr(sampler, "stop"):
+        prompt, mask = sampler.in_keys
+        vars(sampler).update(prompt_key=prompt, prompt_mask_key=mask, stop=[], tokenizer=None)
 
 
 @_upgrades("objectives.networks.heads.TanhHead")

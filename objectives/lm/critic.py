@@ -42,6 +42,7 @@ class TokenCritic(Settings, TensorDictModuleBase):
         tensor([[False, False,  True,  True]])
     """
 
+    optional_in_keys: list[NestedKey]
     is_deterministic = True
 
     def __init__(self, model: nn.Module, *, layout: Tokens = Tokens()) -> None:
@@ -50,17 +51,12 @@ class TokenCritic(Settings, TensorDictModuleBase):
         _check(model)
         self.model, self.layout = model, layout
 
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        return text_keys(self.layout)[0]
-
-    @property
-    def optional_in_keys(self) -> list[NestedKey]:
-        return [*text_keys(self.layout)[1], *input_names(self.model)]
-
-    @property
-    def out_keys(self) -> list[NestedKey]:
-        return [self.layout.state_value]
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("model", "layout") and hasattr(self, "layout"):
+            self.in_keys, optional = text_keys(self.layout)
+            self.optional_in_keys = [*optional, *input_names(self.model)]
+            self.out_keys = [self.layout.state_value]
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         text, chosen = read_sequences(batch, self.layout, self.model)

@@ -107,14 +107,18 @@ class TokenSampler(Settings, TensorDictModuleBase):
         self.prompt_key, self.prompt_mask_key = prompt_key, prompt_mask_key
         if self.stop:
             self._decoder()
+        self._declare()
 
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        return [self.prompt_key, self.prompt_mask_key]
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("scorer", "stop", "prompt_key", "prompt_mask_key") and hasattr(self, "out_keys"):
+            self._declare()
 
-    @property
-    def out_keys(self) -> list[NestedKey]:
-        return list(filter(None, self._keys()))
+    def _declare(self) -> None:
+        self.in_keys, self.out_keys = (
+            [self.prompt_key, self.prompt_mask_key],
+            list(filter(None, self._keys())),
+        )
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:

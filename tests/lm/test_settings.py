@@ -1,5 +1,7 @@
 """An assignment to a scorer or a sampler takes effect, or is refused."""
 
+import pickle
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -52,7 +54,7 @@ def test_assignments_take_effect_without_running_the_model(sampler):
     scorer, calls = sampler.scorer, tokens_run(sampler.scorer.model)
     scorer.entropy, scorer.value_head, scorer.layout = True, True, Tokens(log_prob="live")
     sampler.max_new_tokens, sampler.end_tokens, sampler.prompt_key = 3, 22, "question"
-    assert not calls
+    assert not calls and sampler.in_keys == ["question", "prompt_mask"]
     batch = scorer(sampler(prompts("34").rename_key_("prompt", "question")))
     assert scorer.out_keys == ["live", "entropy", "state_value"]
     assert all(batch[key].shape == (1, 5) for key in scorer.out_keys)
@@ -62,6 +64,12 @@ def test_another_model_gets_a_trial_of_its_own(sampler):
     sampler.scorer.model = model = tiny_model("soft-capped")
     expected = scored_one_by_one(model, uneven_rows())["log_prob"]
     assert_close(sampler.scorer(uneven_rows())["log_prob"], expected, atol=2e-4, rtol=0)
+
+
+def test_a_sampler_from_a_release_without_stop_strings_opens(sampler):
+    for name in ("stop", "tokenizer", "prompt_key", "prompt_mask_key"):
+        del vars(sampler)[name]
+    assert pickle.loads(pickle.dumps(sampler))(prompts("34"))["tokens"].shape == (1, 4)
 
 
 def test_a_subclass_may_have_any_attribute():
