@@ -131,13 +131,15 @@ def _with_clips(objective: Objective, config: Any) -> list[Term]:
         name = "clip_ratio" if getattr(config, name, None) is None else name
         bounds = adapters.clip_bounds(objective, side)
         adapters.check_kept(name, getattr(config, name, None), bounds, default=0.2)
-    dual, terms = getattr(config, "clip_ratio_c", 3.0), list(objective.terms.values())
+    dual: float = getattr(config, "clip_ratio_c", 3.0)
+    terms = list(objective.terms.values())
     for index, term in enumerate(terms if dual != 3.0 else ()):
         if isinstance(term, PolicyTerm) and isinstance(term.surrogate, Clip):
-            if term.surrogate.dual is None and math.isfinite(dual):
-                terms[index] = term = copy.copy(term)
-                term.surrogate = dataclasses.replace(term.surrogate, dual=dual)
-            adapters.check_kept("clip_ratio_c", dual, [term.surrogate.dual])
+            clip = term.surrogate
+            if clip.dual is None and math.isfinite(dual):
+                terms[index] = changed = copy.copy(term)
+                changed.surrogate = clip = dataclasses.replace(clip, dual=dual)
+            adapters.check_kept("clip_ratio_c", dual, [clip.dual])
     return terms
 
 

@@ -37,7 +37,7 @@ class KLTerm(NamedTerm):
 
     name = "kl"
     _metrics = ("kl", "kl_coef")
-    _choices: ClassVar = {"against": ("reference", "old")}
+    _choices: ClassVar[dict[str, tuple[str, ...]]] = {"against": ("reference", "old")}
 
     def __init__(
         self, kl: KL, *, against: str = "reference", weighted: bool = False, name: str = "kl"

@@ -50,6 +50,6 @@ class NLLTerm(NamedTerm):
             weight = step.read(self.where).clamp(0, 1).ceil()  # a comparison would hide a NaN
             counted = step.valid.only(weight != 0)
         nll = -(step.log_prob if self.action is None else step.log_prob_of(self.action, counted))
-        if counted is not None:
+        if counted is not None and weight is not None:
             nll = counted.blank(nll * weight)
         return TermOutput(nll, self._labelled({"nll": Mean(nll, counted)}), self.coef)
