@@ -22,6 +22,7 @@ from objectives.lm._readers import (
     run_whole,
     transformer_of,
 )
+from objectives.lm._text import Sequences
 from objectives.scoring.modules import refuse_llm_wrapper
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, DistributedDataParallel)
@@ -90,11 +91,32 @@ def calls_other_ranks(model: nn.Module) -> bool:
 def _adapts_token_wise(model: nn.Module) -> bool:
     """No trial can show this: Activated LoRA, for one, starts to act only at certain tokens of a call."""
     return all(
-        _TOKEN_WISE_ADAPTERS.fullmatch(config.peft_type)
-        and not getattr(config, "alora_invocation_tokens", None)
-        for holder in (model, transformer_of(model))
-        for config in getattr(holder, "peft_config", {}).values()
+        _TOKEN_WISE_ADAPTERS.fullmatch(config.peft_type) and not _invocation(config)
+        for config in _adapters_of(model)
     )
+
+
+def check_one_invocation(model: nn.Module, text: Sequences) -> None:
+    """PEFT starts Activated LoRA at a row's last invocation, so it would not act on the earlier turns."""
+    for tokens in filter(None, map(_invocation, _adapters_of(model))):
+        given = ~text.predicts.roll(1)
+        found = torch.stack([(given & (text.ids == token)).roll(-i) for i, token in enumerate(tokens)]).all(0)
+        count = found.cumsum(0)
+        before, within = count[text.first_chosen], count[text.ends - 1]
+        if ((before > count[text.starts] - found[text.starts].long()) & (within > before)).any():
+            raise ValueError(
+                "A row invokes the Activated LoRA again after a chosen token. PEFT would apply the adapter "
+                "only from there on. Give each turn a row of its own, with the same episode_id."
+            )
+
+
+def _adapters_of(model: nn.Module) -> list[Any]:
+    holders = (model, transformer_of(model))
+    return [config for holder in holders for config in getattr(holder, "peft_config", {}).values()]
+
+
+def _invocation(config: Any) -> list[int] | None:
+    return getattr(config, "alora_invocation_tokens", None)
 
 
 def _attention_kernel(model: nn.Module) -> str:

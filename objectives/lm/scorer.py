@@ -20,7 +20,7 @@ from objectives.lm._lengths import length_limits
 from objectives.lm._patches import calling_model
 from objectives.lm._readers import transformer_of
 from objectives.lm._settings import SamplingSettings
-from objectives.lm._shortcuts import find_shortcuts
+from objectives.lm._shortcuts import check_one_invocation, find_shortcuts
 from objectives.lm._text import SAMPLING_IDS, read_ids, read_sampling_ids, read_sequences, text_keys
 from objectives.lm.balance import BALANCE, check_balance, imbalance
 
@@ -120,6 +120,7 @@ class TokenScorer(TensorDictModuleBase):
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         text, chosen = read_sequences(batch, self.layout, self.model)
+        check_one_invocation(self.model, text)
         teacher_ids = None if self.teacher_top_k else read_ids(batch, _TEACHER_IDS, chosen, self.model)
         kept = read_sampling_ids(batch, self.layout, chosen, self.model)
         planner = Planner(

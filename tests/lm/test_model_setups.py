@@ -23,6 +23,9 @@ def test_activated_lora_acts_from_its_invocation_on_in_shared_packed_and_sampled
     for each in (pack(batch, max_tokens=30), batch):
         assert_close(scorer(each)["log_prob"][each["token_mask"]], expected, **CLOSE)
 
+    with pytest.raises(ValueError, match="invokes the Activated LoRA again"):
+        scorer(rows("3895ab89cd"))
+
     with pytest.warns(UserWarning, match="which is slow"):
         sampled = TokenSampler(scorer, max_new_tokens=3)(prompts("34895", ".3895"))
     assert_close(sampled["generation_log_prob"], scored_one_by_one(model, sampled)["log_prob"], **CLOSE)
