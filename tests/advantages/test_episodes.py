@@ -35,7 +35,7 @@ from tests import rollouts
 from tests.actors import single
 from tests.rollouts import by_hand, collect, counted_pole, gym, pole_actor, roll, value_of
 from tests.tools import close, same
-from tests.versions import ClipPPOLoss
+from tests.versions import ClipPPOLoss, drop_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GAMMA, LMBDA = 0.875, 0.75
@@ -258,6 +258,7 @@ def test_slices_are_pieces_and_single_steps_from_a_buffer_are_refused():
     for buffer in (slices, steps):
         buffer.extend(batch.reshape(-1))
     flat = slices.sample(48)
+    drop_ins()  # an older sampler does not mark where a slice begins, so two that meet are one piece
     same(
         gae(critic)(flat.clone())["advantage"].view(12, 4, 1),
         gae(critic)(flat.reshape(12, 4))["advantage"],
@@ -346,6 +347,7 @@ def test_a_critic_that_attends_over_time_is_refused_and_one_with_dropout_is_not(
     with pytest.raises(ValueError, match="depends on other steps"):
         gae(summing)(TensorDict(observation=seen[:3], next=after, batch_size=[3]))
     batch = roll(gym("CartPole-v1", 2, InitTracker()), None, 12)
+    drop_ins()  # an older TorchRL has no such module
     attention = rl.TransformerModule(4, 8, num_heads=2, max_seq_len=50, in_key="observation", out_key="seen")
     with pytest.raises(ValueError, match="depends on other steps"):
         gae(TensorDictSequential(attention, value_of(8, "seen")))(batch)

@@ -37,7 +37,7 @@ def test_a_batch_from_chat_env_and_llm_collector_trains(mode, padded):
     with set_list_to_stack(True):
         collected = collect(model, tokenizer, mode, padded)
         collected["next", "reward"] = torch.arange(6.0).view(6, 1, 1, 1)
-        collected["next", "mask_sample"] = (torch.arange(6) == 4).view(6, 1, 1)
+        collected["next", "mask_sample"] = (torch.arange(6) == 5).view(6, 1, 1)
         queries = [row["query"] for row in collected.reshape(-1)]
         batch = from_torchrl(collected, tokenizer)
 
