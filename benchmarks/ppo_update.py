@@ -60,13 +60,14 @@ def make_update(side: str, networks: list[nn.Module], *, fused: bool) -> Update:
 
 
 def from_buffer(batch: TensorDictBase, device: torch.device) -> Callable[[], Iterator[TensorDictBase]]:
-    """Draw the epochs from a buffer on the device, in the same order at every call."""
+    """Fill a buffer on the device and draw the epochs from it, in the same order at every call."""
     storage, sampler = LazyTensorStorage(len(batch), device=device), SamplerWithoutReplacement()
     buffer = TensorDictReplayBuffer(storage=storage, sampler=sampler, batch_size=len(batch) // MINIBATCHES)
-    buffer.extend(batch)
 
     def epochs() -> Iterator[TensorDictBase]:
         torch.manual_seed(0)
+        buffer.empty()
+        buffer.extend(batch)
         return (each for _ in range(EPOCHS) for each in buffer)
 
     return epochs
