@@ -15,14 +15,15 @@ def read_minibatch(minibatch: Any) -> tuple[Hashable, dict[tuple[str, ...], Tens
     """Return the signature, and the tensors by key. Minibatches with one signature share a recording."""
     signature: list[Hashable] = []
     entries: dict[tuple[str, ...], Tensor] = {}
-    addresses: dict[int, int] = {}
+    addresses, storages = dict[int, int](), dict[Any, int]()
 
     def visit(key: tuple[str, ...], entry: Any) -> None:
         if type(entry) is Tensor and not (entry.is_sparse or entry.is_nested):
-            # A recording cannot tell two entries apart if they are the same tensor.
+            # A recording cannot tell two entries apart where they show the same memory.
             first_at_address = addresses.setdefault(entry.data_ptr(), len(entries))
+            first_in_storage = storages.setdefault(entry.untyped_storage(), len(entries))
             signature.append((key, entry.shape, entry.stride(), entry.dtype, entry.device))
-            signature.append((entry.requires_grad, first_at_address))
+            signature.append((entry.requires_grad, first_at_address, first_in_storage))
             entries[key] = entry
         elif type(entry) is TensorDict:
             signature.append((key, entry.batch_size))

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 from objectives.tracing.minibatch import Untraceable
 
@@ -17,7 +18,8 @@ from objectives.tracing.minibatch import Untraceable
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "objectives", "tensordict", "torch", "torchrl"}
 _VALUES = (int, float, str)
 _MOST_REFERENCES = 200_000
-_LARGEST_ARRAY = 4096  # elements; a larger one is taken for data, and is not watched
+# In bytes. A small array is read at every look, a larger one around a recorded step, and the rest is data.
+_SMALL_ARRAY, _LARGEST_ARRAY = 2**15, 2**24
 
 
 class PythonState:
@@ -26,7 +28,8 @@ class PythonState:
     def __init__(self, step: Callable[..., Any]) -> None:
         self._holders: list[Any] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
-        self._arrays: list[np.ndarray] = []
+        self.storages = set[Any]()  # of the tensors that it reaches
+        self._arrays: list[Any] = []  # all that shows its bytes, as a ctypes value or a bytearray does too
         self._streams: list[Any] = []
         seen, waiting, references = dict[int, Any](), [step], 0
         while waiting:
@@ -46,8 +49,9 @@ class PythonState:
         return not _same(self._read_references(), self._references) or self._read_arrays() != self._checksums
 
     def streams(self) -> str:
-        """The positions of the random generators and iterators, which no reference shows."""
-        return repr([_position(stream) for stream in (random, np.random, *self._streams)])
+        """The positions of the random generators and iterators, and the content of the larger arrays."""
+        positions = [_position(stream) for stream in (random, np.random, *self._streams)]
+        return repr(positions + self._read_arrays(_LARGEST_ARRAY))
 
     def describe_change(self) -> str:
         """Name a thing that has changed, for a message."""
@@ -64,12 +68,21 @@ class PythonState:
         if isinstance(value, FunctionType):
             named = [] if _is_library(value.__globals__.get("__name__")) else _names_in(value.__code__)
             own = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-            return own + self._watch_globals(value.__globals__, named, set())
+            paths = [
+                path for name in named for path in (name, f"{value.__globals__.get('__package__')}.{name}")
+            ]
+            imported = map(sys.modules.get, paths)  # by an import inside the function
+            spaces = [value.__globals__, *(vars(m) for m in imported if _is_own_module(m))]
+            return own + [each for space in spaces for each in self._watch_globals(space, named, set())]
+        if _is_own_module(value):  # Its variables are watched, but only those that are named are followed.
+            self._holders.append(vars(value))
         if isinstance(value, ModuleType | CodeType) or (
             isinstance(value, type) and _is_library(value.__module__)
         ):
             return []
-        if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
+        if type(value) is torch.Tensor and value.layout is torch.strided:
+            self.storages.add(value.untyped_storage())
+        elif _checksum(value, 0) is not None:
             self._arrays.append(value)
         elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState | Iterator):
             self._streams.append(value)
@@ -84,19 +97,27 @@ class PythonState:
         self._globals += [(namespace, name) for name in names if name in namespace]
         found = [namespace[name] for name in names if name in namespace]
         for value in list(found):
-            if (
-                isinstance(value, ModuleType)
-                and not _is_library(value.__name__)
-                and id(vars(value)) not in seen
-            ):
+            if _is_own_module(value) and id(vars(value)) not in seen:
                 found += self._watch_globals(vars(value), names, seen)
         return found
 
     def _read_references(self) -> list[Any]:
         return gc.get_referents(*self._holders) + [namespace.get(name) for namespace, name in self._globals]
 
-    def _read_arrays(self) -> list[int]:
-        return [zlib.crc32(array.tobytes()) for array in self._arrays]
+    def _read_arrays(self, most_bytes: int = _SMALL_ARRAY) -> list[int | None]:
+        return [_checksum(array, most_bytes) for array in self._arrays]
+
+
+def _checksum(value: Any, most_bytes: int) -> int | None:
+    try:
+        with memoryview(value) as memory:
+            return zlib.crc32(memory.tobytes()) if memory.nbytes <= most_bytes else 0
+    except (TypeError, ValueError, BufferError):  # It shows no bytes.
+        return None
+
+
+def _is_own_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and not _is_library(value.__name__)
 
 
 def _same(now: list[Any], before: list[Any]) -> bool:

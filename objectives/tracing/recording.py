@@ -67,6 +67,8 @@ class Recording(TorchDispatchMode):
         results: The names of the tensors in the step's output, of those that it stored in the minibatch,
             and of the gradients that it left. `values` has the tensors themselves.
         parameters: The constants that require a gradient, by their id.
+        pinned: The places of the entries that the step may also have read as constants, by key. The
+            recording would not show that, so it holds only for minibatches with those very tensors.
     """
 
     def __init__(self, state: PythonState) -> None:
@@ -91,6 +93,7 @@ class Recording(TorchDispatchMode):
         self.inputs = [f"x{index}" for index in range(len(entries))]
         self._names = {_place(entry): name for name, entry in zip(self.inputs, entries.values(), strict=True)}
         self._given = {place[0] for place in self._names}
+        self.pinned = {key: _place(entry) for key, entry in entries.items()}
         with (
             register_optimizer_step_pre_hook(self._enter_optimizer),
             register_optimizer_step_post_hook(self._leave_optimizer),
@@ -111,6 +114,17 @@ class Recording(TorchDispatchMode):
             for r in (self, other)
         )
         return mine == theirs
+
+    def holds_for(self, entries: dict[Any, Tensor]) -> bool:
+        return all(_place(entries[key]) == place for key, place in self.pinned.items())
+
+    def unpin(self, repeat: "Recording", newly_reached: set[Any]) -> None:
+        """An entry that was another tensor in an equal recording is no constant, unless the step changed."""
+        self.pinned = {
+            key: place
+            for key, place in repeat.pinned.items()
+            if place == self.pinned.get(key) or place[0] in newly_reached
+        }
 
     def refuse(self, problem: str) -> None:
         self.problem = self.problem or problem

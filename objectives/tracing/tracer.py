@@ -75,6 +75,7 @@ class Traced:
         self._recordings: dict[Hashable, Recording] = {}
         self._programs: dict[Hashable, Program] = {}
         self._confirmed: set[Hashable] = set()  # `step` has repeated their recording since the last change
+        self._pinned_under: dict[Hashable, PythonState] = {}
         self._setbacks = collections.Counter[Hashable]()
         self._counts = self._last_counts = collections.Counter[Hashable]()
 
@@ -100,6 +101,8 @@ class Traced:
             self._counts[signature] += 1
             if code_ran:
                 self._notice_changes("the iterable of minibatches")
+            if signature in self._confirmed and not self._recordings[signature].holds_for(entries):
+                self._confirmed.remove(signature)
             if signature not in self._confirmed and self._is_frequent(signature):
                 self._refresh_state()
         except Untraceable as error:
@@ -148,10 +151,12 @@ class Traced:
             self._set_back(signature, f"it changes {state.describe_change()}")
         elif earlier is None or not recording.equals(earlier):
             self._forget(signature)
-            self._recordings[signature] = recording
+            self._recordings[signature], self._pinned_under[signature] = recording, state
             if before is not None and self._counts[signature] > 1:
                 self._set_back(signature, "its operations or their numbers differ from one step to the next")
         elif before is None or self._build(signature, recording, before, list(entries.values())):
+            earlier.unpin(recording, set() if self._pinned_under[signature] is state else state.storages)
+            self._pinned_under[signature] = state
             self._confirmed.add(signature)
         return output
 
@@ -191,11 +196,13 @@ class Traced:
     def _forget(self, signature: Hashable) -> None:
         self._recordings.pop(signature, None)
         self._programs.pop(signature, None)
+        self._pinned_under.pop(signature, None)
 
     def _give_up(self, reason: str) -> None:
         self._gave_up, self._state = True, None
-        self._recordings.clear()
-        self._programs.clear()
+        self._confirmed.clear()
+        for signature in list(self._recordings):
+            self._forget(signature)
         warnings.warn(f"trace runs the step eagerly, which is slower, because {reason}.", stacklevel=2)
 
 

@@ -1,7 +1,9 @@
 """`trace(step)` gives what `step` gives: replayed where it can be, and otherwise eagerly with one warning."""
 
 import itertools
+import multiprocessing
 import random
+import sys
 import types
 import warnings
 
@@ -149,9 +151,28 @@ def count_in_global(self, x):
 
 
 def count_in_array(self, x):
-    self.counts = counts = getattr(self, "counts", np.zeros(1))
+    self.counts = counts = getattr(self, "counts", np.zeros(5000))
     counts += 1
     return x * (2 if counts[0] % 9 == 0 else 1)
+
+
+def count_in_import(self, x):
+    import counted_by_a_step
+
+    counted_by_a_step.calls[0] += 1
+    return x
+
+
+def count_in_module(self, x):
+    self.module = module = getattr(self, "module", None) or types.ModuleType("held")
+    module.calls = getattr(module, "calls", 0) + 1
+    return x
+
+
+def count_in_shared_value(self, x):
+    self.shared = shared = getattr(self, "shared", None) or multiprocessing.Value("i", 0)
+    shared.value += 1
+    return x
 
 
 def schedule(self, loss):
@@ -181,6 +202,9 @@ EAGER = {
     "a counter": ({"extra": count_in_attribute}, '"calls"'),
     "a global counter": ({"extra": count_in_global}, "a global variable"),
     "a counter in an array": ({"extra": count_in_array}, "an array"),
+    "a counter in a module that it imports": ({"extra": count_in_import}, "a Python list"),
+    "a counter in a module that it holds": ({"extra": count_in_module}, '"calls"'),
+    "a counter in shared memory": ({"extra": count_in_shared_value}, "an array"),
     "itertools.count": (sometimes(lambda t: next(t.counter) % 9 == 8), "an iterator"),
     "an iterator": (sometimes(lambda t: next(t.items) % 9 == 8), "an iterator"),
     "random": (sometimes(lambda t: random.random() < 0.1), "random generator"),
@@ -201,7 +225,9 @@ class Holder(types.SimpleNamespace):
 
 
 @pytest.mark.parametrize("name", EAGER)
-def test_what_runs_eagerly_with_one_warning(name):
+def test_what_runs_eagerly_with_one_warning(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "counted_by_a_step", module := types.ModuleType("counted_by_a_step"))
+    module.calls = [0]
     options, reason = EAGER[name]
     replayed, (warning,) = compare(lambda: Regression(**options))
     assert replayed == 0 and reason in warning
@@ -267,6 +293,18 @@ def test_minibatches_that_differ_in_more_than_their_size_are_told_apart():
         return minibatch.set("y", torch.randn(5, 3) if index < 8 else torch.randn(3, 5).t())
 
     assert compare(lambda: Varied(vary)) == (9, [])
+
+
+@pytest.mark.parametrize("calls", ["ddddxxxx", "dddddd dxxx", "xxxxxx dxxx", "xxxxxx dddx", "xdxdxxxx"])
+@pytest.mark.parametrize("reads_it_at_first", [True, False])
+def test_an_entry_is_not_taken_for_the_tensor_that_the_step_reads_directly(calls, reads_it_at_first):
+    default, direct = torch.ones(2), [reads_it_at_first]
+    update = trace(lambda each: each["w"].sum() / (default if direct[0] else each["w"]).sum())
+    for call in calls.split():
+        weights = [default if kind == "d" else 3 * default for kind in call]
+        found = update([TensorDict(w=each, batch_size=[2]) for each in weights])
+        assert found == [each[0] if direct[0] else 1 for each in weights]
+        direct[0] = True
 
 
 @pytest.mark.parametrize(
