@@ -234,6 +234,7 @@ def test_wandb_gets_the_metrics(config, monkeypatch):
 def test_a_whole_number_that_was_saved_with_a_point_is_an_integer_again():
     config = ToyConfig.from_json({"seed": 3.0, "checkpoint_seconds": 2.0, "out": None})
     assert repr((config.seed, config.checkpoint_seconds, config.out)) == "(3, 2.0, None)"
+    assert PPOConfig.from_json({"env_kwargs": {"n": 3}}).env_kwargs == '{"n": 3}'
     assert repr(PPOConfig.from_json({"hidden": [8.0, 4]}).hidden) == "(8, 4)"
 
 

@@ -175,6 +175,8 @@ def _revived(name: str, value: Any, hint: Any) -> Any:
             f"{found}, which cannot be imported. Write file.py:function there, or pass the config from "
             "Python, as in train(config, resume=True)."
         )
+    if isinstance(value, dict) and name.endswith("_kwargs") and hint == str | None:
+        return value  # typed in as an object, which `keep_as_json` makes text
     try:
         return pydantic.TypeAdapter(hint).validate_python(value)
     except pydantic.ValidationError as error:
