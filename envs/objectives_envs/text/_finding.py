@@ -23,10 +23,10 @@ _ATOM = (
 _IN_BRACKETS = rf",(?=(?: ?(?:(?![(\[])(?>{_ATOM})|,)){{1,40}}?(?<=[)\]}}]))"
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "万": 10**4, "lakh": 10**5, "million": 10**6}
 _SCALES |= {"crore": 10**7, "亿": 10**8, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
-_SCALE = rf"(?: ?(?i:{'|'.join(_SCALES)})s?(?![a-z]))*"
-_FORMULA = re.compile(rf"(?:{_ATOM})(?: ?(?:{_ATOM}|{_IN_BRACKETS}))*+(?:(?<=/){UNIT}|{_SCALE}(?: ?{UNIT})?)")
+SCALE = rf"(?: ?(?i:{'|'.join(_SCALES)})s?(?![a-z]))*"
+FORMULA = re.compile(rf"(?:{_ATOM})(?: ?(?:{_ATOM}|{_IN_BRACKETS}))*+(?:(?<=/){UNIT}|{SCALE}(?: ?{UNIT})?)")
 _UNIT_AT_END = re.compile(
-    rf"(?:(?<=[\d}})π])|(?<=pi))({_SCALE})(?:(?: |-(?=[a-z]{{3}}))?({UNIT}))?"
+    rf"(?:(?<=[\d}})π])|(?<=pi))({SCALE})(?:(?: |-(?=[a-z]{{3}}))?({UNIT}))?"
     r"(?:/(?!pi|[abcxyz]+\Z)(?:[a-z]{2,})?)?\Z"
 )
 _EQUALS = re.compile(r"(?<![<>!])[=≈](?![^{}]{0,99}\})")
@@ -35,7 +35,20 @@ _DECIMAL = re.compile(
     r"(?:(?:[eE]| ?(?:\\times|\\cdot|[×·x*]) ?10 ?\^ ?[{(]?)([-+]?\d{1,3})[})]?)?(?:st|nd|rd|th)?"
 )
 # Words that make the number beside them something other than the result.
-_DENIED_BEFORE = re.compile(r"(?i)(?:\bnot(?: be| equal(?: to)?)?|n't|不是|\b[A-E]\)?,? or)[ (]*\Z")
+_CLAUSE_START = re.compile(r"(?i)[,.;:!?\n=→。]|\b(?:is|are|was|were|so|and|then|thus|therefore|hence)\b")
+_DENIAL = re.compile(
+    r"(?i)(?:\b(?:not|cannot|never|neither|nor|except|unless|if|whether)|n't|\bbut(?= \Z))\b|不是"
+)
+_DISBELIEF = re.compile(r"(?i)(?:(?:\bnot|n't) (?:think|believe|sure|true)|\bdoubt)\b[^,.;:\n]*\Z")
+_HEDGE = re.compile(
+    r"(?i)\b(?:at (?:least|most)|(?-i:Or)|maybe|perhaps|possibly|might|either|between)\b"
+    r"|\b(?:up to|over|under|above|below|almost|nearly|[A-E]\)?,? or)[ (]*\Z"
+)
+# What must stand between two numbers for the second to be a result, and not a part of a range or a list.
+_LINK = re.compile(
+    r"(?i)[:=→]|[^\x00-\u024f]|[a-z]{2}.*[,.;\n]|[,.;\n]\s*\S*[a-z]{2}|\b(?:is|are|was|were|be|ha[sd]|have|equals?"
+    r"|[gm][ia][vk]es?|gets?|costs?|takes?|needs?|yields?|results?|leaves?|totals?|so|i|we|you|he|she|it|they)\b"
+)
 _OPERATOR_BEFORE = re.compile(
     r"(?:\bthan|\bplus|\btwice|\bbase|\d (?:times|over|out of|point)|(?:divided|multiplied) by"
     r"|(?:root|half|power|square|cube) of) \Z",
@@ -49,6 +62,14 @@ _DENIED_AFTER = re.compile(
     re.IGNORECASE,
 )
 _LONE_LETTER = re.compile(r"(?<![A-Za-z\\°])[A-Za-z](?![A-Za-z])")
+_NAME = re.compile(
+    r"(?:m?\\[A-Za-z]+ ?)?(?:[^\W\d_]+\d?|\{[A-Z]+\})?'*(?:_\w+|_\{[^{}]*\})?(?: ?\([\w, .-]+\))?"
+)
+_FUNCTION_OF = re.compile(rf"\\?{_FUNCTION}")
+_NO_VARIABLE = re.compile(
+    rf"(?<=[\d)] )x(?= [\d$(])|(?<=\d)x(?=\d)|(?<=\d) {UNIT}|\\(?:frac|times|cdot|div|binom)|\\?{_FUNCTION}"
+)
+_DIRECTION = re.compile(r" (more|less|fewer|left|right|up|down|before|after|above|below)\b")
 _JOINER = re.compile(r"([ a-z]{0,20}?) ?(,|;|,? ?\b(?:and|or)|) ?")
 
 
@@ -62,6 +83,7 @@ class Result:
         scale: The factor of a word such as "million".
         unit: The power of each unit of measure.
         counts: The stems of the words that say what is counted, such as "pears".
+        direction: A word after the number that has an opposite, such as "more".
     """
 
     written: str = ""
@@ -69,11 +91,21 @@ class Result:
     scale: int = 1
     unit: dict[str, int] = field(default_factory=dict)
     counts: set[str] = field(default_factory=set)
+    direction: str = ""
 
     @property
     def sides(self) -> list[str]:
         """The sides of an equation, or else the formula alone."""
         return [side.strip() for side in _EQUALS.split(self.formula)]
+
+    @property
+    def is_unsolved(self) -> bool:
+        """Whether it is an equation in which no side before the last is a name such as `x`, or numbers."""
+        return len(self.sides) > 1 and not any(
+            (_NAME.fullmatch(side) and not _FUNCTION_OF.match(side))
+            or not re.search(r"[^\W\d_π]", _NO_VARIABLE.sub("", side))
+            for side in self.sides[:-1]
+        )
 
     @property
     def number(self) -> Fraction | None:
@@ -90,7 +122,14 @@ class Result:
         value = Fraction(side) if re.fullmatch(r"-?\d{1,9}/[1-9]\d{0,8}", side) else self.number
         return value / 100 if value and "%" in self.unit else value
 
+    def restates(self, other: "Result") -> bool:
+        """Whether an "or" between them joins two ways to say one thing, as in "120 minutes, or 2 hours"."""
+        is_converted = bool(self.unit and other.unit and self.unit != other.unit)
+        return is_converted or (self.value is not None and self.value == other.value)
+
     def agrees_in_unit(self, other: "Result") -> bool:
+        if len({self.direction, other.direction} - {""}) > 1:
+            return False
         if not (self.unit or self.counts) or not (other.unit or other.counts):
             return True
         return self.unit == other.unit and bool(self.unit or self.counts & other.counts)
@@ -102,8 +141,8 @@ def known_result(answer: str) -> Result:
     bare, in_brackets = re.subn(
         rf"(?<=[\d}}]) \( ?({UNIT}|(?=.*[A-Za-z]{{3}})[A-Za-z ./-]+)\)\Z", r" \1", text
     )
-    if match := _FORMULA.match(bare):
-        result, rest = _read(match), bare[match.end() :]
+    if match := FORMULA.match(bare):
+        result, rest = read_formula(match), bare[match.end() :]
         if (
             in_brackets and result.formula and match.end() >= text.rindex(" (")
         ):  # as in "14 (pears)" or "3 (dozen)"
@@ -118,11 +157,23 @@ def known_result(answer: str) -> Result:
     return Result(text, text)
 
 
-def given_result(text: str, *, is_marked: bool, wants_number: bool) -> Result:
-    """Read the last formula of a completion. A marked answer must hold no other."""
+def is_doubted(before: str, *, bounds_count: bool = True) -> bool:
+    """Whether the clause that `before` ends with denies what follows, or makes it a guess or a bound."""
+    clause = _CLAUSE_START.split(before)[-1]
+    return bool(
+        _DENIAL.search(clause) or _DISBELIEF.search(before) or (bounds_count and _HEDGE.search(clause))
+    )
+
+
+def given_result(
+    text: str, *, wants_number: bool, is_marked: bool = False, is_stated: bool = False
+) -> Result:
+    """Read the last formula of a text. A marked answer must hold no other, and a stated one at most a list."""
     is_prose = not is_marked or re.match(r"\s*[A-Za-z]{2,} [\w$]", text)
-    text = plain(re.sub(r"(?m)^ *[-*] +|(?<![\\!])!+(?=\s|\Z)", " ", text) if is_prose else text)
-    formulas = [m for m in _FORMULA.finditer(text) if _is_result(m, wants_number and bool(is_prose))]
+    text = plain(
+        re.sub(r"(?m)(?<=\n) *[-*] +|^ *\* +|(?<![\\!])!+(?=\s|\Z)", " ", text) if is_prose else text
+    )
+    formulas = [m for m in FORMULA.finditer(text) if _is_result(m, wants_number and bool(is_prose))]
     if not is_prose and (
         len(formulas) != 1 or re.search(r"[^\w\s.,:()。]", text.replace(formulas[0][0], ""))
     ):
@@ -132,14 +183,26 @@ def given_result(text: str, *, is_marked: bool, wants_number: bool) -> Result:
     last = first = formulas.pop()
     while formulas and _are_listed(formulas[-1], first):
         first = formulas.pop()
-    before = text[: first.start()][-30:]
-    if _DENIED_BEFORE.search(before) or (_OPERATOR_BEFORE.search(before) and not _EQUALS.search(last[0])):
+    before = text[: first.start()][-80:]
+    is_operand = _OPERATOR_BEFORE.search(before) or (formulas and not _is_linked(formulas[-1], first))
+    if (is_stated and formulas) or (is_operand and not _EQUALS.search(last[0])):
+        return Result()
+    if not first[0].startswith("=") and is_doubted(before):
         return Result()
     if first is not last:
         listing = text[first.start() : last.end()].strip()
-        return Result(listing) if _is_open_choice(first, last) else replace(_read(last), written=listing)
-    result = _read(last, is_prose=not is_marked)
+        return (
+            Result(listing) if _is_open_choice(first, last) else replace(read_formula(last), written=listing)
+        )
+    result = read_formula(last, is_prose=not is_marked)
     return result if is_prose else replace(result, written=text)
+
+
+def _is_linked(first: re.Match[str], second: re.Match[str]) -> bool:
+    a, b = read_formula(first), read_formula(second)
+    is_linked = _LINK.search(first.string[first.end() : second.start()][-200:])
+    is_apart = re.search(r"[,.;\n]", first.string[first.end() : second.start()]) and (b.unit or b.counts)
+    return bool(is_linked or a.restates(b) or (is_apart and (a.unit, a.counts) != (b.unit, b.counts)))
 
 
 def _is_result(match: re.Match[str], wants_number: bool) -> bool:
@@ -149,7 +212,7 @@ def _is_result(match: re.Match[str], wants_number: bool) -> bool:
     return bool(is_at_end or re.search(r"[\dπ∞]|\\[a-z]|\w ?[-+*/^=<>] ?\w", match[0]))
 
 
-def _read(match: re.Match[str], *, is_prose: bool = False) -> Result:
+def read_formula(match: re.Match[str], *, is_prose: bool = False) -> Result:
     written, rest = _trimmed(match[0], is_prose), match.string[match.end() : match.end() + 60]
     if _DENIED_AFTER.match(rest):
         return Result()
@@ -160,7 +223,8 @@ def _read(match: re.Match[str], *, is_prose: bool = False) -> Result:
             scale *= _SCALES[word]
     if money := re.findall(r"[$€£¥₹]", formula):
         formula, unit = re.sub(r"[$€£¥₹] ?", "", formula), measure(money[-1])
-    return Result(written, formula.strip(), scale, unit, set() if unit else nouns(rest))
+    direction = way[1].replace("fewer", "less") if (way := _DIRECTION.match(rest)) else ""
+    return Result(written, formula.strip(), scale, unit, set() if unit else nouns(rest), direction)
 
 
 def _is_variable(end: re.Match[str]) -> bool:
@@ -180,8 +244,8 @@ def _trimmed(formula: str, is_prose: bool) -> str:
         formula = formula.removesuffix(")").removesuffix("]").rstrip()
     elif formula.count("(") > formula.count(")") + formula.count("]"):
         formula = formula.removeprefix("(")
-    if is_prose:  # Numbers that only a space or a table's bars set apart are separate.
-        formula = re.sub(r"\A(?:[\d.]++ (?=\d)(?!\d+/))+|\A.*\| (?=[^|]+ \|\Z)| \|\Z", "", formula)
+    if is_prose:  # Numbers that a table's bars set apart are separate.
+        formula = re.sub(r"\A.*\| (?=[^|]+ \|\Z)| \|\Z", "", formula)
     return re.sub(r"\A\(([^(),]+)\)\Z|\A\{((?:[^{},]|\{[^{}]*\})++)\}\Z", r"\1\2", formula).strip()
 
 
@@ -189,11 +253,11 @@ def _are_listed(first: re.Match[str], second: re.Match[str]) -> bool:
     """Whether two formulas make one list or choice ("7 or 8"), or one amount ("3 hours 5 minutes")."""
     if not (gap := _JOINER.fullmatch(first.string, first.end(), second.start())):
         return False
-    a, b = _read(first), _read(second)
+    a, b = read_formula(first), read_formula(second)
     if gap[1].strip() and not (a.counts and a.counts == b.counts and " " not in gap[1].strip()):
         return False
-    if "or" in gap[2]:  # unless the second says the same in another way
-        return (a.value is None or a.value != b.value) and (a.unit == b.unit or not a.unit or not b.unit)
+    if "or" in gap[2]:
+        return not a.restates(b)
     if gap[2] in (",", ";"):
         return (a.unit, a.counts) == (b.unit, b.counts)
     return bool(gap[2]) or bool(a.unit and b.unit and second[0][0].isdigit())
@@ -201,5 +265,5 @@ def _are_listed(first: re.Match[str], second: re.Match[str]) -> bool:
 
 def _is_open_choice(first: re.Match[str], last: re.Match[str]) -> bool:
     """Equations for different things, as in "x = 2, y = 3", are steps, and the last gives the result."""
-    a, b = _read(first).sides, _read(last).sides
+    a, b = read_formula(first).sides, read_formula(last).sides
     return len(b) == 1 or a[0] == b[0]

@@ -5,6 +5,7 @@ It is run by its path, so that it starts without importing torch.
 
 import dataclasses
 import faulthandler
+import functools
 import json
 import logging
 import signal
@@ -15,7 +16,8 @@ TOLERANCE = 5e-5
 
 
 def main() -> None:
-    from math_verify import LatexExtractionConfig, grader, parse, verify
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+    from math_verify import LatexExtractionConfig, grader, parse, parser, verify
 
     logging.disable()  # it warns that its own time limits are off
     for number in (signal.SIGINT, signal.SIGTERM):  # the run needs this process until it has saved
@@ -35,6 +37,13 @@ def main() -> None:
         a, b = a.doit().evalf(30), b.doit().evalf(30)
         return bool(a == b or (a.is_number and b.is_number and abs(a - b) <= TOLERANCE * abs(a)))
 
+    def capitals(formula: object) -> set[str]:
+        return {*filter(str.isupper, str(formula))} - {"E"}  # SymPy writes Euler's number so
+
+    # Math-Verify drops letter case when it parses, and again when it compares names.
+    with_case, same_name = ConversionConfig(lowercase_symbols=False), grader.sympy_compare_symbols
+    parser.latex2sympy = functools.partial(parser.latex2sympy, conversion_config=with_case)
+    grader.sympy_compare_symbols = lambda a, b: same_name(a, b) and capitals(a) == capitals(b)
     grader.sympy_numeric_eq = are_close
 
     def read(formula: str) -> list[object]:

@@ -41,6 +41,8 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?<=\d) ?\^\{? ?(st|nd|rd|th) ?\}?": r"\1",
     r"(?<![\w.,/^])[1-9]\d{0,2}(?: \d{3}(?![\d/]))+": lambda number: number[0].replace(" ", ""),
 }
+# A text with a word and no sign of a formula. One or two Latin or Greek letters are a symbol, as R or Co is.
+_WORDS = re.compile(r"(?i)(?!.*[\\^_=+*/]).*?(?:[^\W\d]{3}|[^\W\da-zα-ω]|\b(?:no|ok)\b)")
 _PATTERNS = [(re.compile(pattern), usual) for pattern, usual in _SPELLINGS.items()]
 
 
@@ -58,12 +60,13 @@ def with_slashes(text: str) -> str:
 
 
 def same_text(first: str, second: str) -> bool:
-    """Letter case, spacing, quotes around the whole and a closing full stop do not count."""
+    """Spacing, quotes around the whole, a closing full stop and the letter case of words do not count."""
 
     def key(text: str) -> str:
-        text = " ".join(with_slashes(text).casefold().split())
-        text = re.sub(r"""\A["“«'](.+?)\.?["”»']\.?\Z|\A\(([a-z])\)\.?\Z""", r"\1\2", text)
+        text = " ".join(with_slashes(text).split())
+        text = text.casefold() if _WORDS.match(text) else text
+        text = re.sub(r"""\A["“«'](.+?)\.?["”»']\.?\Z|\A\(([A-Za-z])\)\.?\Z""", r"\1\2", text)
         text = re.sub(r"[.。]\Z|(?<=[^\W\d]{2})!\Z", "", text).strip()
-        return re.sub(r" ?([^\w .,]) ?|(?<=,) (?!\d{3}\b)|(?<=\d) (?=[a-z]\b)", r"\1", text)
+        return re.sub(r" ?([^\w .,]) ?|(?<=,) (?!\d{3}\b)|(?<=\d) (?=[A-Za-z]\b)", r"\1", text)
 
     return key(first) == key(second) != ""

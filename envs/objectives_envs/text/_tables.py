@@ -12,7 +12,10 @@ _QUOTED_CELL = re.compile(r'(?:^|\t) *"(?:[^"]|"")*+"(?:\t|$)', re.MULTILINE)
 _IN_NUMBER = re.compile(r"(?<![\d.])\d{1,3}\0\d{3}(?!\d)")
 _IN_SENTENCE = re.compile(r"\S\0 [^\s\0](?=[^\0]*(?<! )(?:\0|$))")
 _PADDED_QUOTE = re.compile(r'(?:^|[,;\t|]) +"')
-_ERROR = re.compile(r"#(?:N/A|NAME\?|ERROR!|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|#{2,})|Err:5\d\d")
+_IN_DECIMAL = re.compile(r"(?<![\d.])\d+\0\d+\Z")
+# In any language: #VALUE!, #WERT!, #¿NOMBRE?, #N/A, #Н/Д.
+_ERROR = re.compile(r"#(?:[¡¿]?[^\W\da-z]{2}[^a-z]*[!?]|[^\W\d]/[^\W\d]|N[VB]|#{2,})|Err:5\d\d")
+_SPLIT = "a separator seems to split a cell. Put that cell in double quotes."
 _INDENTED = re.compile(r"^(?: {2}| ?\t)[ \t]*\S", re.MULTILINE)
 
 
@@ -42,13 +45,21 @@ def table_rows(where: str, lines: list[str], prompts: set[str], answers: set[str
         pairs = pattern.findall("\0".join(row.cells[read[0] : read[-1] + 2]))
         return len(row.names) > read[-1] + 1 and any(pair.replace("\0", ",") in row.text for pair in pairs)
 
+    # A decimal comma is suspect if it explains every number in the next column, and few rows have one.
+    numbered = [row for row in rows if "".join(row.names[read[-1] + 1 :][:1]).isdigit()]
+    if 0 < 2 * len(numbered) <= len(rows) and all(is_split(_IN_DECIMAL, row) for row in numbered):
+        raise DataError(f"{numbered[0].place}: {_SPLIT}")
+    if (merged := [row for row in rows if "\n" in row.text.strip()]) and all(
+        _looks_like_rows(row, found[1], lines[found[0]]) for row in merged
+    ):
+        raise DataError(f"{merged[0].place}: a quote seems to join several rows. Mend it, or use JSON Lines.")
     most_cells = max(len(header), min(len(row.cells) for row in rows) if len(rows) > 1 else 0)
     fullest_first = sorted(rows, key=lambda row: -len(row.names))
     most_filled = next((len(row.names) for row in fullest_first if not is_split(_IN_NUMBER, row)), 0)
     columns = [(name.strip(), name.strip().casefold() in prompts) for name in header]
     for row in rows:
         place, cells, own, text = row
-        if own == names:
+        if own == names or (found[1] == "|" and re.fullmatch(r"[-:|\s]+", text)):  # Markdown's rule
             continue
         if not prompts.isdisjoint(own) and (answers & {*own} or {*own} <= {*names, *prompts}):
             raise DataError(f"{place}: this is a second, different header. Keep one header for all rows.")
@@ -56,7 +67,7 @@ def table_rows(where: str, lines: list[str], prompts: set[str], answers: set[str
         is_wide = len(own) > min(len(header), most_filled) or (unnamed.isdigit() and f",{unnamed}" in text)
         is_prose = 0 < text.count(", ") < text.count(",") and is_split(_IN_SENTENCE, row)
         if is_wide or is_prose or (len(cells) > most_cells and read[-1] + 1 < len(header)):
-            raise DataError(f"{place}: a separator seems to split a cell. Put that cell in double quotes.")
+            raise DataError(f"{place}: {_SPLIT}")
         if errors := [cells[n] for n in read if n < len(cells) and _ERROR.fullmatch(cells[n].strip())]:
             raise DataError(f"{place}: {errors[0]} is a spreadsheet's error. Mend it, or remove the row.")
         yield place, {k: _trimmed(c, is_prompt) for (k, is_prompt), c in zip(columns, cells, strict=False)}
@@ -78,6 +89,13 @@ def _records(where: str, lines: list[str], start: int, sep: str) -> Iterator[_Re
             end += len(own)
     except csv.Error as error:
         raise DataError(f"{where} {end + 1}: this is not valid CSV ({error}). Check its quotes.") from None
+
+
+def _looks_like_rows(record: _Record, sep: str, header: str) -> bool:
+    """Whether each of its lines has a row's separators. One with a space after it belongs to a sentence."""
+    in_prose = f"{sep} " if f"{sep} " not in header else "\n"
+    counts = {line.count(sep) - line.count(in_prose) for line in record.text.split("\n") if line.strip()}
+    return len(record.cells) > 1 and counts == {len(record.cells) - 1}
 
 
 def _names(cells: list[str]) -> list[str]:

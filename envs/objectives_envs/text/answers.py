@@ -1,23 +1,21 @@
 """The default reward: whether a completion gives the known answer. Text is compared, and never run."""
 
-import re
 from collections.abc import Callable, Iterable
 
 from objectives_envs.text._columns import parsed
-from objectives_envs.text._finding import Result, given_result, known_result
+from objectives_envs.text._finding import Result, known_result
 from objectives_envs.text._notation import plain, same_text
+from objectives_envs.text._stating import stated_result
 from objectives_envs.text.examples import DataError, Example, Prompt
-from objectives_envs.text.marks import after_reasoning, final_answer, marked_answer
-
-_LABEL = re.compile(r"\banswer(?: is\b:?|:)|答案[是:]:?", re.IGNORECASE)
+from objectives_envs.text.marks import after_reasoning, final_answer
 
 
 def exact_answer(prompt: Prompt, completion: str, answer: str | None) -> float | None:
     r"""Return 1 if the completion gives the answer, as the same text or the same number, and otherwise 0.
 
     Only what follows ``</think>`` is read. If that marks its result with ``\boxed{}``, ``<answer>`` or
-    ``####``, the last mark is judged, and otherwise the last number. Where both sides name a unit, the
-    units must agree. Without an answer the reward is None.
+    ``####``, the last mark is judged, and otherwise what follows "the answer is", or the last number. Where
+    both sides name a unit, the units must agree. Without an answer the reward is None.
 
     Examples:
         >>> exact_answer("What is 3 + 4?", "3 + 4 = 7.", "7.0"), exact_answer("", "7 or 8", "8")
@@ -34,13 +32,14 @@ def is_right(completion: str, answer: str, same_value: Callable[[Result, Result]
         if same_text(plain(final_answer(after_reasoning(completion))), plain(answer)):
             return True
         answer = str(items[0])
-    known, completion = known_result(final_answer(answer)), after_reasoning(completion)
-    text, is_marked = final_answer(completion), marked_answer(completion) is not None
-    given = given_result(text, is_marked=is_marked, wants_number=known.number is not None)
+    known = known_result(final_answer(answer))
+    spellings, given = stated_result(after_reasoning(completion), wants_number=known.number is not None)
     if not given.agrees_in_unit(known):
         return False
-    spellings = [whole := plain(text), _LABEL.split(whole)[-1], given.written]
-    return any(same_text(each, known.written) for each in spellings) or same_value(given, known)
+    if any(same_text(each, known.written) for each in (*spellings, given.written)):
+        return True
+    wants_solution = len(known.sides) == 1 or (known.number is not None and not known.is_unsolved)
+    return not (given.is_unsolved and wants_solution) and same_value(given, known)
 
 
 def same_number(given: Result, known: Result) -> bool:

@@ -1,5 +1,6 @@
 """Reading examples from JSON Lines, JSON, CSV, TSV, Excel, Parquet, and folders saved by `datasets`."""
 
+import datetime
 import gzip
 import io
 import itertools
@@ -105,13 +106,22 @@ def _check_limits(path: Path, size: int, rows: int = 0) -> None:
 
 
 def _sheets(path: Path, raw: bytes) -> Iterator[list[str]]:
-    """Each sheet's rows, as those of a CSV file. Excel keeps 15 digits of a number."""
+    """Each sheet's rows, as those of a CSV file."""
     _check_limits(path, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()))
     book = require("python_calamine", "lm").load_workbook(io.BytesIO(raw))
     for name in book.sheet_names:
         rows = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
-        texts = ((f"{cell:.15g}" if type(cell) is float else str(cell) for cell in row) for row in rows)
-        yield [",".join('"' + cell.replace('"', '""') + '"' for cell in row) + "\n" for row in texts]
+        yield [",".join('"' + _typed(cell).replace('"', '""') + '"' for cell in row) + "\n" for row in rows]
+
+
+def _typed(cell: Any) -> str:
+    """A cell's value as one would type it. Excel keeps 15 digits of a number."""
+    if isinstance(cell, datetime.timedelta):
+        minutes, seconds = divmod(round(abs(cell.total_seconds())), 60)
+        return f"{'-' * (cell.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}".removesuffix(":00")
+    if isinstance(cell, datetime.time | datetime.datetime):
+        return re.sub(r"\A0(?=\d:)|:00\Z", "", str(cell))
+    return f"{cell:.15g}" if type(cell) is float else str(cell)
 
 
 def _json_rows(path: Path, text: str, prompts: list[str]) -> Iterator[tuple[str, Any]]:

@@ -19,20 +19,23 @@ def after_reasoning(text: str) -> str:
     return _OPENS.split(_CLOSES.split(text)[-1])[0]
 
 
-def marked_answer(text: str) -> str | None:
-    r"""The content of the last ``\boxed{}`` or ``<answer>``, or what follows the last ``####``, or None."""
+def last_mark(text: str) -> tuple[str, str, str] | None:
+    r"""The text before, in and after the last ``\boxed{}``, ``<answer>`` or ``####``. A cut box is empty."""
     text = text.strip()
-    found = [(match.start(1), match[1]) for mark in _MARKS for match in mark.finditer(text)]
-    opened: list[int | None] = []
+    found = [(m.start(), m[1], m.end()) for mark in _MARKS for m in mark.finditer(text)]
+    opened: list[re.Match[str]] = []
     for brace in _BOX_OR_BRACE.finditer(text):
-        if brace[0] == "}" and opened and (start := opened.pop()) is not None:
-            found.append((start, text[start : brace.start()]))
+        if brace[0] == "}" and opened and (box := opened.pop())[0] != "{":
+            found.append((box.start(), text[box.end() : brace.start()], brace.end()))
         elif brace[0].endswith("{") and brace[0] != r"\{":
-            opened.append(None if brace[0] == "{" else brace.end())
-    return max(found)[1].strip() if found else None
+            opened.append(brace)
+    found += [(box.start(), "", len(text)) for box in opened if box[0] != "{"]
+    if not found:
+        return None
+    start, content, end = max(found)
+    return text[:start], content.strip(), text[end:]
 
 
 def final_answer(text: str) -> str:
     """The marked answer, or else all of `text`."""
-    marked = marked_answer(text)
-    return text if marked is None else marked
+    return mark[1] if (mark := last_mark(text)) else text

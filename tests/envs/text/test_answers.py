@@ -44,7 +44,10 @@ from objectives_envs.text import exact_answer
         ("It is 90", r"The angle is $\boxed{90^\circ}$."),
         ("<think>2 or 3</think><answer>7</answer> of 9", "7"),
         *((text, "18") for text in ("**18**", "It is $18$.", r"\(18\)", "18%", "18kg", "18 a day", "(18)")),
-        *((text, "18") for text in ("9\n- 18", "Answer: 18", "9 * 2 = 18", "18/hour", "18 - I think", "18!")),
+        *(
+            (text, "18")
+            for text in ("So:\n- 18", "Answer: 18", "9 * 2 = 18", "18/hour", "18 - I think", "18!")
+        ),
     ],
 )
 def test_the_right_answer_earns_one(completion, answer):

@@ -62,12 +62,38 @@ So she makes **$18** per day. | 18
 \begin{aligned} x &= 9 + 9 \\ &= 18 \end{aligned} | 18
 9 + 9 = 18, 18 * 2 = 36 | 36
 After day 3, 18 apples remain. | 18
-In 3 days 18 apples are eaten. | 18
+In 3 days she eats 18 apples. | 18
 That is 120 minutes, or 2 hours. | 2
 It is 3/4, or 0.75. | 0.75
 It's 18 (see above). | 18
 He runs 5 times a week. | 5
-You need at least 5 buses. | 5
+You need at least \boxed{5} buses. | 5
+The answer is 15.¶Check: 15 - 3 = 12 | 15
+The answer is 15 (see step 2). | 15
+The answer is 15, because 3 + 12 gives that. | 15
+Answer: 15¶Confidence: 12 | 15
+The answer is Lima. It lies in Peru. | Lima
+If the answer is 12, it fails. So it is 15. | 15
+Answer:¶1. Add them.¶2. That gives 18. | 18
+The number who did not pass is 5. | 5
+He did not buy any, so he has 5. | 5
+3 + 4 = 7¶So the total comes to 18. | 18
+9 x 2 = 18 | 18
+\boxed{f(3) = 5} | 5
+\boxed{\theta = 30^\circ} | 30
+\boxed{a_{n} = 5} | 5
+-\boxed{5} | -5
+\boxed{5} million | 5000000
+So $x^2 = \boxed{4}$. | 4
+- \boxed{5} | 5
+**Final answer:** $\boxed{5}$ kg.¶¶- 3 steps | 5 kg
+\[¶\boxed{5}¶\] | 5
+It is 1/2, or \boxed{0.5}. | 0.5
+\boxed{2} hours (or 120 minutes) | 2
+<answer>\boxed{5}</answer> | 5
+NO | no
+да | Да
+5 fewer | 5 less
 He came 5th. | 5
 \boxed{12^{\text{th}}} | 12
 The area is 18 meters^2. | 18
@@ -185,6 +211,50 @@ Cusco | ["Lima"]
 \boxed{(2, 1)} | (1, 2)
 \boxed{[0, 1]} | [0, 1)
 \boxed{0.33} | \frac{1}{3}
+The answer is 15.¶Check: 15 - 3 = 12 | 12
+The answer is 15 (see step 2). | 2
+The answer is 15 for all 12 boys. | 12
+Answer: 15¶Confidence: 12 | 12
+Answer: She has 16 eggs. She sells 9. | 16
+The answer is 15. Wait, it is 12. | 15
+\boxed{12}. The answer is 15. | 12
+\boxed{\frac{M}{m}} | \frac{m}{M}
+\boxed{\Delta} | \delta
+\boxed{R-r} | 0
+\boxed{A+a} | 2a
+\boxed{R} | r
+CO | Co
+\boxed{x^2=4} | 4
+\boxed{2x=10} | 10
+\boxed{2x=10} | x=5
+\boxed{\sin x = 1} | 1
+So x + y = 0. | 0
+-\boxed{5} | 5
+x = - \boxed{5} | 5
+\boxed{5} million | 5
+\boxed{5} \times 10^3 | 5
+\boxed{5} and a half | 5
+$\boxed{5}$ g | 5 kg
+It is not \boxed{5} | 5
+\boxed{4} or \boxed{5} | 5
+\boxed{4}, \boxed{5} | 5
+\boxed{5} or 6 | 5
+\boxed{A} or \boxed{B} | B
+\boxed{12}, no: \boxed{15 | 12
+It cannot be 5. | 5
+I don't think it is 5. | 5
+The answer is never 5 | 5
+Anything but 5 | 5
+At least 5 | 5
+3 to 5 | 5
+2 in 5 | 5
+4 or maybe 5 | 5
+It is 4. Or 5. | 5
+1 2 3 4 5 | 5
+1¶2¶3¶4¶5 | 5
+- 5 | 5
+5 less | 5 more
+5 left | 5 right
 """
 RIGHT_AS_MATHEMATICS = r"""
 \boxed{0.333333} | \frac{1}{3}
@@ -214,6 +284,7 @@ The area is 4π. | 4\pi
 \boxed{\frac{m}{2}} | \frac{1}{2} m
 \boxed{2mg} | 2 m g
 \boxed{h + x} | x + h
+\boxed{-r + R} | R - r
 \boxed{-5i + 6} | 6 - 5i
 So it is $(x+1)(x-1)$. | x^2-1
 The point is $(1, \frac{2}{4})$. | (1, 0.5)

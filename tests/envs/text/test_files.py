@@ -73,6 +73,16 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_header(tmp_path):
         read_examples(workbook(tmp_path / "c.xlsx", [["prompt", "answer"], ["p", "#N/A"]]))
 
 
+def test_a_time_in_a_workbook_is_read_as_it_is_typed(tmp_path):
+    times = {
+        "3:30": datetime.time(3, 30),
+        "0:00:05": datetime.time(0, 0, 5),
+        "25:00": datetime.timedelta(hours=25),
+    }
+    examples = read_examples(workbook(tmp_path / "a.xlsx", [["prompt", "answer"], *times.items()]))
+    assert [example.answer for example in examples] == list(times)
+
+
 def test_a_file_over_the_limits_is_refused(tmp_path, monkeypatch):
     with open(tmp_path / "huge.csv", "wb") as sparse:
         sparse.truncate(2**31 + 1)

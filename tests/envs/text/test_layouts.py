@@ -114,6 +114,9 @@ def test_a_structured_answer_is_text_with_its_numbers_and_is_also_kept_as_stored
         ("a.csv", "prompt,answer\np,1\n\ufeffq,2", [("p", "1"), ("q", "2")]),
         ("a.csv", 'prompt,answer,\np,"1,200",\nq,2,', [("p", "1,200"), ("q", "2")]),
         ("a.csv", "prompt,answer,id\np,1,200\nq,two,201", [("p", "1"), ("q", "two")]),
+        ("a.csv", "prompt,answer,level\np,1,5\nq,2,3", [("p", "1"), ("q", "2")]),
+        ("a.csv", "| prompt | answer |\n|---|:-:|\n| p | 1 |", [("p", "1")]),
+        ("a.csv", 'prompt,answer\n"f(a,b)\nf?",1\n"a\nb",2', [("f(a,b)\nf?", "1"), ("a\nb", "2")]),
         ("a.csv", "prompt,answer\nAdd 1,200\nq,2", [("Add 1", "200"), ("q", "2")]),
         ("a.csv", "prompt,answer\n[1] or [2]?,1", [("[1] or [2]?", "1")]),
         ("a.csv", f'prompt,answer\n"{json.dumps(CHAT).replace(chr(34), 2 * chr(34))}",1', [(CHAT, "1")]),
@@ -143,6 +146,8 @@ def test_unicode_needs_no_mark_and_gets_no_warning(tmp_path, encoding):
         ("a.csv", "prompt,answer,note\nq,5,\nIs 1,200 odd?,no,", "line 3: a separator"),
         ("a.csv", "prompt,answer,notes\nIf x=2, what is 2x?,4,", "line 2: a separator"),
         ("a.csv", "prompt,answer,notes\nq,5,easy\nIf x=2, what is 2x?,4", "line 3: a separator"),
+        ("a.csv", "prompt,answer,notes\nHalf of 3?,1,5\nq,1,", "line 2: a separator"),
+        ("a.csv", 'prompt,answer\n"Start here,1\nq,2\nIt is 5",3', "line 2: a quote seems to join"),
         ("a.csv", "prompt;answer;notes\nq;5;\nx=2;2x?;4;", "line 3: a separator"),
         ("a.csv", "prompt,answer\np,1\nanswer,prompt\n2,q", "line 3: this is a second, different header"),
         ("a.csv", "prompt,answer\np,1\nQuestion,Solution\nq,2", "line 3: this is a second"),
@@ -202,6 +207,7 @@ def test_lists_that_numpy_wrote_without_commas_are_read(tmp_path):
     ("row", "problem"),
     [
         *((row, "a spreadsheet's error") for row in ("a,#N/A", "a,#DIV/0!", "a,#####", "#REF!,1")),
+        *((f"a,{error}", "a spreadsheet's error") for error in ("#WERT!", "#¿NOMBRE?", "#Н/Д", "#NV")),
         ("\"[{'role': 'user', 'content': array(['a'], dtype=object)}]\",1", "must be text, or a chat"),
     ],
 )
