@@ -168,7 +168,7 @@ def is_doubted(before: str, *, bounds_count: bool = True) -> bool:
 def given_result(
     text: str, *, wants_number: bool, is_marked: bool = False, is_stated: bool = False
 ) -> Result:
-    """Read the last formula of a text. A marked answer must hold no other, and a stated one at most a list."""
+    """Read the last formula of a text. A marked or stated answer must hold no other."""
     is_prose = not is_marked or re.match(r"\s*[A-Za-z]{2,} [\w$]", text)
     text = plain(
         re.sub(r"(?m)(?<=\n) *[-*] +|^ *\* +|(?<![\\!])!+(?=\s|\Z)", " ", text) if is_prose else text
