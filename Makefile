@@ -93,7 +93,7 @@ $(VERSIONS_DIR)/lowest:
 
 $(VERSIONS_DIR)/core:
 	$(EMPTY_VENV)
-	$(UV_INSTALL) -e ".[verl,lm,test]" pettingzoo torchrl==0.10.0 tensordict==0.10.0
+	$(UV_INSTALL) -e ".[verl,lm,test]" pettingzoo vmas torchrl==0.10.0 tensordict==0.10.0
 
 # The second install goes past TorchRL's own cap on TensorDict, up to that of the extra `compat`.
 $(VERSIONS_DIR)/newest:

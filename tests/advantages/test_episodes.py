@@ -155,6 +155,8 @@ def in_place(batch, key, like):
 @settings(max_examples=2, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 1), gamma=st.floats(0.5, 1), lmbda=st.floats(0.1, 1), max_c=st.floats(0.5, 2))
 def test_every_module_equals_a_loop_over_whole_episodes(kind, storage, seed, gamma, lmbda, max_c):
+    if kind == "recurrent":
+        drop_ins()  # on an older TorchRL this critic is refused
     original, actor, critic, layout, rows = made(kind, seed)
     batch = STORED[storage](original)
     advantage, target = (layout.places(key)[0] for key in ("advantage", "value_target"))

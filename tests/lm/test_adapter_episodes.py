@@ -17,7 +17,9 @@ from torchrl.modules.llm import TransformersWrapper
 from objectives import GroupAdvantage, Rescore, grpo, pad
 from objectives.lm import TokenSampler, TokenScorer, from_torchrl
 from tests.lm.models import SMOLLM
+from tests.versions import drop_ins
 
+drop_ins()  # an older TorchRL cannot collect these episodes itself
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
 TOKENS = {"input_mode": "tokens", "input_key": ("tokens", "full")}
