@@ -19,7 +19,7 @@ from objectives.tracing.snapshot import Snapshot
 _WORTH_RECORDING = 3  # minibatches of one shape in a call; a recorded step costs more than a plain one
 _MOST_SETBACKS = 4  # in a row; the first few may come from caches and optimiser state that fill
 _MOST_COMPILATIONS = 4
-_PLAIN_ITERATORS = (type(iter([])), type(iter(())))
+_PLAIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 
 def trace(step: Callable[[TensorDictBase], Any], *, compile: bool = False) -> "Traced":
