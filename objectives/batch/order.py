@@ -197,6 +197,8 @@ def by_states(steps: Steps, witnesses: list[Witness]) -> tuple[int, np.ndarray]:
             _check_not_padded(steps, witnesses, dim)
             return dim, follows
     links = steps.links(steps.dims[0])
+    if steps.ids is not None and len(np.unique(steps.ids)) == steps.ids.size:
+        return by_flags(steps, blind=False)  # each step is all that the batch has of its trajectory
     for witness, moved in zip(witnesses, moves, strict=True):
         _check_not_shuffled(steps, witness, links & (moved if changing else ~witness.leads_on(steps.dims[0])))
     return by_flags(steps, blind=not witnesses)
@@ -213,7 +215,7 @@ def by_flags(steps: Steps, blind: bool) -> tuple[int, np.ndarray]:
         trajectories = len(np.unique(steps.ids))
         # Short slices change their id often too, but only a shuffle scatters each trajectory.
         is_scattered = 2 * broken > count or broken > 2 * trajectories
-        if is_scattered and (steps.from_env or trajectories < links.size):
+        if is_scattered and trajectories < links.size:  # one step of each is what a collector may give
             raise _fault(f"The trajectory id changes at {broken} of {count} steps where no episode ends.")
     if steps.index is not None:
         jumps = np.count_nonzero(links & ((np.roll(steps.index, -1, 0) - steps.index).sum(-1) != 1))

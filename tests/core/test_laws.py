@@ -7,8 +7,9 @@ import objectives as o
 from objectives.testing import check_laws
 from tests.actors import KINDS, build, build_tokens, with_teacher
 
-# Law 11 compiles, which is slow, so it has a test of its own on the losses that have every part.
-QUICK = [law for law in range(1, 16) if law != 11]
+# Law 11 compiles, which is slow, so it has a test of its own on the losses that have every part. Law 15
+# is about the advantage modules, and is tested with them.
+QUICK = [law for law in range(1, 15) if law != 11]
 
 STEP_LOSSES = {
     "plain": lambda preset, s: preset(s.actor, s.critic, layout=s.layout),

@@ -57,7 +57,7 @@ def test_without_workers_no_step_is_stale(in_process):
 
 
 def test_stale_steps_are_weighted_by_the_policy_that_took_them_or_dropped(tmp_path):
-    config = tiny(tmp_path, env="CartPole-v1", collector="async", max_age=2)
+    config = tiny(tmp_path, env="CartPole-v1", collector="async", max_age=2, entropy_coef=0.0)
     actor = make_actor(make_env("CartPole-v1"))
     policy = Policy(actor, None)  # on observations of 0 the present policy is uniform
     policy.version += 5
