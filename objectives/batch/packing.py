@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from objectives._utils.checks import check_count, check_type
-from objectives._utils.keys import Key, show
+from objectives._utils.keys import Key, show, show_all
 from objectives._utils.numerics import align
 from objectives.batch.layout import Tokens
 from objectives.batch.view import BatchView, device_of
@@ -90,14 +90,30 @@ def pad(batch: TensorDictBase, *, layout: Tokens = Tokens()) -> TensorDictBase:
                 [ True, False, False]])
     """
     rows, padded = batch.unbind(0), TensorDict({}, batch.shape[:1], device=batch.device)
-    for key in rows[0].keys(True, True, is_leaf=is_leaf_nontensor):
+    keys = [list(row.keys(True, True, is_leaf=is_leaf_nontensor)) for row in rows]
+    for index, own in enumerate(keys):
+        if uneven := sorted({*own} ^ {*keys[0]}, key=show):
+            raise ValueError(
+                f"Only one of the rows 0 and {index} has {show_all(uneven)}. Give every row the same "
+                "entries, or exclude these before you join the batches."
+            )
+    for key in keys[0]:
         entries = [row.get(key) for row in rows]
         has_length = isinstance(entries[0], Tensor) and entries[0].ndim
-        padded.set(key, pad_sequence(entries, batch_first=True) if has_length else torch.stack(entries))
+        padded.set(key, _pad_entry(key, entries) if has_length else torch.stack(entries))
     if layout.attention_mask is not None and layout.find(padded, layout.attention_mask) is None:
         real = [torch.ones_like(row[layout.token_mask], dtype=torch.bool) for row in rows]
         padded.set(layout.attention_mask, pad_sequence(real, batch_first=True))
     return padded
+
+
+def _pad_entry(key: Key, rows: list[Tensor]) -> Tensor:
+    if key == "sampling_ids":  # there 0 is a token, and -1 is none
+        most = max(row.shape[-1] for row in rows)
+        rows = [torch.nn.functional.pad(row, (0, most - row.shape[-1]), value=-1) for row in rows]
+    if len(shapes := {tuple(row.shape[1:]) for row in rows}) > 1:
+        raise ValueError(f"The rows of {show(key)} differ in more than their length: {sorted(shapes)}.")
+    return pad_sequence(rows, batch_first=True, padding_value=-1 if key == "sampling_ids" else 0)
 
 
 def is_packed(view: BatchView) -> bool:

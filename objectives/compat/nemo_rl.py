@@ -4,6 +4,7 @@ import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -43,6 +44,7 @@ _ABSENT: dict[Any, str] = {
     "entropy": "It computes only the log-probs of the chosen tokens.",
     "value_target": "It trains its critic itself.",
 }
+_DEFAULTS = {"reference_policy_kl_type": "k3", "kl_input_clamp_value": 20.0, "kl_output_clamp_value": 10.0}
 
 
 class LossFunction:
@@ -69,6 +71,7 @@ class LossFunction:
         adapters.check_not_adaptive(objective, "NeMo-RL")
         adapters.check_not_read(objective, "NeMo-RL", _ABSENT)
         if config is not None:
+            config = _settings(config)
             _check_settings(objective, config)
         self.objective, self.use_fused_linear_logprobs = objective, use_fused_linear_logprobs
         self._estimator = getattr(config, "reference_policy_kl_type", "k3")
@@ -199,7 +202,7 @@ class ReinforcePlusPlusAdvantageEstimator:
     """
 
     def __init__(self, estimator_config: Any, loss_config: Any) -> None:
-        baseline = "mean" if estimator_config.minus_baseline else None
+        baseline = "mean" if _settings(estimator_config, "minus_baseline").minus_baseline else None
         self.module = ReinforcePlusPlus(baseline=baseline, kl=_reward_kl(loss_config), kl_to_go=False)
 
     def compute_advantage(
@@ -259,8 +262,17 @@ def _rollout(rewards: Tensor, mask: Tensor, **entries: Tensor | None) -> TensorD
     return TensorDict(given | {"token_mask": mask != 0, "next": {"reward": rewards}}, len(mask))
 
 
+def _settings(config: Any, required: str = "reference_policy_kl_penalty") -> Any:
+    """A section of the config by attributes. A dict may leave out the settings that it does not change."""
+    config = SimpleNamespace(**{**_DEFAULTS, **config}) if isinstance(config, Mapping) else config
+    if not hasattr(config, required):
+        raise ValueError(f"The config has no {required}. Pass the section of NeMo-RL's config that has it.")
+    return config
+
+
 def _reward_kl(config: Any) -> KL | None:
-    if not config.use_kl_in_reward or not config.reference_policy_kl_penalty:
+    config = _settings(config)
+    if not getattr(config, "use_kl_in_reward", False) or not config.reference_policy_kl_penalty:
         return None
     clamps = {"input_clamp": config.kl_input_clamp_value, "output_clamp": config.kl_output_clamp_value}
     return KL(config.reference_policy_kl_penalty, estimator=config.reference_policy_kl_type, **clamps)
@@ -286,13 +298,14 @@ def _check_settings(objective: Objective, config: Any) -> None:
     corrections = [part for term in policies for part in term.corrections if isinstance(part, Correction)]
     penalties = [term for term in adapters.terms_of(objective, KLTerm) if term.against == "reference"]
     likelihoods, reads_reference = adapters.terms_of(objective, NLLTerm), _reading_the_reference(objective)
-    if reads_reference and (config.use_kl_in_reward or not config.reference_policy_kl_penalty):
+    in_reward = getattr(config, "use_kl_in_reward", False)
+    if reads_reference and (in_reward or not config.reference_policy_kl_penalty):
         raise ValueError(
             "The objective has a KL. Set reference_policy_kl_penalty to its coefficient, or NeMo-RL keeps no "
-            "reference; and turn use_kl_in_reward off, or the KL is charged twice."
+            "reference; and turn use_kl_in_reward off, or the KL is charged twice. Or leave the term out."
         )
     for name, (has_part, part) in {
-        "reference_policy_kl_penalty": (reads_reference or config.use_kl_in_reward, "kl=KL(coef)"),
+        "reference_policy_kl_penalty": (reads_reference or in_reward, "kl=KL(coef)"),
         "use_on_policy_kl_approximation": (all(t.weighted for t in penalties), "KLTerm(weighted=True)"),
         "use_importance_sampling_correction": (any(t.corrections for t in policies), "a Correction"),
         "force_on_policy_ratio": (_is_on_policy(objective), 'ratio="on_policy"'),
@@ -304,7 +317,7 @@ def _check_settings(objective: Objective, config: Any) -> None:
         "disable_ppo_ratio": ("Reinforce" in surrogates, "the surrogate Reinforce"),
         "positive_example_nll_weight": (likelihoods, "an NLLTerm"),
     }.items():
-        if getattr(config, name) and not has_part:
+        if getattr(config, name, None) and not has_part:
             raise ValueError(f"{name} would be lost. Give the objective {part}, or turn the setting off.")
     modes = {"truncate": "tis", "mask": "icepop"}
     duals = [term.surrogate.dual for term in policies if isinstance(term.surrogate, Clip)]
@@ -321,6 +334,6 @@ def _check_settings(objective: Objective, config: Any) -> None:
         "truncated_importance_sampling_ratio": (None, [part.max_weight for part in corrections]),
         "truncated_importance_sampling_ratio_min": (0, [part.min_weight for part in corrections]),
     }.items():
-        value = getattr(config, name)
+        value = getattr(config, name, default)
         is_lifted = value is None and name.startswith("kl_")
         adapters.check_kept(name, torch.inf if is_lifted else value, found, default=default)

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from objectives._utils.checks import check_choice, check_type
 from objectives._utils.extras import require
+from objectives._utils.numerics import sides
 from objectives.advantages import GDPO, FlagUniformGroups, GroupAdvantage
 from objectives.batch.layout import Tokens
 from objectives.compat import _adapters as adapters
-from objectives.functional.surrogates import Clip
+from objectives.functional.surrogates import DPPO, GMPO, SAPO, Clip
 from objectives.loss.objective import Objective
 from objectives.loss.report import kinds_of
 from objectives.terms import PolicyTerm, Term
@@ -126,12 +127,21 @@ def _scale(objective: Objective, mode: str, whole: dict[str, Any], mask: Tensor)
 
 
 def _with_clips(objective: Objective, config: Any) -> list[Term]:
-    """The terms, with a `clip_ratio_c` that the user has changed. Other bounds must agree with the config."""
+    """The terms, with a `clip_ratio_c` that the user has changed. Other settings must agree."""
+    surrogates = [term.surrogate for term in adapters.terms_of(objective, PolicyTerm)]
+
+    def found(kind: type, option: str) -> list[Any]:
+        return [getattr(each, option) for each in surrogates if isinstance(each, kind)]
+
+    for name, default in (("tau_pos", 1.0), ("tau_neg", 1.05)):
+        adapters.check_kept(name, getattr(config, name, None), found(SAPO, name), default=default)
     for side, name in enumerate(("clip_ratio_low", "clip_ratio_high")):
         name = "clip_ratio" if getattr(config, name, None) is None else name
         bounds = adapters.clip_bounds(objective, side)
+        bounds += [sides(each)[side] for each in found(DPPO, "delta") + found(GMPO, "log_eps")]
         adapters.check_kept(name, getattr(config, name, None), bounds, default=0.2)
     dual: float = getattr(config, "clip_ratio_c", 3.0)
+    adapters.check_kept("clip_ratio_c", dual, found(DPPO, "max_weight"), default=3.0)
     terms = list(objective.terms.values())
     for index, term in enumerate(terms if dual != 3.0 else ()):
         if isinstance(term, PolicyTerm) and isinstance(term.surrogate, Clip):

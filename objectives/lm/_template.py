@@ -7,21 +7,37 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from objectives.batch.histories import special_tokens
+
 Chat = Sequence[Mapping[str, Any]]
 
 _OR_FROM_TURNS = "or give the sampled tokens to from_turns."
+_WRITTEN = ("reasoning_content", "reasoning", "thinking", "content", "refusal", "tool_calls", "function_call")
+"""The fields of a message that hold what the model wrote, in the order in which it writes them."""
 
 
-def special_tokens(tokenizer: Any) -> set[str]:
-    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return {*added, *tokenizer.all_special_tokens} - {""}
+def _squeezed(text: str) -> str:
+    """Templates trim and rearrange white space."""
+    return "".join(text.split())
+
+
+def _check_cut_off(message: Mapping[str, Any], written: str, turn: int) -> None:
+    """A template takes a message to be finished, so it may close a thought that the model never closed."""
+    fields = [key for key in _WRITTEN if message.get(key)] or ["content"]
+    if isinstance(last := message[fields[-1]], str):
+        last, found = _squeezed(last), _squeezed(written)
+        if not (found in last if fields == ["content"] else found.endswith(last)):
+            raise ValueError(
+                f"message {turn} was cut off, but the chat template adds text that the model did not write: "
+                f"{written!r:.80}. Pass the options that the turn was sampled with, {_OR_FROM_TURNS}"
+            )
 
 
 class _Unrendered(ValueError):
     pass
 
 
-class _CallsLeftOut(ValueError):
+class _LeftOut(ValueError):
     pass
 
 
@@ -37,7 +53,7 @@ class Template:
         filled = [{**message, "content": message.get("content") or ""} for message in chat]
         try:
             return self._spans(filled, turns, ended)
-        except _CallsLeftOut:  # DeepSeek's template writes the calls only of a message without content.
+        except _LeftOut:  # DeepSeek's template writes the calls only of a message without content.
             bare = [{**m, "content": m["content"] or None} if m.get("tool_calls") else m for m in filled]
             with contextlib.suppress(ValueError):
                 return self._spans(bare, turns, ended)
@@ -53,6 +69,7 @@ class Template:
             closing = self.marker.match(text, words, end)
             if not ended and turn == turns[-1]:
                 end = closing.end() - len(closing[0].lstrip()) if closing else end
+                _check_cut_off(chat[turn], text[start:end], turn)
                 text = text[:end] if is_last else text
             elif closing is None:  # GLM's turn ends in the next role's marker.
                 reply = {"role": "tool" if chat[turn].get("tool_calls") else "user", "content": "."}
@@ -104,12 +121,11 @@ class Template:
                 f"message {turn} is there. Pass the options that the turn was sampled with, or a "
                 f"chat_template= that keeps its prompt, {_OR_FROM_TURNS}"
             )
-        without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
-        with contextlib.suppress(_Unrendered):  # a template may insist on calls or content
-            if message.get("tool_calls") and text == self._render([*before, without_calls]):
-                raise _CallsLeftOut(
-                    f"the chat template leaves out the tool_calls of message {turn}. Put the text that the "
-                    f"model wrote in its content, or pass a chat_template= that has them, {_OR_FROM_TURNS}"
+        for field in filter(message.get, _WRITTEN):
+            if self._leaves_out(field, chat, prompt, text):
+                raise _LeftOut(
+                    f"the chat template leaves out the {field} of message {turn}. Put all that the model "
+                    f"wrote in its content alone, or pass a chat_template= that keeps it, {_OR_FROM_TURNS}"
                 )
         answer, content = self._through_end_token(text[len(prompt) :]), message["content"]
         if isinstance(content, str) and content.strip() and prompt == self._render(before):
@@ -117,6 +133,20 @@ class Template:
             header = answer[: max(answer.rfind(content.strip(), 0, len(self._strip_end(answer))), 0)]
             prompt, answer = prompt + header, answer[len(header) :]
         return prompt, answer
+
+    def _leaves_out(self, field: str, chat: list[Any], prompt: str, text: str) -> bool:
+        *before, message = chat
+        if isinstance(message[field], str):
+            words = _squeezed(message[field])  # they may begin in the prompt, as "<think>" does
+            if words not in _squeezed(text)[max(len(_squeezed(prompt)) - len(words) + 1, 0) :]:
+                return True
+            if not (words and field == "content" and message.get("tool_calls")):  # a call may repeat them
+                return False
+        without = {"content": ""} | {key: value for key, value in message.items() if key != field}
+        try:
+            return text == self._render([*before, without])
+        except _Unrendered:  # a template may insist on calls or content
+            return False
 
     def _render(self, chat: Chat, **options: Any) -> str:
         try:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from objectives._utils.keys import show
+from objectives.batch.histories import assistant_turns, check_end_log_probs, entry_of, is_step, tokenized
 from objectives.batch.layout import Tokens
 from objectives.lm._rows import DONE, Row, plain
-from objectives.lm._template import special_tokens
 
 _ASSISTANT = ("masks", "all_assistant_mask")
 _RETRIEVED = ("next", "ref_log_probs", "full")
@@ -31,10 +31,7 @@ class TorchRLRow:
         self.is_done = done is None or bool(done.any())
 
     def get(self, key: NestedKey) -> Any:
-        try:
-            return self.entries[key]
-        except (KeyError, AttributeError, ValueError):  # tensorclasses and tensors on the way raise these
-            return None
+        return entry_of(self.entries, key)
 
     def tensor(self, *keys: NestedKey) -> Any:
         """Return the first of these entries that is a tensor, flat, or None."""
@@ -58,7 +55,14 @@ class TorchRLRow:
     def follows(self, earlier: "TorchRLRow") -> bool:
         if earlier.is_done or self.is_first() or plain(self.get("query")) != plain(earlier.get("query")):
             return False
+        count, before = self.tensor("step_count"), earlier.tensor("step_count")
+        if count is not None and before is not None and count != before + 1:
+            return False
         expected = earlier.next_prompt()
+        if count is None and earlier.get(("next", "history", "prompt")) is not None:
+            roles = list(self.get(("history", "full", "role")) or ())
+            if roles[len(expected) :].count("assistant") > 1:
+                return False
         return self._context((), "full")[: len(expected)] == expected if expected else True
 
     def _context(self, under: tuple[str, ...], part: str) -> list[Any]:
@@ -115,7 +119,9 @@ class TorchRLRow:
             marked = _required(
                 self.tensor(_ASSISTANT), _ASSISTANT, 'Generate, or score with input_mode="history".'
             )
-            return tokens, self._turns(tokens, marked.bool(), all_turns), marked.bool(), len(tokens)
+            all_turns = all_turns or not is_step(self.entries)
+            chosen = assistant_turns(self.entries, self.tokenizer, tokens, marked.bool(), all_turns)
+            return tokens, chosen, marked.bool(), len(tokens)
         own = self._sampled()
         tokens = own[0]
         if not anew:
@@ -129,7 +135,12 @@ class TorchRLRow:
         sampled, chosen = (pad(each[real], (padding, 0)) for each in own)
         if ids[padding : len(sampled)].equal(sampled[padding:]):
             return ids[: len(sampled)], chosen, marked[: len(sampled)], len(ids)
-        return ids, self._turns(ids, marked, all_turns=False), marked, len(ids)
+        return (
+            ids,
+            assistant_turns(self.entries, self.tokenizer, ids, marked, all_turns=False),
+            marked,
+            len(ids),
+        )
 
     def _sampled(self) -> tuple[Tensor, Tensor]:
         prompt, response = self.tensor(("tokens", "prompt")), self.tensor(("tokens", "response"))
@@ -138,44 +149,8 @@ class TorchRLRow:
 
     def _history(self) -> TensorDictBase:
         history = self.get(("history", "full"))
-        return self._tokenized(history, add_generation_prompt=False, return_assistant_tokens_mask=True)
-
-    def _turns(self, tokens: Tensor, marked: Tensor, all_turns: bool) -> Tensor:
-        """Return the assistant's turns with their end tokens, which most of TorchRL's templates leave out."""
-        history, chosen = self.get(("history", "full")), torch.zeros_like(marked)
-        special = set(self.tokenizer.convert_tokens_to_ids(list(special_tokens(self.tokenizer))))
-        ids, special = tokens.tolist(), special - {self.tokenizer.pad_token_id}
-        spans = pad(marked, (1, 1)).diff().nonzero().view(-1, 2).tolist()
-        messages = [] if history is None else list(history.unbind(0))
-        turns = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        for index in turns if len(spans) < len(turns) else ():
-            if not messages[index].content:  # an empty turn is only its end token
-                prompt = self._tokenized(history[:index], add_generation_prompt=True)["input_ids"]
-                start = int((tokens != self.tokenizer.pad_token_id).int().argmax()) + len(prompt)
-                spans += [[start, start]] if ids[start - len(prompt) : start] == prompt.tolist() else []
-        cut_off = [messages[index].is_complete is False for index in turns]
-        pairs = list(
-            zip(sorted(spans), cut_off if len(spans) == len(turns) else [False] * len(spans), strict=True)
-        )
-        for (start, end), is_cut_off in pairs if all_turns else pairs[-1:]:
-            last = end - 1
-            while last > start and not self.tokenizer.decode(ids[last]).strip():
-                last -= 1
-            if last >= start and ids[last] in special:
-                end = last + (not is_cut_off)
-            elif not is_cut_off and end < len(ids) and ids[end] in special:
-                end += 1
-            elif not is_cut_off and messages and self.get(("history", "response")) is None:
-                raise ValueError(
-                    "The wrapper's chat template ends an assistant's turn with no special token, so stopping "
-                    "would never be trained. Convert the turns as they were generated, or use from_chats."
-                )
-            chosen[start:end] = True
-        return chosen
-
-    def _tokenized(self, history: Any, **options: Any) -> TensorDictBase:
-        return history.apply_chat_template(
-            tokenizer=self.tokenizer, tokenize=True, return_dict=True, **options
+        return tokenized(
+            history, self.tokenizer, add_generation_prompt=False, return_assistant_tokens_mask=True
         )
 
 
@@ -199,12 +174,8 @@ def is_tokenized_anew(rows: list[TorchRLRow]) -> bool:
 def _log_probs(keys: Any, entry: Tensor | None, chosen: Tensor, marked: Tensor | None) -> Tensor:
     advice = 'Exclude it, and compute the log-probs with Rescore(scorer, into="...").'
     entry = _required(entry, keys[-1], f"Its length differs from that of the tokens. {advice}")
-    if marked is not None and (chosen & ~marked).any() and not entry[~marked].any():
-        raise ValueError(
-            "RetrieveKL has put 0 in place of the log-prob of each end token, which the chat template does "
-            "not mark as the assistant's. Build it with assistant_only=False. Or else, for "
-            f"{show(keys[-1])}: {advice}"
-        )
+    if marked is not None:
+        check_end_log_probs(keys[-1], entry, chosen, marked, f" Or else: {advice}")
     return entry.masked_fill(~chosen, 0)  # vLLM has NaN on the prompt
 
 

@@ -21,6 +21,7 @@ def from_torchrl(
     *,
     group_by: NestedKey = "query",
     generation_log_probs: bool = False,
+    whole_episodes: bool = False,
     layout: Tokens = Tokens(),
 ) -> TensorDict:
     """Convert a batch from an `LLMCollector`, a wrapper or a replay buffer to the `Tokens` layout.
@@ -40,6 +41,8 @@ def from_torchrl(
             across calls and ranks.
         generation_log_probs: Whether to keep the response's log-probs as `generation_log_prob`. Those that
             `TransformersWrapper` generates are wrong for the first token, and at any temperature but 1.
+        whole_episodes: Whether each row is a scored history that stands for its whole episode, as under
+            `yield_only_last_steps`. Then all its assistant turns are chosen, and not only the last.
         layout: The keys to write.
 
     Returns:
@@ -62,8 +65,14 @@ def from_torchrl(
     rows = [TorchRLRow(row, tokenizer) for row in batch.reshape(-1).unbind(0)]
     if not rows:
         raise ValueError("The batch is empty.")
-    one_row_each, anew = all(row.is_scored and row.is_done for row in rows), is_tokenized_anew(rows)
-    result = padded([row.per_token(layout, one_row_each, anew, generation_log_probs) for row in rows], layout)
+    if whole_episodes and not all(row.is_scored and row.is_done for row in rows):
+        raise ValueError(
+            "whole_episodes=True needs the last step of each episode and no other, as a history that a "
+            "wrapper with generate=False has scored."
+        )
+    anew = is_tokenized_anew(rows)
+    entries = [row.per_token(layout, whole_episodes, anew, generation_log_probs) for row in rows]
+    result = padded(entries, layout)
     if rows[0].get(group_by) is None:
         raise KeyError(
             f"The batch has no {group_by!r}. Name the entry that a group's rows share with group_by=."
@@ -75,7 +84,7 @@ def from_torchrl(
                 result.set(key, torch.stack([value.reshape(1) for value in values]))
 
     firsts, whole = list(range(len(rows))), torch.ones(len(rows), 1, dtype=torch.bool, device=result.device)
-    if DONE in result.keys(True) and not one_row_each:
+    if DONE in result.keys(True) and not whole_episodes:
         judged = layout.advantage in result.keys(True)
         firsts, is_whole = _episodes(rows, batch.shape[-1] if batch.ndim > 1 else len(rows), judged)
         whole[:, 0] = torch.tensor(is_whole)
@@ -104,10 +113,19 @@ def _episodes(rows: list[TorchRLRow], steps: int, judged: bool) -> tuple[list[in
         )
     # A collector cuts only at the ends of each environment's steps, which are equally many and at least two.
     if not any(whole) or (cuts and math.gcd(steps, *cuts) == 1):
+        broken = whole.index(False)
+        first, last = rows[broken], rows[lasts[broken]]
+        others = (row for row, its_first in zip(rows, firsts, strict=True) if its_first != broken)
+        if any(row.follows(last) or first.follows(row) for row in others):
+            raise ValueError(
+                f"The turns of the episode of row {broken} are not in consecutive rows. Keep the collector's "
+                "order: join batches along their last dimension, which is time, and shuffle after converting."
+            )
         raise ValueError(
-            f"The batch holds only a part of the episode of row {whole.index(False)}, by {show(DONE)} and "
-            "the prompts, so it cannot be judged. Collect with yield_completed_trajectories=True and without "
-            "yield_only_last_steps, and convert before you shuffle. An environment whose episodes have one "
-            "turn must say so, as with StepCounter(1)."
+            f"The batch holds only a part of the episode of row {broken}, by {show(DONE)}, step_count and "
+            "the prompts, so it cannot be judged. Collect with yield_completed_trajectories=True, and "
+            "convert before you sample. Under yield_only_last_steps, score the histories and pass "
+            "whole_episodes=True. An environment whose episodes have one turn must say so, as with "
+            "StepCounter(1)."
         )
     return firsts, whole

@@ -28,8 +28,8 @@ def from_chats(
     assistant turn and its end token. A turn is what the chat template adds after its generation prompt,
     including tool calls, so the template needs no generation markers.
 
-    A template is refused if it rewrites earlier turns, leaves out tool calls, or ends a turn with no token.
-    If you have the tokens that were sampled, use `from_turns`.
+    A template is refused if it rewrites earlier turns, leaves out what the model wrote, or ends a turn with
+    no token. If you have the tokens that were sampled, use `from_turns`.
 
     Args:
         chats: Lists of messages, each with a `role`.
@@ -66,6 +66,11 @@ def from_chats(
         try:
             earned = None if rewards is None else _per_turn(rewards[index], len(turns))
             if last_turn_only and turns:
+                if earned is not None and any(earned[:-1]):
+                    raise ValueError(
+                        f"last_turn_only=True would lose the rewards {earned[:-1]!r:.60} of earlier turns. "
+                        "Give this chat one number: their sum, or the last if the others have their own rows."
+                    )
                 chat, turns = chat[: turns[-1] + 1], turns[-1:]
             rows.append(_row(tokenizer, *template.spans(chat, turns, ends[index]), earned, layout))
         except ValueError as error:

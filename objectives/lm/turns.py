@@ -115,16 +115,21 @@ def _ids(name: str, ids: Any) -> list[int]:
 
 def _entries(turn: Turn, given: list[int], completion: list[int], most_kept: int, layout: Tokens) -> Row:
     """Return what a turn adds to its row: the `given` tokens that are new, and then its own."""
-    tokens, reward = torch.tensor([*given, *completion]), widen(torch.as_tensor(turn.reward) * 1.0)
+    tokens, reward = torch.tensor([*given, *completion]), _numbers("reward", turn.reward)
     if tokens.ndim != 1 or tokens.dtype != torch.long or (tokens < 0).any():
         raise ValueError("prompt and completion must be flat lists of token ids, without padding.")
+    if reward.numel() != 1:
+        raise ValueError(f"reward must be one number, but is {turn.reward!r:.60}.")
     own: Row = {layout.token_mask: torch.ones(len(completion), dtype=torch.bool)}
     own[layout.reward] = pad(reward.reshape(1), (len(completion) - 1, 0))
     if turn.log_probs is not None:
-        log_probs = widen(torch.as_tensor(turn.log_probs) * 1.0)
-        own[layout.old_log_prob] = own[layout.generation_log_prob] = _per_token(
-            "log_probs", log_probs, completion
-        )
+        log_probs = _per_token("log_probs", _numbers("log_probs", turn.log_probs), completion)
+        if log_probs.max() > 1e-3:  # a sampler's rounding may pass 0 by a little
+            raise ValueError(
+                f"log_probs holds {log_probs.max():.3g}, but no log-prob is above 0. Pass neither logits nor "
+                "probabilities."
+            )
+        own[layout.old_log_prob] = own[layout.generation_log_prob] = log_probs
     entries = {key: pad(entry.detach().cpu(), (len(given), 0)) for key, entry in own.items()}
     if most_kept:
         kept = [[]] * len(completion) if turn.sampling_ids is None else plain(turn.sampling_ids)
@@ -132,6 +137,13 @@ def _entries(turn: Turn, given: list[int], completion: list[int], most_kept: int
         _per_token("sampling_ids", ids[:, 0], completion)
         entries[SAMPLING_IDS] = pad(ids, (0, 0, len(given), 0))
     return {layout.tokens: tokens, **entries}
+
+
+def _numbers(name: str, values: Any) -> Tensor:
+    try:
+        return widen(torch.as_tensor(values) * 1.0)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{name} must hold only numbers, but is {values!r:.60}.") from None
 
 
 def _per_token(name: str, values: Tensor, completion: list[int]) -> Tensor:

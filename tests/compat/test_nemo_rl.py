@@ -216,3 +216,13 @@ def test_the_kl_in_the_reward_heeds_the_configured_clamps(name, clamp):
     near = x["old_log_prob"] + (x["ref_log_prob"] - x["old_log_prob"]).clamp(-0.2, 0.2)
     same(found, estimate(x | {"ref_log_prob": near}, spec)[1])
     assert (found[0] - estimate(x, spec)[1][0]).abs().max() > 0.01
+
+
+def test_a_config_may_be_a_dict_that_leaves_out_what_it_does_not_change():
+    settings = {"reference_policy_kl_penalty": 0.1, "use_kl_in_reward": True}
+    LossFunction(o.grpo(None), settings)
+    nemo_rl.ReinforcePlusPlusAdvantageEstimator({"minus_baseline": True}, settings)
+    with pytest.raises(ValueError, match=r"ratio_clip_max=0\.28 would be lost"):
+        LossFunction(o.grpo(None), settings | {"ratio_clip_max": 0.28})
+    with pytest.raises(ValueError, match="has no reference_policy_kl_penalty"):
+        LossFunction(o.grpo(None), {"loss_fn": settings})

@@ -26,6 +26,10 @@ def registered(objective=None, advantage=None):
     return core_algos.get_adv_estimator_fn(name) if objective is None else core_algos.get_policy_loss_fn(name)
 
 
+def with_surrogate(surrogate):
+    return o.Objective(None, terms=[o.PolicyTerm(surrogate)], layout=o.Tokens())
+
+
 def step(loss_fn, mode, ranks=2, weighted=False, **settings):
     """The gradient and the metrics of uneven micro-batches. The last has only an emptied row."""
     x, config = inputs({}), ActorConfig(strategy="fsdp", rollout_n=4, use_dynamic_bsz=True, **settings)
@@ -84,6 +88,11 @@ def test_presets_have_the_gradient_of_verls_losses(name, objective, mode, settin
         ("Set loss_agg_mode=seq-mean-token-mean", o.gspo(None), {}),
         ("Set loss_agg_mode=seq-mean-token-sum-norm", o.dr_grpo(None, length=7), {}),
         ("clip_ratio_high=0.28 would be lost", o.grpo(None), {"clip_ratio_high": 0.28}),
+        ("tau_pos=2.0 would be lost", with_surrogate(o.SAPO()), {"tau_pos": 2.0}),
+        ("tau_neg=3.0 would be lost", with_surrogate(o.SAPO(tau_pos=2)), {"tau_pos": 2.0, "tau_neg": 3.0}),
+        ("clip_ratio_low=0.1 would be lost", with_surrogate(o.DPPO()), {"clip_ratio_low": 0.1}),
+        ("clip_ratio_c=5.0 would be lost", with_surrogate(o.DPPO()), {"clip_ratio_c": 5.0}),
+        ("clip_ratio_high=0.3 would be lost", with_surrogate(o.GMPO(0.4)), {"clip_ratio_high": 0.3}),
         ("set use_kl_loss", o.grpo(None, kl=o.KL(0.1)), {}),
         ("set entropy_coeff", o.grpo(None, entropy_coef=0.1), {}),
         ("rollout_correction", o.grpo(None, correction=o.Correction()), {}),

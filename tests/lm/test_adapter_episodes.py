@@ -14,7 +14,7 @@ from torchrl.envs import StepCounter, Transform
 from torchrl.envs.llm import ChatEnv, KLRewardTransform, RetrieveKL
 from torchrl.modules.llm import TransformersWrapper
 
-from objectives import GroupAdvantage, Rescore, grpo, pad
+from objectives import GroupAdvantage, Rescore, compat, grpo, pad
 from objectives.lm import TokenSampler, TokenScorer, from_torchrl
 from tests.lm.models import SMOLLM
 from tests.versions import drop_ins
@@ -120,7 +120,10 @@ def test_batches_whose_episodes_cannot_be_known_are_refused(tokenizer):
     scripts = ["call", "144"], ["24"]
     batch = next(collector(tokenizer, *scripts))
     last_steps = next(collector(tokenizer, *scripts, steps=2, yield_only_last_steps=True))
-    for bad in (lazy_stack([batch.reshape(-1)[index] for index in (1, 2, 0, 3)]), batch[:, :1], last_steps):
+    for order in ((1, 2, 0, 3), (0, 2, 1, 3)):
+        with pytest.raises(ValueError, match="not in consecutive rows"):
+            from_torchrl(lazy_stack([batch.reshape(-1)[index] for index in order]), tokenizer)
+    for bad in (batch[:, :1], last_steps):
         with pytest.raises(ValueError, match="only a part of the episode"):
             from_torchrl(bad, tokenizer)
     with pytest.raises(ValueError, match="Append a StepCounter"):
@@ -145,10 +148,44 @@ def test_a_scored_history_has_its_end_tokens_and_its_log_probs_as_the_old_ones(t
     assert chosen(tokenizer, batch) == ["call<|im_end|>", "144<|im_end|>", "<|im_end|>", "24"]
     assert_close(batch["old_log_prob"], TokenScorer(model)(batch)["log_prob"].detach())
     assert advantages(batch) == pytest.approx([1.155, 1.155, -0.577, -0.577], abs=1e-3)
-    assert chosen(tokenizer, from_torchrl(scored[1:3], tokenizer)) == [
+    assert chosen(tokenizer, from_torchrl(scored[1:3], tokenizer, whole_episodes=True)) == [
         "call<|im_end|>144<|im_end|>",
         "<|im_end|>",
     ]
+    for rows, whole in ((scored[1:2], False), (scored, True)):
+        with pytest.raises(ValueError, match="whole_episodes=True"):
+            from_torchrl(rows, tokenizer, whole_episodes=whole)
+
+
+@pytest.mark.parametrize("count", [False, True])
+def test_an_episode_that_lacks_a_middle_turn_is_refused(tokenizer, count):
+    rows = next(collector(tokenizer, ["call", "call", "144"], steps=3, count=count)).reshape(-1)
+    with pytest.raises(ValueError, match="only a part of the episode"):
+        from_torchrl(lazy_stack([rows[0], rows[2]]), tokenizer)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_scored_turn_trains_the_same_tokens_in_any_sample_and_in_the_drop_in(tokenizer, padded):
+    wrapper = scoring(new_model(), tokenizer, pad_output=padded)
+    with torch.no_grad():
+        rows = wrapper(next(collector(tokenizer, ["call", "144"], ["", tokenizer.encode("24")])).reshape(-1))
+    rows["advantage"] = torch.tensor([1.0, 1, -1, -1]).view(4, 1, 1)
+    said = ["call<|im_end|>", "144<|im_end|>", "<|im_end|>", "24"]
+    for sample in ([1], [1, 3], [1, 0, 2]):
+        batch = lazy_stack([rows[index] for index in sample])
+        assert chosen(tokenizer, from_torchrl(batch, tokenizer)) == [said[index] for index in sample]
+    batch = compat.GRPOLoss(wrapper).as_tokens(rows)
+    assert chosen(tokenizer, batch) == said
+    assert_close(*(batch[key][batch["token_mask"]] for key in ("log_prob", "old_log_prob")))
+
+    all_turns = compat.GRPOLoss(wrapper, masking_strategy="rlhf")
+    with pytest.raises(ValueError, match="a row for each turn"):
+        all_turns(rows)
+    assert chosen(tokenizer, all_turns.as_tokens(rows[1:3])) == [said[0] + said[1], said[2]]
+    for row in rows.unbind(0):
+        row["log_probs", "full"].mul_(row["masks", "all_assistant_mask"])  # as RetrieveKL does
+    with pytest.raises(ValueError, match="assistant_only=False"):
+        compat.GRPOLoss(wrapper)(rows)
 
 
 def test_a_scored_history_under_a_template_without_end_tokens_is_refused(tokenizer):

@@ -31,6 +31,12 @@ def marked(inside, after=""):
 FORGETS_THOUGHTS = template("{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>")
 
 
+def published(name):
+    return (Path(pytest.importorskip("trl").__file__).parent / f"chat_templates/{name}.jinja").read_text(
+        "utf-8"
+    )
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     return hf.AutoTokenizer.from_pretrained(SMOLLM)
@@ -151,10 +157,9 @@ def test_tool_calls_that_the_template_leaves_out_are_refused(tokenizer):
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_training", "llama3_1", "glm4moe_training"])
 def test_tool_calls_without_content_under_published_templates(name):
-    path = Path(pytest.importorskip("trl").__file__).parent / "chat_templates" / f"{name}.jinja"
     markers = ["<|eot_id|>", "<|start_header_id|>", "<|user|>", "<|observation|>", "<|assistant|>"]
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM, extra_special_tokens=markers)
-    call, answer = turns(tokenizer, from_chats([CALLS], tokenizer, chat_template=path.read_text("utf-8"))[0])
+    call, answer = turns(tokenizer, from_chats([CALLS], tokenizer, chat_template=published(name))[0])
     assert "12 * 12" in call and "None" not in call and call.endswith("|>")
     assert answer.rpartition("<|")[0].endswith("144")
 
@@ -182,9 +187,9 @@ def test_each_reward_lies_on_its_turns_last_token_and_chats_of_one_prompt_form_a
     reward, chosen = batch["next", "reward"], batch["token_mask"]
     assert reward[chosen & (batch["tokens"] == 2)].tolist() == [0.25, 1, 0.5, 3] and reward.sum() == 4.75
     assert GroupAdvantage(scale=None)(batch)["advantage"].flatten().tolist() == [0.375, -0.375, 0]
-    assert (
-        from_chats([CHAT], tokenizer, rewards=[[0.25, 1]], last_turn_only=True)["next", "reward"].sum() == 1
-    )
+    assert from_chats([CHAT], tokenizer, rewards=[[0, 1]], last_turn_only=True)["next", "reward"].sum() == 1
+    with pytest.raises(ValueError, match=r"would lose the rewards \[0.25\]"):
+        from_chats([CHAT], tokenizer, rewards=[[0.25, 1]], last_turn_only=True)
 
 
 @pytest.mark.parametrize(
@@ -207,3 +212,35 @@ def test_a_template_that_counts_its_messages(tokenizer):
     counts = template("{{ m.content }} {{ loop.index }}<|im_end|>")
     found = turns(tokenizer, from_chats([CHAT[:2] * 4], tokenizer, chat_template=counts)[0])
     assert found == [f"calc(12 × 12) {number}<|im_end|>" for number in (2, 4, 6, 8)]
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "message"),
+    [
+        (None, "function_call", {"function_call": CALL["function"]}),
+        (None, "reasoning_content", {"content": "144", "reasoning_content": "Hm"}),
+        (None, "refusal", {"refusal": "No"}),
+        ("llama3_1", "content", {"content": "Let me see", "tool_calls": [CALL]}),
+        ("llama3_1", "content", {"content": "calc", "tool_calls": [CALL]}),
+    ],
+)
+def test_whatever_the_model_wrote_and_the_template_leaves_out_is_refused(tokenizer, name, field, message):
+    chat = [CHAT[0], {"role": "assistant", **message}]
+    with pytest.raises(ValueError, match=f"leaves out the {field} of message 1"):
+        from_chats([chat], tokenizer, chat_template=name and published(name))
+
+
+def test_a_thought_is_trained_only_as_the_model_wrote_it(tokenizer):
+    def cut_off(**message):
+        chat = [CHAT[0], {"role": "assistant", **message}]
+        return turns(
+            tokenizer, from_chats([chat], tokenizer, ended=False, chat_template=published("qwen3"))[0]
+        )
+
+    whole = "<think>\nHm\n</think>\n\nIt is"
+    assert (
+        cut_off(content=whole) == cut_off(reasoning_content="Hm", reasoning="Hm", content="It is") == [whole]
+    )
+    for message in ({"content": "<think>\nHm"}, {"reasoning_content": "Hm"}):
+        with pytest.raises(ValueError, match="adds text that the model did not write"):
+            cut_off(**message)

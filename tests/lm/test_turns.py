@@ -76,10 +76,24 @@ def test_the_kept_tokens_of_each_turn_reach_the_scorer():
         ([[Turn([3], [])]], "completion must be a list"),
         ([[Turn([3], [4.0])]], "token ids"),
         ([[Turn([3], [4, -100])]], "without padding"),
-        ([[Turn([3], [4], reward=None)]], r"episodes\[0\]\[0\]"),
+        ([[Turn([3], [4], reward=None)]], r"episodes\[0\]\[0\]: reward must hold only numbers"),
+        ([[Turn([3], [4], reward=[1, 2])]], "reward must be one number"),
+        ([[Turn([3], [4, 2], [None, -1.0])]], "log_probs must hold only numbers"),
+        ([[Turn([3], [4], [0.9])]], "no log-prob is above 0"),
         ([[Turn([3], [4], sampling_ids=[[4], [4]])]], "sampling_ids"),
     ],
 )
 def test_bad_turns_are_refused_with_their_place(episodes, message):
     with pytest.raises(ValueError, match=message):
         from_turns(episodes)
+
+
+def test_batches_with_different_numbers_of_kept_tokens_join_and_other_entries_must_agree():
+    wide = from_turns([[Turn([3], [4], sampling_ids=[[4, 5, 6]])]])
+    long = from_turns([[Turn([3], [5, 6], sampling_ids=[[5, 1], [6]])]])
+    scorer, joined = TokenScorer(tiny_model()), pad(lazy_stack([*wide, *long]))
+    assert joined["sampling_ids"][1, 1:].tolist() == [[5, 1, -1], [6, -1, -1]]
+    assert_close(scorer(joined)["log_prob"][1], scorer(long)["log_prob"][0])
+    for rows in ([*wide, *answers([3], 1)], [*answers([3], 1), *wide]):
+        with pytest.raises(ValueError, match='rows 0 and 1 has "sampling_ids"'):
+            pad(lazy_stack(rows))

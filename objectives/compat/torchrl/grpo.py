@@ -12,6 +12,7 @@ from torchrl.objectives.llm import grpo as rl
 from objectives._utils.checks import check_choice, check_type
 from objectives._utils.keys import path, show
 from objectives._utils.numerics import align, widen
+from objectives.batch.histories import check_end_log_probs
 from objectives.batch.layout import Tokens
 from objectives.batch.metrics import Mean
 from objectives.batch.selection import Selection
@@ -114,10 +115,11 @@ class GRPOLoss(rl.GRPOLoss):
     @torch.compiler.disable
     def _converted(self, rows: Rows, log_prob: Tensor, dist: Any) -> TensorDictBase:
         keys, tokens, chosen = self.tensor_keys, rows.dense(rows.tokens), dist.mask.bool()
-        if self.masking_strategy == "sft" and (responses := rows.misplaced_responses()) is not None:
-            chosen, log_prob = responses, LLMMaskedCategorical(dist.logits, responses).log_prob(tokens)
-        elif self.masking_strategy == "generic" and isinstance(self.actor_network, LLMWrapperBase):
-            chosen = chosen & (chosen.cumsum(-1) > 1)  # nothing predicts a row's first token
+        marked = chosen
+        if isinstance(self.actor_network, LLMWrapperBase):
+            chosen = self._chosen(rows, marked)
+        if chosen_anew := chosen is not marked:
+            log_prob = LLMMaskedCategorical(dist.logits, chosen).log_prob(tokens)
         old = rows.dense(keys.sample_log_prob, _NO_OLD)
         chosen = chosen & old.isfinite()  # vLLM has no log-probs for the prompt
         if (kept := Masks(rows.batch, self._loss_mask_keys()).combined(chosen)) is not None:
@@ -131,7 +133,28 @@ class GRPOLoss(rl.GRPOLoss):
             key, parent = keys.ref_log_probs, path(keys.ref_log_probs)[:-1]
             is_bare = parent and rows.get(parent)  # as KLRewardTransform writes them
             entries["ref_log_prob"] = rows.dense(parent if is_bare else key, _NO_REFERENCE)
+        if chosen_anew and self.actor_network.input_mode == "history":
+            stored = {"old_log_prob": keys.sample_log_prob, "ref_log_prob": keys.ref_log_probs}
+            for name in stored.keys() & entries.keys():
+                check_end_log_probs(stored[name], entries[name], chosen, marked)
         return TensorDict(entries, rows.batch.shape)
+
+    def _chosen(self, rows: Rows, marked: Tensor) -> Tensor:
+        """Correct a wrapper's mask. The wrapper has already made the device wait."""
+        actor, strategy = self.actor_network, self.masking_strategy
+        if strategy == "generic":
+            return marked & (marked.cumsum(-1) > 1)  # nothing predicts a row's first token
+        if actor.input_mode == "history" and (strategy == "rlhf" or not rows.get(("tokens", "prompt"))):
+            marked = rows.turns(marked, actor.tokenizer, all_turns=strategy == "rlhf")
+        elif strategy == "sft" and (responses := rows.misplaced_responses()) is not None:
+            marked = responses
+        if not marked.any():
+            raise ValueError(
+                f'Under masking_strategy="{strategy}" the wrapper marks no token, so the loss would be 0. '
+                'Give it a chat template with generation markers, or use "sft" on the rollout\'s own tokens, '
+                'with input_mode="tokens".'
+            )
+        return marked
 
     @torch.compiler.disable
     def _output(self, batch: TensorDictBase) -> Any:

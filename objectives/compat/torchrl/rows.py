@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchrl.modules.llm import LLMWrapperBase
 
 from objectives._utils.keys import Key, show
+from objectives.batch.histories import assistant_turns, is_step
 
 _ATTENTION = ("masks", "all_attention_mask")
 
@@ -56,6 +57,22 @@ class Rows:
             return None
         after = [torch.arange(len(x), device=x.device) >= n for x, n in zip(tokens, prompts, strict=True)]
         return _padded(after) & self.dense(_ATTENTION, "Keep the masks of the rollout.").bool()
+
+    def turns(self, marked: Tensor, tokenizer: Any, all_turns: bool) -> Tensor:
+        """Return the turns of scored histories, with the end tokens that the wrapper's mask may lack."""
+        rows = zip(self.batch.unbind(0), self.get(self.tokens), marked, strict=True)
+        goes_on = not all(done.any() for done in self.get(("next", "done")))
+        if all_turns and goes_on and ((marked[:, 1:] & ~marked[:, :-1]).sum(1) > 1).any():
+            raise ValueError(
+                'masking_strategy="rlhf" trains all turns of a history, but this batch has a row for each '
+                'turn, so the earlier ones would count again. Use "sft", or collect with '
+                "yield_only_last_steps=True."
+            )
+        found = [
+            assistant_turns(row, tokenizer, ids, mask[-len(ids) :], all_turns or not is_step(row))
+            for row, ids, mask in rows
+        ]
+        return _padded(found)
 
     def check_fit(self) -> None:
         """Refuse the rows on which the wrapper would score the wrong tokens."""

@@ -202,6 +202,14 @@ def test_an_end_token_that_was_taken_for_padding_is_refused(model):
     assert loss(batch).loss_objective.isfinite()
 
 
+def test_a_mask_without_any_token_is_refused(model):
+    batch = ragged(model)
+    for row in batch.unbind(0):
+        row["tokens", "prompt"] = row["tokens", "full"]
+    with pytest.raises(ValueError, match="marks no token"):
+        ours.GRPOLoss(wrapped(model))(batch.exclude(("tokens", "response")))
+
+
 class Bigram(torch.nn.Embedding):
     """An actor that is no wrapper of TorchRL's."""
 
