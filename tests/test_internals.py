@@ -137,6 +137,7 @@ def underscore_names():
             elif isinstance(node, ast.ImportFrom):
                 for alias in node.names:
                     used[alias.name].add(file)
+    used.pop("_replace", None)  # a public method of named tuples
     return [(name, defined[name], files) for name, files in used.items() if private(name)]
 
 

@@ -37,6 +37,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own parameters by name, far faster than `parameters(recurse=False)`."""
+    return module._parameters
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks

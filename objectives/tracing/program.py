@@ -29,7 +29,7 @@ class Program:
 
     def __init__(self, recording: Recording, bind: Callable[[Any], Any]) -> None:
         self._recording, self._bind = recording, bind
-        self._parameters = list(recording.parameters.values())
+        self._weights = list(recording.parameters.values())
         self._operations, self._kept = reusing_memory(recording)
         self._run = self._define(self._operations, recording.inputs, recording.results, kept=self._kept)
 
@@ -63,7 +63,7 @@ class Program:
         outputs = [next(results) for _ in range(recording.output_spec.num_leaves)]
         for key in recording.stored_keys:
             minibatch.set(key, next(results))
-        for parameter, gradient in zip(self._parameters, results, strict=True):
+        for parameter, gradient in zip(self._weights, results, strict=True):
             parameter.grad = gradient
         return pytree.tree_unflatten(outputs, recording.output_spec) if outputs_matter else None
 

@@ -9,7 +9,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import nn
 
-from objectives._utils.internals import children
+from objectives._utils.internals import children, own_parameters
 
 NETWORKS = ("actor_network", "critic_network")
 
@@ -71,7 +71,7 @@ def _parts(loss: Any, name: str) -> list[Any]:
     parts = [getattr(loss, name)]
     for part in parts:
         if isinstance(part, nn.Module):
-            parts += [*children(part).values(), *part._parameters.values()]
+            parts += [*children(part).values(), *own_parameters(part).values()]
     return parts + _frozen_for(loss, name)
 
 

@@ -36,8 +36,8 @@ class GuardedStep:
     def __init__(self, optimizer: torch.optim.Optimizer, *, max_grad_norm: float | None) -> None:
         self.optimizer = optimizer
         self._max_grad_norm = max_grad_norm
-        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        device = self._parameters[0].device
+        self._weights = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        device = self._weights[0].device
         self._halted = torch.zeros((), device=device)
         self._skipped = torch.zeros((), device=device)
         self._is_fused = bool(optimizer.defaults.get("fused")) and _can_cancel_a_step(device)
@@ -48,7 +48,7 @@ class GuardedStep:
 
         With several ranks, `total` is the merged loss, so that all of them skip the same steps.
         """
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in self._weights if parameter.grad is not None]
         parts = gradients[0] if len(gradients) == 1 else torch.stack(torch._foreach_norm(gradients))
         norm = torch.linalg.vector_norm(parts.float())
         self._halted.masked_fill_((0 * (norm + total)).isnan(), 1.0)
@@ -66,7 +66,7 @@ class GuardedStep:
             self.optimizer.step()
         for name in ("found_inf", "grad_scale"):
             vars(self.optimizer).pop(name, None)
-        for parameter in self._parameters:
+        for parameter in self._weights:
             parameter.grad = None
 
     def check(self, loss: nn.Module, batches: Sequence[TensorDictBase]) -> None:

@@ -5,9 +5,8 @@ import torch
 from objectives.recipes.ppo.config import PPOConfig
 
 _STEP, _LOWEST, _HIGHEST = 1.5, 1e-5, 1e-2
-_LAST_PART = (
-    0.25  # of a run, in which the KL that is aimed at falls to 0, or adapting would undo the annealing
-)
+# In this last part of a run the KL that is aimed at falls to 0, or adapting would undo the annealing.
+_LAST_PART = 0.25
 
 
 class LearningRate:
@@ -27,6 +26,8 @@ class LearningRate:
         """Set the rate for this iteration's update."""
         config, group = self._config, self._optimizer.param_groups[0]
         self._left = 1 - iteration / config.iterations if config.anneal_lr else 1.0
+        if config.adaptive_lr is not None and group.get("first_lr") != config.lr:  # or edited since
+            group.update(first_lr=config.lr, factor=1.0)
         factor = 1.0 if config.adaptive_lr is None else group.get("factor", 1.0)
         self.value = config.lr * factor * self._left
         group["lr"].fill_(self.value)
