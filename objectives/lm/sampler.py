@@ -155,8 +155,10 @@ class TokenSampler(Settings, TensorDictModuleBase):
         self, batch: TensorDictBase, text: Tensor, chosen: Tensor, log_prob: Tensor
     ) -> None:
         """Copy the mask and the log-probs of the answers that the batch holds to their places in `text`."""
-        layout, leaves = self.scorer.layout, batch.keys(True, True)
-        if layout.tokens not in leaves or layout.token_mask not in leaves:  # an environment's step drops them
+        layout, keys = self.scorer.layout, batch.keys(True)
+        if layout.tokens not in keys or layout.token_mask not in keys:
+            return
+        if "collector" in keys and "next" not in keys:  # a collector hands on the last step's outputs
             return
         was_chosen = read_per_token(batch, layout.token_mask, layout.tokens).bool()
         before = read_text(batch, layout.tokens, layout.attention_mask, self.scorer.model)

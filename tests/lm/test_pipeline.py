@@ -47,6 +47,17 @@ def collect(scorer, rewards=(1.0, 0.0, 0.3, 1.0, 2.0), sampler=None, **options):
     return rescore(next(iter(collector)).reshape(-1))
 
 
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_a_collector_gives_new_answers_in_each_batch(use_buffers):
+    sizes = {"prompts_per_batch": 1, "group_size": 2, "max_new_tokens": 4, "end_tokens": END_TOKENS}
+    env = TextEnv([Example("3 4", "5"), Example("6 7 8", "9")], tiny_tokenizer(), **sizes)
+    policy = TokenSampler(TokenScorer(tiny_model()), max_new_tokens=4, end_tokens=END_TOKENS)
+    options = {"use_buffers": use_buffers, "auto_register_policy_transforms": False}
+    for batch in Collector(env, policy, frames_per_batch=2, total_frames=6, **options):
+        width = batch["prompt"].shape[-1]
+        assert batch["token_mask"][..., width].all() and not batch["token_mask"][..., :width].any()
+
+
 def through_buffer(batch):
     """The same rows, shuffled. `index` says where each one stood."""
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(ROWS), sampler=SamplerWithoutReplacement())
