@@ -46,7 +46,7 @@ def main() -> bool:
         "ppo, heads from 3": lambda n: ppo_step(256, 3 * n - 1, device),
         "grpo, batch from 64 x 256": lambda n: grpo_step(64 * n, 256, device),
         "grpo, length from 64 x 256": lambda n: grpo_step(64, 256 * n, device),
-        "GAE, length from 16 x 1024": lambda n: run_on(gae, rollout(16, 1024 * n, device)),
+        "GAE, length from 16 x 1024": lambda n: run_on(gae, rollout(16, 1024 * n, device, True)),
         "TokenGAE, length from 64 x 256": lambda n: run_on(token_gae, answers(64, 256 * n, device)),
         "GroupAdvantage, groups from 512": lambda n: run_on(GroupAdvantage(), answers(4096 * n, 8, device)),
     }
