@@ -203,3 +203,13 @@ class MAPPOConfig(PPOConfig):
     """Steps to collect for each update."""
     minibatch_size: int = 400
     """Steps in each optimiser step."""
+    adaptive_lr: float | None = None
+    """A KL to aim at: divide the rate by 1.5 after an update with over twice this, multiply it under half."""
+    gae_lambda: float = 0.95
+    """GAE's trade of variance for bias."""
+    recompute_advantages: bool = False
+    """Run GAE again before each epoch, with the critic as it then is."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    init_std: float = 1.0
+    """The first deviation of a continuous action, in units of half its range if it has one."""
