@@ -147,10 +147,11 @@ def by_values(steps: Steps, value: np.ndarray, next_value: np.ndarray) -> np.nda
     dim = steps.dims[0]
     links = steps.links(dim)
     follows = steps.same_id(links, dim)
-    now, after = value.reshape(links.size, -1), next_value.reshape(links.size, -1)
-    doubtful = after[:-1] != now[1:]
-    doubtful |= after[:-1] == now[:-1]
-    doubtful &= follows.reshape(-1, 1)[:-1]
+    now, after = value.reshape(-1), next_value.reshape(-1)
+    agents = now.size // links.size
+    doubtful = after[:-agents] != now[agents:]
+    doubtful |= after[:-agents] == now[:-agents]
+    doubtful &= (follows.reshape(-1) if agents == 1 else follows.repeat(agents))[:-agents]
     count = np.count_nonzero(follows)
     are_most = count if follows is links else 2 * count > np.count_nonzero(links)
     is_sure = are_most and not (np.count_nonzero(doubtful) or np.count_nonzero(steps.ends_twice(dim)))

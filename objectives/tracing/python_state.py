@@ -15,7 +15,8 @@ import torch
 from objectives.tracing.minibatch import Untraceable
 
 # Their objects are watched, but not their classes and modules, which hold nothing that a step depends on.
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "objectives", "tensordict", "torch", "torchrl"}
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "tensordict", "torch", "torchrl", "gymnasium"}
+_LIBRARIES |= {"objectives", "objectives_envs"}
 _VALUES = (int, float, str)
 _MOST_REFERENCES = 200_000
 # In bytes. A small array is read at every look, a larger one around a recorded step, and the rest is data.

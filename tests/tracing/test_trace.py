@@ -38,7 +38,7 @@ def test_composite_ppo_with_a_short_last_minibatch_follows_a_change(adam, change
         return Training(**{name: v.clone() if torch.is_tensor(v) else v for name, v in adam.items()})
 
     replayed, warned = compare(make, change)
-    assert replayed >= 5 and not warned
+    assert not warned and replayed >= 5
 
 
 class Regression:
