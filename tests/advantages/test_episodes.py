@@ -67,6 +67,7 @@ def collected(seed):
 
 
 def many_agents(seed):
+    pytest.importorskip("vmas")
     env = VmasEnv("balance", num_envs=3, max_steps=7, seed=seed, continuous_actions=False, n_agents=3)
     seen = ("agents", "observation")
     actor = single(
