@@ -110,6 +110,11 @@ def test_the_arguments_that_an_operator_writes_include_batch_norms_statistics():
     ]
 
 
+@pytest.mark.parametrize("name", ["add", "new_full", "hardtanh", "linalg_vector_norm"])
+def test_an_operator_has_a_binding_under_its_own_name(name):
+    assert hasattr(torch.ops.aten, name) and any(hasattr(space, name) for space in internals.BINDINGS)
+
+
 def test_below_autograd_no_graph_is_built_and_results_are_ordinary_tensors():
     weight = torch.ones(2, requires_grad=True)
     with internals.below_autograd():

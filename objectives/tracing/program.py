@@ -1,6 +1,7 @@
 """Turns a recording into a Python function that makes its operations, and nothing else."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType
@@ -11,7 +12,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torch import Tensor
 
-from objectives._utils.internals import below_autograd, pytree
+from objectives._utils.internals import BINDINGS, below_autograd, pytree
 from objectives.tracing.minibatch import Untraceable
 from objectives.tracing.recording import Operation, Recording, step_optimizer
 from objectives.tracing.reuse import reusing_memory
@@ -60,7 +61,7 @@ class Program:
     def __call__(self, minibatch: TensorDictBase, entries: dict[Any, Tensor], *, outputs_matter: bool) -> Any:
         run = self._run if outputs_matter else self._run_without_outputs
         recording, results = self._recording, iter(run(*entries.values()))
-        outputs = [next(results) for _ in range(recording.output_spec.num_leaves)]
+        outputs = list(itertools.islice(results, recording.output_spec.num_leaves))
         for key in recording.stored_keys:
             minibatch.set(key, next(results))
         for parameter, gradient in zip(self._weights, results, strict=True):
@@ -143,10 +144,9 @@ def _quick_binding(operator: Any) -> Any:
     """``torch.add`` for ``aten.add``, which costs half as much to call. A few take other arguments."""
     if getattr(operator, "namespace", None) == "aten":
         name = operator.overloadpacket.__name__
-        if isinstance(getattr(torch, name, None), BuiltinFunctionType):
-            return getattr(torch, name)
-        if isinstance(getattr(Tensor, name, None), MethodDescriptorType):
-            return getattr(Tensor, name)
+        for space in BINDINGS:
+            if isinstance(found := getattr(space, name, None), BuiltinFunctionType | MethodDescriptorType):
+                return found
     return operator
 
 

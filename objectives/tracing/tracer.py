@@ -5,6 +5,7 @@ import operator
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -59,6 +60,23 @@ def trace(step: Callable[[TensorDictBase], Any], *, compile: bool = False) -> "T
     return Traced(step, compile=compile)
 
 
+@dataclass
+class _Kind:
+    """What is known about the minibatches of one signature: the same keys, shapes and types."""
+
+    count: int = 0  # in this call
+    last_count: int = 0
+    setbacks: int = 0
+    recording: Recording | None = None
+    pinned_under: PythonState | None = None
+    program: Program | None = None
+    is_confirmed: bool = False  # `step` has repeated the recording since the last change
+
+    @property
+    def is_frequent(self) -> bool:
+        return max(self.count, self.last_count) >= _WORTH_RECORDING
+
+
 class Traced:
     """What `trace` returns. Call it with an iterable of minibatches.
 
@@ -71,22 +89,16 @@ class Traced:
         self._compilations_left = _MOST_COMPILATIONS if compile else None
         self._gave_up = False
         self._state: PythonState | None = None
-        # Each is by the signature of a minibatch: its keys, shapes and types.
-        self._recordings: dict[Hashable, Recording] = {}
-        self._programs: dict[Hashable, Program] = {}
-        self._confirmed: set[Hashable] = set()  # `step` has repeated their recording since the last change
-        self._pinned_under: dict[Hashable, PythonState] = {}
-        self._setbacks = collections.Counter[Hashable]()
-        self._counts = self._last_counts = collections.Counter[Hashable]()
+        self._kinds = collections.defaultdict[Hashable, _Kind](_Kind)
 
     def __call__(self, minibatches: Iterable[TensorDictBase], *, skip_outputs: int = 0) -> list[Any]:
         """Make a step on each minibatch, and return the outputs of all but the first `skip_outputs` steps."""
         if isinstance(minibatches, TensorDictBase):
             raise TypeError("A traced step takes an iterable of minibatches, such as batch.split(64).")
-        self._confirmed.clear()
-        self._counts, self._last_counts = collections.Counter(), self._counts
-        for signature in self._recordings.keys() - self._last_counts.keys():
-            self._forget(signature)
+        for signature, kind in list(self._kinds.items()):
+            kind.count, kind.last_count, kind.is_confirmed = 0, kind.count, False
+            if not kind.last_count:
+                del self._kinds[signature]
         source, outputs, code_ran = iter(minibatches), list[Any](), False
         for index, minibatch in enumerate(source):
             outputs.append(self._take(minibatch, code_ran, outputs_matter=index >= skip_outputs))
@@ -98,33 +110,31 @@ class Traced:
             return self._step(minibatch)
         try:
             signature, entries = read_minibatch(minibatch)
-            self._counts[signature] += 1
+            kind = self._kinds[signature]
+            kind.count += 1
             if code_ran:
                 self._notice_changes("the iterable of minibatches")
-            if signature in self._confirmed and not self._recordings[signature].holds_for(entries):
-                self._confirmed.remove(signature)
-            if signature not in self._confirmed and self._is_frequent(signature):
+            if kind.recording is None or not kind.recording.holds_for(entries):
+                kind.is_confirmed = False
+            if not kind.is_confirmed and kind.is_frequent:
                 self._refresh_state()
         except Untraceable as error:
             self._give_up(str(error))
         if self._gave_up:
             return self._step(minibatch)
-        if signature in self._confirmed:
+        if kind.is_confirmed and kind.program is not None:
             try:
-                output = self._programs[signature](minibatch, entries, outputs_matter=outputs_matter)
+                output = kind.program(minibatch, entries, outputs_matter=outputs_matter)
             except OtherBranch:  # raised before anything has changed
                 pass
             else:
-                self._setbacks[signature] = 0
+                kind.setbacks = 0
                 return output
-        elif self._is_frequent(signature):
-            return self._record(signature, minibatch, entries)
+        elif kind.is_frequent:
+            return self._record(kind, minibatch, entries)
         output = self._step(minibatch)
         self._notice_changes("the step")
         return output
-
-    def _is_frequent(self, signature: Hashable) -> bool:
-        return max(self._counts[signature], self._last_counts[signature]) >= _WORTH_RECORDING
 
     def _refresh_state(self) -> None:
         if self._state is None or self._state.changed():
@@ -132,49 +142,49 @@ class Traced:
 
     def _notice_changes(self, culprit: str) -> None:
         """Call after Python code has run, which may have changed what the step does."""
-        if self._confirmed and self._state is not None and self._state.changed():
-            for signature in list(self._confirmed):
-                self._set_back(signature, f"{culprit} changes {self._state.describe_change()}")
-            self._confirmed.clear()
+        confirmed = [kind for kind in self._kinds.values() if kind.is_confirmed]
+        if confirmed and (state := self._state) is not None and state.changed():
+            for kind in confirmed:
+                kind.is_confirmed = False
+                self._set_back(kind, f"{culprit} changes {state.describe_change()}")
 
-    def _record(self, signature: Hashable, minibatch: TensorDictBase, entries: dict[Any, Tensor]) -> Any:
+    def _record(self, kind: _Kind, minibatch: TensorDictBase, entries: dict[Any, Tensor]) -> Any:
         """Run the step. A recording is replayed once two steps have made it, and its replay equals one."""
-        state, earlier = self._state, self._recordings.get(signature)
+        state, earlier = self._state, kind.recording
         assert state is not None
-        before = Snapshot(earlier) if earlier is not None and signature not in self._programs else None
+        before = Snapshot(earlier) if earlier is not None and kind.program is None else None
         streams, recording = state.streams(), Recording(state)
         output = recording.run(self._step, minibatch, entries)
         if recording.problem is not None:
             self._give_up(recording.problem)
         elif state.changed() or state.streams() != streams:
-            self._confirmed.clear()
-            self._set_back(signature, f"it changes {state.describe_change()}")
+            for each in self._kinds.values():
+                each.is_confirmed = False
+            self._set_back(kind, f"it changes {state.describe_change()}")
         elif earlier is None or not recording.equals(earlier):
-            self._forget(signature)
-            self._recordings[signature], self._pinned_under[signature] = recording, state
-            if before is not None and self._counts[signature] > 1:
-                self._set_back(signature, "its operations or their numbers differ from one step to the next")
-        elif before is None or self._build(signature, recording, before, list(entries.values())):
-            earlier.unpin(recording, set() if self._pinned_under[signature] is state else state.storages)
-            self._pinned_under[signature] = state
-            self._confirmed.add(signature)
+            kind.recording, kind.pinned_under, kind.program = recording, state, None
+            if before is not None and kind.count > 1:
+                self._set_back(kind, "its operations or their numbers differ from one step to the next")
+        else:
+            if before is not None:
+                kind.program = self._build(recording, before, list(entries.values()))
+            earlier.unpin(recording, set() if kind.pinned_under is state else state.storages)
+            kind.pinned_under, kind.is_confirmed = state, True
         return output
 
-    def _build(
-        self, signature: Hashable, recording: Recording, before: Snapshot, inputs: list[Tensor]
-    ) -> bool:
+    def _build(self, recording: Recording, before: Snapshot, inputs: list[Tensor]) -> Program | None:
         """Go back to `before` the step, try the replay, and return to the state after the step."""
         start, after = time.perf_counter(), Snapshot(recording)
         try:
             program = Program.checked(recording, inputs, before, after)
             self._compile(program, inputs)
-            self._programs[signature] = program
         except Untraceable as error:
             self._give_up(str(error))
+            return None
         finally:
             after.restore()
             self.seconds += time.perf_counter() - start
-        return not self._gave_up
+        return program
 
     def _compile(self, program: Program, inputs: list[Tensor]) -> None:
         if self._compilations_left is None:
@@ -188,21 +198,14 @@ class Traced:
             self._compilations_left = None
             warnings.warn(f"trace replays the step without compiling it, because {error}.", stacklevel=2)
 
-    def _set_back(self, signature: Hashable, reason: str) -> None:
-        self._setbacks[signature] += 1
-        if self._setbacks[signature] >= _MOST_SETBACKS and not self._gave_up:
+    def _set_back(self, kind: _Kind, reason: str) -> None:
+        kind.setbacks += 1
+        if kind.setbacks >= _MOST_SETBACKS and not self._gave_up:
             self._give_up(reason)
-
-    def _forget(self, signature: Hashable) -> None:
-        self._recordings.pop(signature, None)
-        self._programs.pop(signature, None)
-        self._pinned_under.pop(signature, None)
 
     def _give_up(self, reason: str) -> None:
         self._gave_up, self._state = True, None
-        self._confirmed.clear()
-        for signature in list(self._recordings):
-            self._forget(signature)
+        self._kinds.clear()
         warnings.warn(f"trace runs the step eagerly, which is slower, because {reason}.", stacklevel=2)
 
 

@@ -63,20 +63,22 @@ def action_spec(space: spaces.Space) -> TensorSpec:
 
 def split_actions(space: Any, batch: Any) -> list[Any]:
     """One action per environment, from a batch of `action_spec(space)`. Boxes are clipped to their bounds."""
-    if isinstance(space, spaces.Tuple):
-        parts = [split_actions(part, batch.get(str(index))) for index, part in enumerate(space.spaces)]
-        return list(zip(*parts, strict=True))
-    if isinstance(space, spaces.Dict):
-        parts = [split_actions(part, batch.get(str(name))) for name, part in space.spaces.items()]
-        return [dict(zip(space.spaces, action, strict=True)) for action in zip(*parts, strict=True)]
+    if not isinstance(batch, torch.Tensor) and (parts := parts_of(space)) is not None:
+        each = {key: split_actions(part, batch.get(name)) for name, (key, part) in parts.items()}
+        rows = list(zip(*each.values(), strict=True))
+        return (
+            rows if isinstance(space, spaces.Tuple) else [dict(zip(each, row, strict=True)) for row in rows]
+        )
     values = batch.numpy(force=True).reshape(len(batch), *space.shape)
     match space:
         case spaces.Discrete():
             return (values + space.start).tolist()
         case spaces.MultiDiscrete():
             values = values + space.start
+        case spaces.Box() if batch.is_floating_point():
+            values = np.minimum(np.maximum(values, space.low), space.high)  # quicker than `clip`
         case spaces.Box():
-            values = values.clip(space.low, space.high) if batch.is_floating_point() else values + space.low
+            values = values + space.low
     return [np.asarray(action) for action in values.astype(space.dtype)]
 
 

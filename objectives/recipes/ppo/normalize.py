@@ -25,6 +25,7 @@ from objectives.recipes.ppo.environment import input_names
 from objectives.recipes.run import Run
 
 _CLIP = 10.0
+_TINY = torch.tensor(1e-8, dtype=torch.float32, device="cpu")  # a number would be converted at every step
 
 
 class Normalizer(nn.Module):
@@ -41,11 +42,12 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.ones(features))
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.scale(values.to(self.mean.dtype) - self.mean)
+        mean = self.mean
+        return self.scale((values if values.dtype is mean.dtype else values.to(mean.dtype)) - mean)
 
     def scale(self, values: Tensor) -> Tensor:
         """Divide by the deviation and clip, without centring."""
-        return (values * (self.variance + 1e-8).rsqrt_()).clamp_(-_CLIP, _CLIP)
+        return (values * (self.variance + _TINY).rsqrt_()).clamp_(-_CLIP, _CLIP)
 
     @torch.no_grad()
     def update(self, values: Tensor, process_group: Group = None, *, where: Tensor | None = None) -> None:

@@ -51,7 +51,8 @@ class GuardedStep:
         gradients = [parameter.grad for parameter in self._weights if parameter.grad is not None]
         parts = gradients[0] if len(gradients) == 1 else torch.stack(torch._foreach_norm(gradients))
         norm = torch.linalg.vector_norm(parts.float())
-        self._halted.masked_fill_((0 * (norm + total)).isnan(), 1.0)
+        both = norm + total
+        self._halted.masked_fill_((both - both).isnan(), 1.0)  # half the kernels of `isfinite`
         self._skipped += self._halted
         divisor = None if self._max_grad_norm is None else (norm / self._max_grad_norm).clamp_(min=1.0)
         if self._is_fused:
