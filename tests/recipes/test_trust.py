@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from objectives.cli import main
-from objectives.recipes.ppo import load_policy
+from objectives.recipes.ppo import PPOConfig, load_policy
 from objectives.recipes.run import RunError
 from objectives.recipes.run.report import Report
 from tests.recipes.grpo.conftest import tiny, train  # noqa: F401
@@ -48,6 +48,12 @@ def test_code_that_only_the_folder_names_is_not_run(folder, tmp_path, capsys):
         with pytest.raises(RunError, match="trust_code=True"):
             load_policy(folder)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["vmas:balance", "envpool:CartPole-v1", "CartPole-v1"])
+def test_a_simulators_own_task_is_no_code(folder, name):
+    edit(folder, env=name)
+    assert PPOConfig.from_folder(folder).env == name
 
 
 def test_a_reward_that_only_the_folder_names_is_not_run(train, tmp_path, capsys):  # noqa: F811

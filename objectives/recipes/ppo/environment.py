@@ -17,6 +17,7 @@ from objectives.networks.specs import Group, group_of, has_agents, has_state, ke
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.errors import first_line
+from objectives.recipes.run.functions import is_simulator
 from objectives_envs import make_env
 from objectives_envs.base import failure_of
 from objectives_envs.registry import maker
@@ -81,7 +82,7 @@ def input_names(config: PPOConfig, env: EnvBase, group: Group, reader: str) -> A
 
 def env_source(name: str | Callable[..., Any]) -> str | Callable[..., Any]:
     """Import the function that ``--env`` names. Return other names, such as ``module:id``, as they are."""
-    if not isinstance(name, str) or ":" not in name or name.startswith(("vmas:", "envpool:")):
+    if not isinstance(name, str) or ":" not in name or is_simulator(name):
         return name
     where, _, last = name.rpartition(":")
     if not all(part.isidentifier() for part in last.split(".")):

@@ -36,6 +36,11 @@ def import_function(name: str, flag: str) -> Any:
         raise RunError(f"cannot import {flag} {name}: {type(error).__name__}: {first_line(error)}") from error
 
 
+def is_simulator(name: str) -> bool:
+    """Whether `name` is one of a simulator's own tasks, such as ``vmas:balance``, and so no user's code."""
+    return name.rpartition(":")[0] in ("vmas", "envpool")
+
+
 def code_in(options: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Each option that names a user's code, with that name. Gymnasium's ``module:id`` imports code too."""
     values = {option: options.get(option) for option in _CODE_OPTIONS}
@@ -43,7 +48,7 @@ def code_in(options: Mapping[str, Any]) -> list[tuple[str, str]]:
         (option, name)
         for option, value in values.items()
         for name in (value if isinstance(value, list) else [value])
-        if isinstance(name, str) and ":" in name and (option, name.rpartition(":")[0]) != ("env", "vmas")
+        if isinstance(name, str) and ":" in name and not (option == "env" and is_simulator(name))
     ]
 
 
