@@ -87,7 +87,7 @@ class GroupAdvantage(BatchModule):
             real = view.real().of_sequences()
             return real.blank((rewards[:, 0] - rewards[:, 1]).reshape(real.shape))
         groups = Groups(view, rewards, keys, self.process_group)
-        gap = groups.rewards[:, :1] - groups.rewards[:, 1:] if given else BASELINES[self.baseline](groups)
+        gap = groups.rewards[:, :1] - groups.given(1, keys[1]) if given else BASELINES[self.baseline](groups)
         return groups.local(gap / _divisor(groups, self.scale, self.eps)[:, :1])
 
 

@@ -49,9 +49,17 @@ class Groups:
         turns.once(lacking, "has a reward that is NaN in only some turns. Make it NaN in all or in none.")
         index = turns.per_episode(numbered(ids), "amin")
         totals = turns.per_episode(table)
-        if names[-1] == view.layout.reward_baseline and len(names) > 1 and not gaps:
-            totals[:, -1] = _given(turns, table[:, -1], names[-1])
+        self._of_turns = table[:, 1:]
         self.lengths, self.rewards, self._index = totals[:, :1], totals[:, 1:], index.to(table.device)
+
+    def given(self, column: int, key: Key) -> Tensor:
+        """A column that is a baseline for the whole episode, whether each turn repeats it or one holds it."""
+        turns, baseline = self._turns, self._of_turns[:, column]
+        lowest, highest = turns.per_episode(baseline, "amin"), turns.per_episode(baseline, "amax")
+        given = torch.where(highest == 0, lowest, highest)
+        differs = (baseline != 0) & (baseline != given[turns.episode])
+        turns.refuse(differs, f"has several values of {show(key)}. Store one baseline for the whole episode.")
+        return given.unsqueeze(-1)
 
     def among(self, rows: Tensor, column: int) -> "Groups":
         """One kind of reward, as if there were only these episodes. It has no `local`."""
@@ -86,15 +94,6 @@ class Groups:
     def local(self, x: Tensor) -> Tensor:
         """Each episode's value at its samples on this rank, in the batch's shape, and 0 at masked ones."""
         return self._turns.local(x.reshape(-1)[self._turns.episode])
-
-
-def _given(turns: Turns, baseline: Tensor, key: Key) -> Tensor:
-    """A baseline stands for the whole episode, whether each turn repeats it or only one holds it."""
-    lowest, highest = turns.per_episode(baseline, "amin"), turns.per_episode(baseline, "amax")
-    given = torch.where(highest == 0, lowest, highest)
-    differs = (baseline != 0) & (baseline != given[turns.episode])
-    turns.refuse(differs, f"has several values of {show(key)}. Store one baseline for the whole episode.")
-    return given
 
 
 def _leave_one_out(groups: Groups) -> Tensor:

@@ -247,11 +247,11 @@ def _check_not_padded(steps: Steps, witnesses: list[Witness], dim: int) -> None:
     twice = steps.ends_twice(dim)
     for each in witnesses if twice.any() else ():
         twice = twice & ~_any((each.now != shifted(each.now, dim)) | (each.after != shifted(each.after, dim)))
+    if not twice.any():
+        return
     # Where states repeat this happens by chance too, but there the episodes go on afterwards.
     go_on = np.diff(steps.ended.view(np.int8), axis=dim) < 0
-    if twice.any() and (
-        steps.may_be_joined or (steps.ended.size > steps.ended.shape[dim] and not go_on.any())
-    ):
+    if steps.may_be_joined or (steps.ended.size > steps.ended.shape[dim] and not go_on.any()):
         raise BatchFault(
             "time_order",
             "An episode's last step is repeated, as rollout(break_when_all_done=True) pads a batch. Mask the "
