@@ -166,9 +166,11 @@ def test_position_ids_are_required_once_named_and_off_when_none():
     assert o.grpo(None, layout=o.Tokens(position_ids=None)).count(by_hand()).sequences == 1
 
 
-def test_an_attention_mask_may_be_turned_off():
+def test_an_attention_mask_is_required_once_named_and_off_when_none():
     batch = by_hand(attention_mask=torch.zeros(1, 9))
     assert o.grpo(None, layout=o.Tokens(attention_mask=None))(batch)["num_valid"] == 6
+    with pytest.raises(KeyError, match="attention_musk"):
+        o.grpo(None, layout=o.Tokens(attention_mask="attention_musk"))(batch)
 
 
 @pytest.mark.compiles

@@ -20,12 +20,12 @@ class Tokens(Layout):
     Position `t` of every entry belongs to `tokens[:, t]`; only the model wrapper shifts.
 
     Attributes:
-        attention_mask: False on padding. Read if it is there, and off when `None`.
+        attention_mask: False on padding. Under this key it is read if it is there; any other is required.
         token_mask: True on the tokens that the policy chose.
         position_ids: For packed rows, `[B, T]`: a sequence begins at each 0, and an entry that is per sample
-            is stored per token. Under this key it is read if it is there; any other is required.
-        episode_id: Rows with one id are the turns of one episode, in the batch's order. It is read if it is
-            there, like `position_ids`.
+            is stored per token. It is optional in the same way.
+        episode_id: Rows with one id are the turns of one episode, in the batch's order. It is optional in
+            the same way.
 
     Examples:
         >>> import objectives as o
@@ -80,12 +80,15 @@ class Tokens(Layout):
         ]
 
     def positions_in(self, batch: TensorDictBase) -> Key | None:
-        key = self.position_ids
-        return None if key == "position_ids" and self.find(batch, key) is None else key
+        return self._to_read(batch, "position_ids")
 
     def episodes_in(self, batch: TensorDictBase) -> Key | None:
-        key = self.episode_id
-        return None if key == "episode_id" and self.find(batch, key) is None else key
+        return self._to_read(batch, "episode_id")
+
+    def _to_read(self, batch: TensorDictBase, name: str) -> Key | None:
+        """The key of an optional entry, unless it is the default one and the batch lacks it."""
+        key = getattr(self, name)
+        return None if key == name and self.find(batch, key) is None else key
 
     def shape_advice(self, found: torch.Size, shape: torch.Size) -> str:
         if found[:2] == shape:
@@ -93,7 +96,7 @@ class Tokens(Layout):
         return "Position t of every entry belongs to tokens[:, t]; do not shift or cut it."
 
     def padding_in(self, batch: TensorDictBase) -> list[Key]:
-        return [key for key in as_list(self.attention_mask) if self.find(batch, key)]
+        return as_list(self._to_read(batch, "attention_mask"))
 
     def cut(
         self, batch: TensorDictBase, used: Tensor | None, rows: int | None, tokens: int | None
