@@ -1,7 +1,6 @@
 """From an observation, with whatever structure it has, to one vector."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,7 +19,6 @@ _CNNS = {
     13: ([16, 32], [3, 3], [2, 2], 128),
     3: ([16], [3], [1], 128),  # Young and Tian, 2019
 }
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def is_image(spec: TensorSpec) -> bool:
@@ -51,19 +49,7 @@ def make_encoder(spec: TensorSpec, network: Network) -> tuple[nn.Module, int]:
         raise ValueError(
             f"For 2 observations the network must give a tensor [2, features], but gives {shown}."
         )
-    _warn_of_batch_norm(encoder.train())
-    return encoder, found.shape[1]
-
-
-def _warn_of_batch_norm(encoder: nn.Module) -> None:
-    for layer in encoder.modules():
-        if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
-            warnings.warn(
-                f"With a {type(layer).__name__}, an action's probability depends on the rest of its "
-                "minibatch, which adds noise to PPO's ratio. Use LayerNorm or GroupNorm, or freeze it: "
-                "override the network's train() to keep that layer in eval mode.",
-                stacklevel=2,
-            )
+    return encoder.train(), found.shape[1]
 
 
 def _built_in(leaves: list[TensorSpec], network: str) -> list[nn.Module]:

@@ -82,7 +82,7 @@ def refuse_llm_wrapper(module: Any) -> None:
 
 def random_layer_fault(actor: Any, used: Iterable[Any]) -> BatchFault | None:
     """The error for a layer in the `used` parts of the actor whose output differs from call to call."""
-    layer = _random_layer(used)
+    layer = random_layer(used)
     if layer is None:
         return None
     name = next((name for name, part in actor.named_modules() if part is layer), "")
@@ -97,15 +97,18 @@ def random_layer_fault(actor: Any, used: Iterable[Any]) -> BatchFault | None:
     )
 
 
-def _random_layer(modules: Iterable[Any]) -> Any:
-    """A module that turns such layers off while it runs says so with `is_deterministic = True`."""
+def random_layer(modules: Iterable[Any]) -> Any:
+    """The first layer whose output differs from call to call, or None.
+
+    A module that turns such layers off while it runs says so with `is_deterministic = True`.
+    """
     for module in modules:
         if isinstance(module, _MODE_DEPENDENT) and _is_random(module):
             return module
         # TorchRL's consistent dropout stores its mask with the step.
         parts = children(module) if isinstance(module, nn.Module) else None
         if parts and type(module) is not ConsistentDropoutModule:
-            found = _random_layer(parts.values())
+            found = random_layer(parts.values())
             if found is not None and not getattr(module, "is_deterministic", False):
                 return found
     return None

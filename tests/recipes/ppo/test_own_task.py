@@ -282,13 +282,16 @@ def test_a_run_starts_only_from_one_whose_spaces_mean_the_same(tmp_path):
             train(tiny(tmp_path / "b", env=task, env_kwargs={changed: 5}, init_from=tmp_path / "a"))
 
 
-def test_batch_norm_is_warned_of_unless_it_is_frozen(tmp_path):
+@pytest.mark.parametrize("layer", [torch.nn.BatchNorm1d(3), torch.nn.Dropout()])
+def test_a_layer_that_would_change_the_ratio_is_refused_with_advice_for_the_command(tmp_path, layer):
+    with pytest.raises(RunError, match=rf"{type(layer).__name__} .* LayerNorm.* train\(\)"):
+        train(tiny(tmp_path, env=Echo, network=lambda _: layer, minibatch_size=1))
+
+
+def test_a_frozen_batch_norm_trains(tmp_path):
     class Frozen(torch.nn.BatchNorm1d):
         def train(self, mode=True):
             return super().train(False)
 
-    warned = pytest.warns(UserWarning, match=r"With a BatchNorm1d, .* Use LayerNorm")
-    with warned, pytest.raises(RunError, match="minibatch of one"):
-        train(tiny(tmp_path / "a", env=Echo, network=lambda _: torch.nn.BatchNorm1d(3), minibatch_size=1))
     train(tiny(tmp_path, env=Echo, network=lambda _: Frozen(3), frames=64, minibatch_size=63, lr=1e-12))
     assert abs(rows(tmp_path)[0]["kl_approx"]) < 1e-6

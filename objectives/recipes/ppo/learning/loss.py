@@ -19,9 +19,10 @@ from objectives import (
     ppo,
 )
 from objectives.recipes.ppo.config import PPOConfig
-from objectives.recipes.run import Run
+from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.compiler import can_compile
 from objectives.recipes.run.ranks import replicate
+from objectives.scoring.modules import random_layer
 
 _FIRST_KL_COEF = 0.2
 _MAX_STALE_WEIGHT = 2.0
@@ -40,6 +41,11 @@ def build_loss(
     config: PPOConfig, actor: ProbabilisticActor, critic: TensorDictModuleBase, kl: KL | None, layout: Steps
 ) -> Objective:
     """Build the `ppo` or `mappo` preset. With workers, it also corrects for the age of their policy."""
+    if (layer := random_layer([actor])) is not None:
+        raise RunError(
+            f"the network's {type(layer).__name__} gives the same step another log-prob at each call, which "
+            "spoils PPO's ratio. Use LayerNorm, or override the network's train() to keep it in eval mode."
+        )
     loss = (mappo if config.recipe == "mappo" else ppo)(
         actor,
         critic,

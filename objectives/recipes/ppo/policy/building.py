@@ -1,10 +1,8 @@
 """Builds the actors and the policy from the options."""
 
-import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
@@ -31,16 +29,12 @@ def build_actors(config: PPOConfig, env: EnvBase) -> dict[Group, ProbabilisticAc
         raise RunError("--memory cannot serve a turn-based game. Put the past moves into the observation.")
     seen = {group: input_names(config, env, group, "actor") for group in groups_of(env)}
     try:
-        actors = {
+        return {
             group: make_actor(env, inputs=seen[group], network=network, group=group, **options)
             for group in seen
         }
     except Exception as error:  # also whatever the user's network raises
         raise RunError(f"cannot build the network: {type(error).__name__}: {first_line(error)}") from error
-    has_lone_step = 1 in (config.minibatch_size, config.frames_per_batch % config.minibatch_size)
-    if callable(network) and has_lone_step and config.memory is None:
-        _refuse_batch_norm(actors.values(), env)
-    return actors
 
 
 def build_critic(
@@ -52,18 +46,6 @@ def build_critic(
     return make_critic(
         env, inputs=seen, central=config.recipe == "mappo", actor=actor, group=group, **options
     )
-
-
-def _refuse_batch_norm(actors: Iterable[ProbabilisticActor], env: EnvBase) -> None:
-    """Try a minibatch of one step on copies of the actors."""
-    try:
-        for actor in actors:
-            with torch.random.fork_rng([]):
-                copy.deepcopy(actor)[0](env.observation_spec.zero()[:1])
-    except ValueError as error:
-        if "more than 1 value per channel" not in str(error):
-            raise
-        raise RunError("BatchNorm cannot train on a minibatch of one. Change --minibatch-size.") from error
 
 
 def build_policy(config: PPOConfig, env: EnvBase, actors: Mapping[Group, ProbabilisticActor]) -> Acting:
