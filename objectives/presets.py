@@ -37,7 +37,7 @@ def ppo(
     a coefficient, or `critic=None`, leaves that term out; a tensor never does.
 
     Returns:
-        An `Objective`. It reads `advantage`, `value_target` and the stored actions and log-probs`, and
+        An `Objective`. It reads `advantage`, `value_target` and the stored actions and log-probs, and
         gives `total`, `loss_objective`, the other terms and the metrics.
 
     Examples:

@@ -74,6 +74,7 @@ class BatchEnv(EnvBase):
     step_limit: int | None = None  # the longest episode, if the environment declares it
     carries_recurrent_state = True  # so an actor with memory needs no transforms here
     render_fps: float = 30
+    unclipped_actions: tuple[Any, ...] = ()  # the keys of those that it also takes beyond their bounds
     takes_turns = False  # whether an agent that is masked may be waiting for its move
 
     def __init__(self, num_envs: int, *, device: torch.device | str, observation: dict[str, Any]) -> None:

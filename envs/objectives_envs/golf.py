@@ -45,6 +45,7 @@ class Golf(BatchEnv):
     gust: Tensor
     reach: Tensor
     render_fps = 2
+    unclipped_actions = (("action", "aim"),)  # a clip would turn it
 
     def __init__(
         self, num_envs: int = 1, *, device: torch.device | str = "cpu", gust_probability: float = 0.03

@@ -74,9 +74,11 @@ def make_actor(
         for key, spec in env.full_action_spec.items(include_nested=True, leaves_only=True)
         if group_of(key, env) == group
     }
-    for head in heads.values():
+    for key, head in heads.items():
         if isinstance(head, NormalHead):
             nn.init.constant_(head.log_scale, math.log(init_std))
+            if key in getattr(env, "unclipped_actions", ()):
+                head.bounds[0], head.bounds[1] = -math.inf, math.inf
     source, features = output_of(seen, body)
     trunk = make_trunk(features, hidden, activation, bf16)
     top = ActorNetwork(source, trunk, heads, _mask_keys(env, group, heads), group)

@@ -81,7 +81,7 @@ class NormalHead(Head):
 
     distribution: type[Distribution] = Normal
     arguments = ("loc", "scale")
-    bounds: Tensor
+    bounds: Tensor  # to which the likeliest action is clipped
     centre: Tensor
     radius: Tensor
 
@@ -108,8 +108,8 @@ class NormalHead(Head):
         return {"loc": loc, "scale": scale.expand_as(loc)}
 
     def act(self, arguments: dict[str, Tensor], *, explore: bool) -> Tensor:
-        loc = arguments["loc"]
-        return loc.addcmul(arguments["scale"], torch.randn_like(loc)) if explore else loc
+        # A sample is not clipped, since its log-prob is that of the plain draw.
+        return _draw(**arguments) if explore else arguments["loc"].clamp(*self.bounds)
 
 
 class TanhHead(NormalHead):
@@ -139,8 +139,13 @@ class TanhHead(NormalHead):
         }
 
     def act(self, arguments: dict[str, Tensor], *, explore: bool) -> Tensor:
-        unit = super().act(arguments, explore=explore).tanh()
-        return ((self.high + self.low) / 2 + (self.high - self.low) / 2 * unit).clamp(self.low, self.high)
+        unit = (_draw(**arguments) if explore else arguments["loc"]).tanh()
+        action = ((self.high + self.low) / 2 + (self.high - self.low) / 2 * unit).clamp(self.low, self.high)
+        return action if explore else action.clamp(*self.bounds)
+
+
+def _draw(loc: Tensor, scale: Tensor) -> Tensor:
+    return loc.addcmul(scale, torch.randn_like(loc))
 
 
 def _is_bounded(low: Tensor, high: Tensor) -> Tensor:

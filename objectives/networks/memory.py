@@ -43,7 +43,9 @@ class Memory(nn.Module):
         """Reads the state and ``is_init`` from `tensordict`, and writes the next state into it."""
         stored, is_init = tensordict.get(self.state_key, None), tensordict.get(self.init_key, None)
         if stored is None:
-            if recurrent_mode() or not self.starts_alone:
+            # Only the environments that write "episode_return" pass the state on by themselves.
+            is_foreign = "done" in tensordict and "episode_return" not in tensordict
+            if recurrent_mode() or is_foreign or not self.starts_alone:
                 raise KeyError(
                     f"The memory needs its {self.state_key}. Keep it in the batch, and give a TorchRL "
                     "environment the transforms InitTracker() and get_primers_from_module(actor)."

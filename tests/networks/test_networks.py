@@ -54,6 +54,9 @@ def test_the_policy_takes_the_actors_likeliest_action(name, tanh):
     actor, state = shaken(make_actor(env, tanh=tanh)), env.reset()
     with torch.no_grad():
         fast, plain = Policy(actor, None)(state.clone()), actor(state.clone())
+    for key, spec in env.full_action_spec.items(True, True):
+        if isinstance(spec, specs.BoundedContinuous) and key != ("action", "aim"):  # golf does not clip it
+            plain[key] = plain[key].clamp(spec.low, spec.high)
     for key in (*env.action_keys, *actor[0].out_keys):
         torch.testing.assert_close(fast[key], plain[key], check_dtype=False)
 

@@ -78,7 +78,7 @@ class GRPOConfig(RunConfig):
     """The temperature for sampling and scoring. Evaluation always takes the likeliest tokens."""
 
     objective: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
-    """The loss, with its paper's settings."""
+    """The loss, with the defaults of the preset of that name."""
     lr: float | None = None
     """Adam's learning rate. By default 2e-5, and 1e-4 with --lora-rank or an adapter's folder."""
     max_grad_norm: float | None = 1.0

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from pettingzoo import AECEnv
 from torchrl import envs
+from torchrl.modules import get_primers_from_module
 
 from objectives import GAE, Agents
 from objectives.networks import make_actor, make_critic
@@ -142,6 +143,38 @@ def test_a_policy_of_a_torchrl_environment_runs_on_it_and_acts_on_its_own_inputs
     policy = load_policy(tmp_path)
     first = pendulum().rollout(2, policy)[0]
     torch.testing.assert_close(policy.act({"th": first["th"]}), first["action"])
+
+
+class Unclipped(envs.PendulumEnv):
+    """It pays its action, whatever the bounds of ±2 say."""
+
+    @staticmethod
+    def _step(tensordict):
+        return envs.PendulumEnv._step(tensordict).set(
+            "reward", tensordict["action"].reshape(*tensordict.shape, 1)
+        )
+
+
+def test_on_the_environment_itself_a_policy_keeps_to_the_bounds_as_it_did_in_training(tmp_path):
+    def make():
+        return Unclipped().append_transform(envs.StepCounter(5))
+
+    train(tiny(tmp_path, env=make, frames=64))
+    policy = load_policy(tmp_path, env=make)
+    torch.nn.init.constant_(policy.network.heads[0].layer.bias, 9.0)
+    assert episode_returns(make(), policy) == 5 * 2
+
+
+def test_a_memory_that_the_environment_would_drop_is_refused(tmp_path):
+    train(tiny(tmp_path, env=pendulum, frames=64, memory="gru"))
+    policy = load_policy(tmp_path, env=pendulum)
+    with pytest.raises(KeyError, match="InitTracker"):
+        episode_returns(pendulum(), policy)
+    env = pendulum().append_transform(envs.InitTracker()).append_transform(get_primers_from_module(policy))
+    for episode in env.rollout(10, policy, break_when_any_done=False).split(5):
+        policy.reset()
+        acted = torch.stack([policy.act(step) for step in episode])
+        torch.testing.assert_close(episode["action"], acted)
 
 
 def test_an_unknown_input_lists_the_known(tmp_path):

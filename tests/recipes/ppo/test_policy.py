@@ -133,3 +133,13 @@ def test_parts_with_one_dotted_name_are_not_exported(tmp_path, where):
     space = spaces.Dict({"a.b": spaces.Discrete(2), "a": spaces.Dict(b=spaces.Discrete(3))})
     with pytest.raises(ValueError, match="would both be exported as"):
         trained(tmp_path, lambda: Echo(**{where: space})).export()
+
+
+def test_an_exported_golfer_aims_where_the_trained_one_does(tmp_path):
+    train(tiny(tmp_path, frames=64))
+    policy, seen = load_policy(tmp_path), torch.zeros(2, 7)
+    for head in policy.network.heads[1:]:
+        head.layer.weight.data.zero_()
+        head.layer.bias.data = torch.tensor([4.0, 1.0])[: head.layer.out_features]
+    stroke = policy.export().module()({"observation": seen})
+    assert stroke["action.aim"].tolist() == [[4, 1]] * 2 and stroke["action.power"].tolist() == [[1]] * 2

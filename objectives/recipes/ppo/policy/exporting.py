@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from objectives._utils.keys import path
 from objectives.networks.actor import ActorNetwork
-from objectives.networks.heads import NormalHead
 
 
 def export(policy: Any, example: TensorDictBase) -> torch.export.ExportedProgram:
@@ -30,18 +29,14 @@ class _Program(nn.Module):
         super().__init__()
         self.policy = policy
         self.inputs = _by_name(key for key in policy.in_keys if path(key)[-1] != "is_init")
-        self.networks = [module for module in policy.modules() if isinstance(module, ActorNetwork)]
-        _by_name(key for network in self.networks for key in network.action_keys)
+        networks = [module for module in policy.modules() if isinstance(module, ActorNetwork)]
+        self.actions = _by_name(key for network in networks for key in network.action_keys)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         entries = TensorDict({key: inputs[name] for name, key in self.inputs.items()})
         self.policy.choose(entries, explore=False)
-        outputs = {_name(key): entries["next", key] for key in self.policy.state_keys}
-        for network in self.networks:
-            for key, head in zip(network.action_keys, network.heads, strict=True):
-                action = entries[key]
-                outputs[_name(key)] = action.clamp(*head.bounds) if isinstance(head, NormalHead) else action
-        return outputs
+        states = {_name(key): entries["next", key] for key in self.policy.state_keys}
+        return states | {name: entries[key] for name, key in self.actions.items()}
 
 
 def _by_name(keys: Iterable[Any]) -> dict[str, Any]:
