@@ -210,7 +210,7 @@ class BatchEnv(EnvBase):
             if (state := step.get(("next", *level, "recurrent_state"), None)) is not None:
                 is_init = _per_agent(step["next", "done"], state)
                 alive = step.get((*level, "mask"), None)
-                if alive is not None and alive.shape == is_init.shape[:-1]:
+                if alive is not None and (alive.dtype, alive.shape) == (torch.bool, is_init.shape[:-1]):
                     is_init = is_init | ~alive.unsqueeze(-1)
                 self._carried |= {(*level, "recurrent_state"): state, (*level, "is_init"): is_init}
         return following.update(self._carried)

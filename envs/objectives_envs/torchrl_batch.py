@@ -18,7 +18,7 @@ _RUNNING = (envs.VecNorm, envs.VecNormV2)
 class TorchRLBatch(BatchEnv):
     """Steps TorchRL environments with their transforms, and keeps their entries under the same keys.
 
-    Continuous actions are clipped to their bounds, and rewards become float32.
+    Continuous actions are clipped to their bounds. Rewards become float32, and a sole one is ``reward``.
 
     Args:
         make: Returns the environment. A batched one keeps its own size. One that is not ``batch_locked`` is
@@ -48,10 +48,17 @@ class TorchRLBatch(BatchEnv):
         keys = [key for key in keys if (key if isinstance(key, str) else key[0]) not in _NOT_SHOWN]
         super().__init__(count, device=device, observation=_only(shown, keys))
         self.full_action_spec, rewards = batched(first.full_action_spec), batched(first.full_reward_spec)
-        for key, spec in list(rewards.items(True, True)):
-            rewards[key] = Unbounded(spec.shape, device=device)
+        self._paid = {key: key for key in first.reward_keys}  # each reward's key here, and in a copy
+        if _has_sole_reward(first):
+            self._paid = {"reward": next(iter(self._paid), "reward")}
+            rewards = Composite(reward=Unbounded((count, 1)), shape=[count])
+        for key in self._paid:
+            rewards[key] = Unbounded(rewards[key].shape, device=device)
         self.full_reward_spec = rewards
-        self._copies, self._shape, self._shown = copies, shape, keys
+        self._erased = set(keys) - set(first.done_keys) if _resets_itself(first) else set()
+        # The copy is made before the reset, which may write into the tensors that the step returned.
+        self._copies = [copy.append_transform(lambda entries: entries.clone()) for copy in copies]
+        self._shape, self._shown = shape, keys
         self._states: list[TensorDictBase] = []  # what each copy's next step starts from
         self._seen: list[TensorDictBase] = []
 
@@ -61,22 +68,29 @@ class TorchRLBatch(BatchEnv):
             own = actions[index].reshape(self._shape) if self._shape else actions[index][0]
             step, self._states[index] = copy.step_and_maybe_reset(state.update(own.to(_device_of(copy))))
             steps.append(step["next"])
-        after = self._joined(steps, [*self._shown, *self.reward_keys, *FLAGS])
-        done, terminated = after["done"], after["terminated"]
-        truncated = (done & ~terminated) | after.get("truncated", False)
+        after = self._joined(steps, [*self._shown, *self._paid.values(), *FLAGS])
+        done, terminated = (after[name].reshape(-1, 1) for name in ("done", "terminated"))
+        truncated = (done & ~terminated) | after.get("truncated", done & False).reshape(-1, 1)
         for key, entry in after.select(*self._shown).items(True, True):
-            if entry.is_floating_point():  # a simulator that resets itself loses the final observation
-                lost = entry.isnan() & done.reshape(-1, *[1] * (entry.ndim - 1))
+            ended = done.reshape(-1, *[1] * (entry.ndim - 1))
+            if key in self._erased or entry.is_floating_point():
+                lost = ended if key in self._erased else ended & entry.isnan()
                 after[key] = torch.where(lost, self._seen[0][key], entry)
-            if _is_reported(key) and entry.shape in (done.shape, done.shape[:1]):
+            if _is_reported(key) and key not in self._erased and entry.numel() == len(entry):
                 name = key if isinstance(key, str) else "/".join(key[1:])
                 pair = torch.stack([entry.flatten().float(), torch.ones_like(done[:, 0]).float()], -1)
                 self._endings[name] = self._endings.get(name, 0) + pair.where(
                     done & pair[:, :1].isfinite(), 0
                 )
         self._seen[:] = [after.select(*self._shown)]
-        rewards = {key: after[key].float() for key in self.reward_keys}
+        specs = self.full_reward_spec
+        rewards = {key: after[own].float().reshape(specs[key].shape) for key, own in self._paid.items()}
         return {**rewards, "terminated": terminated, "truncated": truncated}
+
+    @property
+    def original(self) -> envs.EnvBase:
+        """The first copy, with its transforms."""
+        return self._copies[0]
 
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         if tensordict is None or "_reset" not in tensordict:
@@ -211,8 +225,27 @@ def _require_supported(env: envs.EnvBase) -> None:
         )
     if "done" not in env.done_keys:
         raise ValueError(f'The environment needs a "done" at the root, but has only {env.done_keys}.')
-    for key, spec in env.full_reward_spec.items(True, True):
-        if (key != "reward" and (isinstance(key, str) or key[1:] != ("reward",))) or spec.shape[-1] != 1:
+    if (shape := env.full_done_spec["done"].shape[env.ndim :]).numel() != 1:
+        raise ValueError(f'"done" must be one flag for each copy, but has the shape {list(shape)} for each.')
+    for key in () if _has_sole_reward(env) else env.reward_keys:
+        shape = env.full_reward_spec[key].shape[env.ndim :]
+        if (
+            isinstance(key, str)
+            or key[1:] != ("reward",)
+            or key[0] not in env.full_action_spec
+            or shape[1:] != (1,)
+        ):
             raise ValueError(
-                f'A reward must be one number named "reward", but {key!r} has the shape {list(spec.shape)}.'
+                f"The reward {key!r} has the shape {list(shape)} for each copy. Give one number, or give "
+                'each group of agents a "reward" of the shape [agents, 1] beside its actions.'
             )
+
+
+def _has_sole_reward(env: envs.EnvBase) -> bool:
+    return sum(spec.shape[env.ndim :].numel() for spec in env.full_reward_spec.values(True, True)) <= 1
+
+
+def _resets_itself(env: envs.EnvBase) -> bool:
+    """Whether the step that ends an episode shows blanks, or the next one's start, and not its own end."""
+    is_marked = vars(env).get("_torchrl_native_autoreset")  # by the wrappers of Isaac Lab and mjlab
+    return bool(is_marked or list(_transforms(env, envs.AutoResetTransform)))

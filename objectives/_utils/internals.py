@@ -14,7 +14,8 @@ from torchrl.data import ReplayBuffer
 
 DROPOUTS = nn.modules.dropout._DropoutNd
 BATCH_NORMS = nn.modules.batchnorm._BatchNorm
-BINDINGS = (torch, torch.Tensor, torch._C._nn, torch._C._linalg)  # where ATen's operators have Python names
+# Where ATen's operators have Python names.
+BINDINGS = (torch, torch.Tensor, torch._C._nn, torch._C._linalg)  # type: ignore[attr-defined]
 
 
 def lookup(batch: Any, key: Any) -> Any:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import CompositeDistribution, TensorDictModuleBase, TensorDictSequential
 from tensordict.utils import NestedKey
@@ -11,13 +12,13 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
-from objectives._utils.keys import path
+from objectives._utils.keys import path, with_suffix
 from objectives.networks.body import Body, needs_body, output_of
 from objectives.networks.encoders import Network
 from objectives.networks.heads import NEVER, ChoiceHead, Head, NormalHead, make_head
-from objectives.networks.inputs import inputs_of
+from objectives.networks.inputs import inputs_of, named_masks, refuse_taken
 from objectives.networks.layers import make_trunk
-from objectives.networks.specs import Group, chosen_group, group_of, key_in, one_decision
+from objectives.networks.specs import Group, chosen_group, declared, group_of, key_in, one_decision
 
 
 def make_actor(
@@ -35,8 +36,8 @@ def make_actor(
 ) -> ProbabilisticActor:
     """Build an actor for any TorchRL `env`: an encoder, an MLP, and a head for each part of the action.
 
-    A discrete head reads its part of ``action_mask``, if the environment has one, and never draws what that
-    forbids. The agents of a group share the actor.
+    A discrete head reads its part of ``action_mask``, or the mask that an `ActionMask` transform names, and
+    never draws what that forbids. The agents of a group share the actor.
 
     Args:
         inputs: The parts of ``observation``, or the entries, that it reads. By default ``observation``.
@@ -77,11 +78,14 @@ def make_actor(
     for key, head in heads.items():
         if isinstance(head, NormalHead):
             nn.init.constant_(head.log_scale, math.log(init_std))
-            if key in getattr(env, "unclipped_actions", ()):
+            if key in declared(env, "unclipped_actions", ()):
                 head.bounds[0], head.bounds[1] = -math.inf, math.inf
     source, features = output_of(seen, body)
     trunk = make_trunk(features, hidden, activation, bf16)
     top = ActorNetwork(source, trunk, heads, _mask_keys(env, group, heads), group)
+    refuse_taken(
+        env, [*top.out_keys, *(with_suffix(key, "_log_prob") for key in heads), *([source] if body else [])]
+    )
     return _probabilistic(top if body is None else TensorDictSequential(body, top), top).to(env.device)
 
 
@@ -109,20 +113,34 @@ def _probabilistic(module: TensorDictModuleBase, network: "ActorNetwork") -> Pro
 
 
 def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict[NestedKey, NestedKey]:
-    """Find each discrete head's mask. Its key mirrors the action's, unless there is only one of each."""
-    root = key_in(group, "action_mask")
-    if root not in env.observation_spec.keys(True):
-        return {}
-    choices = [key for key, head in heads.items() if isinstance(head, ChoiceHead)]
-    masks, found = inputs_of(env, group, [("action_mask",)]).leaves, {}
-    for mask, spec in masks.items():
-        mirrored = unravel_key(tuple("action" if name == "action_mask" else name for name in path(mask)))
-        action = choices[0] if len(choices) == len(masks) == 1 else mirrored
-        if choices and (action not in choices or spec.shape != heads[action].shape):
-            shapes = {key: list(heads[key].shape) for key in choices}
-            raise ValueError(f"The mask {mask} has the shape {list(spec.shape)}, and fits none of {shapes}.")
-        found[action] = mask
-    return found if choices else {}
+    """Find each discrete head's mask, and check its shape."""
+    shapes = {key: list(head.shape) for key, head in heads.items() if isinstance(head, ChoiceHead)}
+    named = {action: mask for action, mask in named_masks(env).items() if action in shapes}
+    found = named or _masks_by_name(env, group, shapes)
+    for action, mask in found.items():
+        if (shape := list(one_decision(env.observation_spec[mask], mask, env).shape)) != shapes.get(action):
+            raise ValueError(f"The mask {mask} has the shape {shape}, and fits none of {shapes}.")
+    return found
+
+
+def _masks_by_name(
+    env: EnvBase, group: Group, shapes: dict[NestedKey, list[int]]
+) -> dict[NestedKey, NestedKey]:
+    """The parts of ``action_mask`` mirror the action's, unless there is only one of each."""
+    if shapes and key_in(group, "action_mask") in env.observation_spec.keys(True):
+        masks = list(inputs_of(env, group, [("action_mask",)]).leaves)
+        mirrored = [
+            unravel_key(tuple("action" if x == "action_mask" else x for x in path(key))) for key in masks
+        ]
+        return dict(zip(shapes if len(shapes) == len(masks) == 1 else mirrored, masks, strict=True))
+    # Under so plain a name there is an action mask only if it has a flag for each option.
+    spec = env.observation_spec.get(plain := key_in(group, "mask"), None)
+    fits = spec is not None and spec.dtype is torch.bool
+    return (
+        dict.fromkeys(shapes, plain)
+        if fits and [list(one_decision(spec, plain, env).shape)] == [*shapes.values()]
+        else {}
+    )
 
 
 def body_of(actor: ProbabilisticActor) -> Body | None:

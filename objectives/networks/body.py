@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, TensorDictPrimer
 from objectives.networks.encoders import Network, make_encoder
 from objectives.networks.inputs import Inputs
 from objectives.networks.memory import Memory
-from objectives.networks.specs import agents_in, key_in
+from objectives.networks.specs import agents_in, declared, key_in
 
 
 def needs_body(inputs: Inputs, network: Network) -> bool:
@@ -37,7 +37,7 @@ class Body(TensorDictModuleBase):
 
     def add_memory(self, env: EnvBase, kind: str, width: int) -> None:
         """Put a recurrent layer behind the encoder."""
-        carried = getattr(env, "carries_recurrent_state", False)
+        carried = declared(env, "carries_recurrent_state", False)
         self.memory = Memory(kind, self.width, width, self._group, starts_alone=carried)
         self.width += width
         self.in_keys = [*self.in_keys, self.memory.state_key, self.memory.init_key]

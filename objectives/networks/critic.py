@@ -13,7 +13,7 @@ from torchrl.modules import ProbabilisticActor
 
 from objectives.networks.actor import body_of
 from objectives.networks.body import Body, needs_body, output_of
-from objectives.networks.inputs import Inputs, inputs_of
+from objectives.networks.inputs import Inputs, inputs_of, refuse_taken
 from objectives.networks.layers import linear, make_trunk
 from objectives.networks.specs import Group, agents_in, chosen_group, groups_of, has_agents, has_state, key_in
 
@@ -72,6 +72,7 @@ def make_critic(
         features += shared.width * values
     layers = make_trunk(features, hidden, activation, bf16), linear(hidden[-1], values, gain=1.0)
     critic = CriticNetwork(sources, key_in(group, "state_value"), *layers, central=central)
+    refuse_taken(env, [*critic.out_keys, *(body.out_keys[0] for body in bodies)])
     bodies.sort(key=lambda body: body is not shared)  # the loss runs a common beginning only once
     return (TensorDictSequential(*bodies, critic) if bodies else critic).to(env.device)
 

@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot
 from torchrl import data as specs
 from torchrl.modules import TanhNormal
 
+from objectives._utils.numerics import widen
 from objectives.networks.layers import linear
 
 NEVER = -1e9  # the logit of a forbidden or absent option; finite, so that it times its probability is 0
@@ -93,7 +94,8 @@ class NormalHead(Head):
         is_saved = not _is_bounded(low, high).all() and bool(self.bounds.abs().min() < _NO_BOUND)
         for name, value in self._scaling(low, high).items():
             self.register_buffer(name, value.to(device), persistent=is_saved)
-        self._is_unit = not is_saved and bool((self.centre == 0).all() and (self.radius == 1).all())
+        is_plain = not is_saved and low.dtype is not torch.float64  # the scaling also widens the action
+        self._is_unit = is_plain and bool((self.centre == 0).all() and (self.radius == 1).all())
 
     @staticmethod
     def _scaling(low: Tensor, high: Tensor) -> dict[str, Tensor]:
@@ -166,10 +168,10 @@ def make_head(spec: specs.TensorSpec, features: int, *, tanh: bool) -> Head:
     if isinstance(spec, specs.Categorical):
         return ChoiceHead(features, torch.full(spec.shape, 2 if isinstance(spec, specs.Binary) else spec.n))
     if isinstance(spec, specs.BoundedContinuous):
-        low, high = (bound.float().expand(spec.shape).clone() for bound in (spec.space.low, spec.space.high))
+        low, high = (widen(bound).expand(spec.shape).clone() for bound in (spec.space.low, spec.space.high))
         squashes = tanh and bool(_is_range(low, high).any())
         return (TanhHead if squashes else NormalHead)(features, low, high, device=device)
     if isinstance(spec, specs.UnboundedContinuous):
-        endless = torch.full(spec.shape, math.inf)
+        endless = widen(torch.full(spec.shape, math.inf, dtype=spec.dtype))
         return NormalHead(features, -endless, endless, device=device)
     raise ValueError(f"There is no policy head for a {type(spec).__name__} action. Build the actor by hand.")

@@ -1,18 +1,19 @@
 """Chooses the entries of an environment that a network reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from tensordict import unravel_key
 from tensordict.utils import NestedKey
 from torchrl.data import Composite, NonTensor, TensorSpec
-from torchrl.envs import EnvBase
+from torchrl.envs import ActionMask, EnvBase
 
-from objectives._utils.keys import path
-from objectives.networks.specs import Group, key_in, one_decision
+from objectives._utils.keys import path, show
+from objectives.networks.specs import Group, declared, key_in, one_decision
 
 # What an environment, its transforms or a memory write beside the observation.
-_BOOKKEEPING = {"action_mask", "mask", "mask_sample", "info", "is_success", "success", "is_init", "final"}
+_BOOKKEEPING = {"action_mask", "mask_sample", "info", "is_success", "success", "is_init", "final"}
 _BOOKKEEPING |= {"done", "terminated", "truncated", "step_count", "traj_count", "episode_return"}
 _BOOKKEEPING |= {"episode_reward", "recurrent_state", "recurrent_state_h", "recurrent_state_c"}
 
@@ -35,8 +36,29 @@ class Inputs:
 
 def all_observed(env: EnvBase, group: Group) -> list[NestedKey]:
     """The keys, within the group, of all that the environment shows and that is no bookkeeping."""
-    shown = _shown(env, group).items()
-    return [(name,) for name, spec in shown if name not in _BOOKKEEPING and not isinstance(spec, NonTensor)]
+    masks, found = named_masks(env).values(), list[NestedKey]()
+    for name, spec in _shown(env, group).items():
+        is_mask = key_in(group, name) in masks or (name == "mask" and spec.dtype is torch.bool)
+        if not (is_mask or name in _BOOKKEEPING or isinstance(spec, NonTensor)):
+            found.append((name,))
+    return found
+
+
+def named_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
+    """By the key of an action, that of the mask which an `ActionMask` transform gives it."""
+    parts = [*env.modules(), *declared(env, "original", env).modules()]
+    pairs = [part.in_keys for part in parts if isinstance(part, ActionMask)]
+    return {unravel_key(action): unravel_key(mask) for action, mask in pairs}
+
+
+def refuse_taken(env: EnvBase, keys: Iterable[NestedKey]) -> None:
+    """Refuse an environment that shows an entry under one of `keys`, which have another meaning."""
+    shown = set(env.observation_spec.keys(True, True))
+    for key in filter(shown.__contains__, keys):
+        raise ValueError(
+            f"The environment shows an entry {show(key)}, but training has its own use for that name. "
+            "Give it another, as RenameTransform does."
+        )
 
 
 def inputs_of(env: EnvBase, group: Group, names: Sequence[NestedKey] | None = None) -> Inputs:

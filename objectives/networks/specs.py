@@ -1,11 +1,19 @@
 """What the networks need to know of an environment: its groups of agents, and one decision's specs."""
 
+from typing import Any
+
 from tensordict import unravel_key
 from tensordict.utils import NestedKey
 from torchrl.data import Composite, TensorSpec
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 Group = str | None  # None stands for a lone agent, whose entries are at the root
+
+
+def declared(env: EnvBase, name: str, default: Any) -> Any:
+    """What one of our environments says of itself. Under `getattr`, a `ParallelEnv` would start."""
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    return getattr(base, name) if hasattr(type(base), name) else default
 
 
 def groups_of(env: EnvBase) -> list[Group]:

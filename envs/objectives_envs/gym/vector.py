@@ -18,6 +18,8 @@ from objectives_envs.gym.results import RESET, STEP, checked_result, outcome_of
 from objectives_envs.gym.slots import AgentSlots
 from objectives_envs.gym.wrappers import running_statistics, step_limit
 
+_POOLS_OWN = ("env_id", "players")  # what EnvPool puts in `info` to say whose it is
+
 
 class VectorBatch(BatchEnv):
     """A `VectorEnv` with the entries of a `GymBatch`.
@@ -41,7 +43,7 @@ class VectorBatch(BatchEnv):
         has_fillers = mode is AutoresetMode.NEXT_STEP and not (vector is base and (has_copies or is_pool))
         ask = _asker(vector, has_copies) if options_of(actions) else None
         masked = bool(options_of(actions)) and (
-            mask_in(*checked_result(vector.reset(), RESET)) is not None or ask is not None
+            mask_in(*_checked(vector.reset(), RESET)) is not None or ask is not None
         )
         options: dict[str, Any] = {"flatten": flatten, "masked": masked}
         slots = AgentSlots(vector.single_observation_space, actions, (count,), **options)
@@ -64,7 +66,7 @@ class VectorBatch(BatchEnv):
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         space, actions = self._vector.single_action_space, self._slots.actions(tensordict)
         result = self._vector.step(concatenate(space, actions, create_empty_array(space, len(actions))))
-        observations, *given, info = checked_result(result, STEP)
+        observations, *given, info = _checked(result, STEP)
         outcome = outcome_of(*given)
         reward, terminated, truncated = (entry.numpy() for entry in outcome.values())
         reward[self._filling] = terminated[self._filling] = truncated[self._filling] = 0
@@ -77,7 +79,10 @@ class VectorBatch(BatchEnv):
             observations, info = info.get("final_obs", observations), info.get("final_info", info)
         for row in self._over.nonzero()[0].tolist():
             self._slots.write(row, _row(observations, row), None, last=True, ended=terminated[row, 0])
-            self._note_ending(row, _row(info, row))
+            own = _row(info, row)
+            self._note_ending(
+                row, {k: v for k, v in own.items() if k not in _POOLS_OWN} if self._is_pool else own
+            )
         return outcome
 
     def _write(self, rows: np.ndarray, observations: Any, info: Any) -> None:
@@ -99,7 +104,7 @@ class VectorBatch(BatchEnv):
             self._write(chosen, *self._firsts)
         elif flags.all():
             seed = self._seeds.pop() if self._seeds else None
-            self._write(chosen, *checked_result(self._vector.reset(seed=seed), RESET))
+            self._write(chosen, *_checked(self._vector.reset(seed=seed), RESET))
         elif self._has_fillers and have_ended:
             self._filling[:] = flags
             self._slots.clear(chosen)  # a final observation may be anything
@@ -108,7 +113,7 @@ class VectorBatch(BatchEnv):
                 "This vector environment can reset only all its copies, or those that have ended."
             )
         else:
-            observations, info = self._vector.reset(options={"reset_mask": flags.copy()})
+            observations, info = _checked(self._vector.reset(options={"reset_mask": flags.copy()}), RESET)
             if self._is_pool:  # it returns only those rows
                 place = np.zeros(len(flags), dtype=int)
                 place[info["env_id"]] = range(len(chosen))
@@ -146,6 +151,16 @@ class VectorBatch(BatchEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self._vector.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+def _checked(result: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+    """`checked_result`, with the ``info`` by name even if `DictInfoToList` has made it a list."""
+    *rest, info = checked_result(result, names)
+    if isinstance(info, list):
+        listed = dict.fromkeys(name for own in info for name in own)
+        has = {f"_{name}": [name in own for own in info] for name in listed}
+        info = {name: [own.get(name) for own in info] for name in listed} | has
+    return *rest, info
 
 
 def _asker(vector: Any, has_copies: bool) -> Callable[[], Any] | None:

@@ -38,9 +38,14 @@ class _OneMove:
     def _to_next_move(self) -> tuple[dict, ...]:
         env = self.env
         outcome = [dict(each) for each in (env.rewards, env.terminations, env.truncations, env.infos)]
-        while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
+        observations = {}
+        while env.agents:
+            if not env.terminations[agent := env.agent_selection]:  # one that is cut off needs a value too
+                observations[agent] = env.observe(agent)
+                if not env.truncations[agent]:
+                    break
             env.step(None)
-        return {env.agent_selection: env.observe(env.agent_selection)} if env.agents else {}, *outcome
+        return observations, *outcome
 
 
 class _TurnGroup(Group):
@@ -59,7 +64,13 @@ class _TurnGroup(Group):
     ) -> None:
         for slot, agent in enumerate(self.agents):
             if agent in observations:
-                self.slots.write((row, slot), observations[agent], infos.get(agent), masks.get(agent))
+                self.slots.write(
+                    (row, slot),
+                    observations[agent],
+                    infos.get(agent),
+                    masks.get(agent),
+                    last=agent not in living,
+                )
             elif agent in living and not self.alive[row, slot]:
                 self.slots.clear((row, slot))
                 if self.slots.masks is not None:

@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from objectives._utils.preserve import preserved
+from objectives.networks.specs import group_of
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.environment import build_env, reporting_failures
 from objectives.recipes.ppo.policy import Acting, build_actors, build_policy
@@ -55,6 +56,9 @@ def episode_returns(
 @set_exploration_type(ExplorationType.DETERMINISTIC)
 def _first_episodes(env: Any, policy: Any, max_steps: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each copy's return, and its ``is_success``, which is NaN where ``info`` had none."""
+    for key, spec in env.full_reward_spec.items(True, True):
+        if (parts := spec.shape[env.ndim + (group_of(key, env) is not None) :]).numel() > 1:
+            raise ValueError(f"A reward must be one number, but {key!r} has the shape {list(parts)}. Sum it.")
     state, is_ours = env.reset(), isinstance(env, BatchEnv)
 
     def per_copy(step: TensorDictBase, keys: list[Any]) -> torch.Tensor:
@@ -65,7 +69,7 @@ def _first_episodes(env: Any, policy: Any, max_steps: int | None = None) -> tupl
     finished, success = torch.zeros_like(returns, dtype=torch.bool), torch.full_like(returns, torch.nan)
     for _ in range(max_steps or max(MOST_STEPS, (is_ours and env.step_limit) or 0)):
         step, state = env.step_and_maybe_reset(policy(state))
-        returns += per_copy(step, env.reward_keys).float().mean(-1).masked_fill(finished, 0)
+        returns += per_copy(step, env.reward_keys or ["reward"]).float().mean(-1).masked_fill(finished, 0)
         if is_ours and (sums := env.take_endings().get("is_success")) is not None:
             success = success.where(finished, (sums[:, 0] / sums[:, 1]).float().to(success.device))
         finished |= per_copy(step, ends).any(-1)
@@ -98,7 +102,12 @@ def _measure_in(env: EnvBase, policy: Acting, episodes: int, name: str) -> dict[
             """pass --env-kwargs '{"max_episode_steps": 1000}'."""
         )
     error = returns.std().item() / math.sqrt(episodes) if episodes > 1 else math.nan
-    rate = {} if success.isnan().all() else {name.replace("return", "success"): success.nanmean().item()}
+    # Some tasks mention success only when there is one.
+    rate = (
+        {}
+        if success.isnan().all()
+        else {name.replace("return", "success"): success.nansum().item() / episodes}
+    )
     return {name: returns.mean().item(), f"{name}_stderr": error, **rate}
 
 

@@ -68,9 +68,10 @@ class Normalizer(nn.Module):
 
 
 def normalizer_for(env: EnvBase, leaves: Mapping[NestedKey, TensorSpec]) -> nn.Module:
-    """Build a `Normalizer` for one tensor, or a list with one for each. Images and choices get none."""
+    """Build a `Normalizer` for one tensor, or a list of them. Images, choices and flags get none."""
     each = [
-        nn.Identity() if has_own_scale(x) or options_in(x) else Normalizer(x.shape) for x in leaves.values()
+        nn.Identity() if has_own_scale(x) or options_in(x) or x.dtype is torch.bool else Normalizer(x.shape)
+        for x in leaves.values()
     ]
     return (each[0] if len(each) == 1 else nn.ModuleList(each)).to(env.device)
 
@@ -132,7 +133,11 @@ class NormalizeRollout(nn.Module):
 
     def forward(self, rollout: TensorDictBase) -> TensorDictBase:
         alive, reward = rollout.get(key_in(self._group, "mask"), None), rollout["next", self._reward_key]
-        alive = alive if alive is not None and alive.shape == reward.shape[: 2 + bool(self._group)] else None
+        if alive is not None and (alive.dtype, alive.shape) != (
+            torch.bool,
+            reward.shape[: 2 + bool(self._group)],
+        ):
+            alive = None  # an action mask, or an observation
         for name, keys in self._keys.items():
             self._standardise(rollout, keys, self.get_submodule(name), None if name == "state" else alive)
         if self.rewards is not None:

@@ -177,6 +177,26 @@ def test_a_memory_that_the_environment_would_drop_is_refused(tmp_path):
         torch.testing.assert_close(episode["action"], acted)
 
 
+class Lottery(Echo):
+    """Episodes of one step. Of four copies the first always wins, and only a win says so."""
+
+    def __init__(self, wins):
+        super().__init__()
+        self.wins = wins
+
+    def step(self, action):
+        return super().step(action)[0], 0.0, True, False, {"is_success": True} if self.wins else {}
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gymnasium.wrappers.vector.DictInfoToList])
+def test_an_episode_that_does_not_mention_success_has_none(tmp_path, wrap):
+    copies = [lambda row=row: Lottery(row == 0) for row in range(4)]
+    summary = train(
+        tiny(tmp_path, env=lambda: wrap(SyncVectorEnv(copies, autoreset_mode="SameStep")), frames=64)
+    )
+    assert summary["eval_success"] == rows(tmp_path)[0]["is_success"] == 0.25
+
+
 def test_an_unknown_input_lists_the_known(tmp_path):
     with pytest.raises(RunError, match=r"--critic-inputs.*'policy', 'critic'.*'critc'"):
         train(tiny(tmp_path, env=two_views, critic_inputs=("critc",)))
@@ -222,6 +242,36 @@ def test_each_move_of_a_game_gets_its_own_players_result():
         game[key] = torch.zeros(1, 10, 2, 1)
     advantage = GAE(None, gamma=0.5, lmbda=1.0, layout=Agents())(game)["agents", "advantage"]
     assert advantage[game["agents", "mask"]].flatten().tolist() == [0.25, -0.5, 0.5, -1, 1] * 2
+
+
+class Rally(Nim):
+    """Five moves. Each pays its player 1 and the other 10, and the last is cut off."""
+
+    def step(self, action):
+        if self.truncations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        self.sticks, self.agent_selection = self.sticks - 1, self.agents[1 - self.agents.index(mover)]
+        self.rewards = {mover: 1, self.agent_selection: 10}
+        self.truncations = dict.fromkeys(self.agents, not self.sticks)
+
+
+def test_a_game_that_is_cut_off_shows_each_player_its_last_state():
+    game = make_env(Rally, flatten=False).rollout(5)
+    assert game["next", "agents", "observation", "sticks"][0, -1].argmax(-1).tolist() == [0, 0]
+
+
+def test_a_move_whose_pay_comes_after_the_rollout_is_not_trained_on(tmp_path, monkeypatch):
+    batches, plain = [], GAE.forward
+    monkeypatch.setattr(
+        GAE, "forward", lambda self, batch: batches.append(plain(self, batch).clone()) or batch
+    )
+    options = {"gamma": 1.0, "gae_lambda": 1.0, "normalize_rewards": False, "eval_episodes": 0}
+    train(tiny(tmp_path, env=Rally, num_envs=1, frames=4, frames_per_batch=4, minibatch_size=4, **options))
+    moves, after = batches[0]["agents"][0], batches[0]["next", "agents", "state_value"][0, -1]
+    assert moves["mask"].tolist() == [[True, False], [False, True], [True, False], [False, False]]
+    # Each player's sum stops at its last move's state: the first one's lies ahead, the second's behind.
+    expected = torch.stack([22 + after[0], 11 + after[1], 11 + after[0]])
+    torch.testing.assert_close(moves["value_target"][moves["mask"]], expected)
 
 
 def test_self_play_finds_the_winning_moves_and_resumes_exactly(tmp_path):

@@ -142,4 +142,5 @@ def test_an_exported_golfer_aims_where_the_trained_one_does(tmp_path):
         head.layer.weight.data.zero_()
         head.layer.bias.data = torch.tensor([4.0, 1.0])[: head.layer.out_features]
     stroke = policy.export().module()({"observation": seen})
-    assert stroke["action.aim"].tolist() == [[4, 1]] * 2 and stroke["action.power"].tolist() == [[1]] * 2
+    assert stroke["action.aim"].numpy().tolist() == [[4, 1]] * 2
+    assert stroke["action.power"].tolist() == [[1]] * 2

@@ -8,14 +8,32 @@ from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
 from objectives.networks import make_actor, make_critic
-from objectives.networks.inputs import inputs_of
-from objectives.networks.specs import Group, groups_of
+from objectives.networks.inputs import inputs_of, refuse_taken
+from objectives.networks.specs import Group, groups_of, key_in
 from objectives.recipes.ppo.config import NETWORKS, PPOConfig
 from objectives.recipes.ppo.environment import input_names
 from objectives.recipes.ppo.normalize import normalizer_for
 from objectives.recipes.ppo.policy.acting import Acting, Policy, Team
 from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.errors import first_line
+
+# What collecting, the replay buffer and the loss write or look for, beside the networks' own outputs.
+_TAKEN: tuple[str, ...] = (
+    "state_value",
+    "critic_features",
+    "advantage",
+    "value_target",
+    "state_value_in_reward_units",
+    "index",
+)
+_TAKEN += (
+    "policy_version",
+    "policy_age",
+    "endings",
+    "generation_log_prob",
+    "priority_weight",
+    "shifted_valid",
+)
 
 
 def build_actors(config: PPOConfig, env: EnvBase) -> dict[Group, ProbabilisticActor]:
@@ -29,6 +47,7 @@ def build_actors(config: PPOConfig, env: EnvBase) -> dict[Group, ProbabilisticAc
         raise RunError("--memory cannot serve a turn-based game. Put the past moves into the observation.")
     seen = {group: input_names(config, env, group, "actor") for group in groups_of(env)}
     try:
+        refuse_taken(env, [key_in(group, name) for group in (None, *seen) for name in _TAKEN])
         return {
             group: make_actor(env, inputs=seen[group], network=network, group=group, **options)
             for group in seen

@@ -35,8 +35,8 @@ class _Program(nn.Module):
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         entries = TensorDict({key: inputs[name] for name, key in self.inputs.items()})
         self.policy.choose(entries, explore=False)
-        states = {_name(key): entries["next", key] for key in self.policy.state_keys}
-        return states | {name: entries[key] for name, key in self.actions.items()}
+        keys = {_name(key): ("next", key) for key in self.policy.state_keys} | self.actions
+        return {name: entries[key].detach() for name, key in keys.items()}
 
 
 def _by_name(keys: Iterable[Any]) -> dict[str, Any]:
