@@ -156,6 +156,8 @@ def _saved_config(arguments: argparse.Namespace) -> RunConfig:
         raise RunError(
             f"{folder / 'config.json'} names the recipe {recipe!r}, not one of {', '.join(_RECIPES)}."
         )
+    if (episodes := getattr(arguments, "eval_episodes", None)) is not None and episodes < 1:
+        raise RunError(f"--episodes must be 1 or more, but is {episodes}.")
     kind = _config_class(str(recipe))
     ignored, options = ("command", "folder", "trust_code"), {field.name for field in dataclasses.fields(kind)}
     given = {name: v for name, v in vars(arguments).items() if v is not None and name not in ignored}

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import CompositeDistribution, TensorDictModuleBase, TensorDictSequential
 from tensordict.utils import NestedKey
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import ProbabilisticActor
 
-from objectives._utils.keys import path, with_suffix
+from objectives._utils.keys import with_suffix
 from objectives.networks.body import Body, needs_body, output_of
 from objectives.networks.encoders import Network
 from objectives.networks.heads import NEVER, ChoiceHead, Head, NormalHead, make_head
-from objectives.networks.inputs import inputs_of, named_masks, refuse_taken
+from objectives.networks.inputs import inputs_of, refuse_taken
 from objectives.networks.layers import make_trunk
+from objectives.networks.masks import mask_keys
 from objectives.networks.specs import Group, chosen_group, declared, group_of, key_in, one_decision
 
 
@@ -82,7 +82,8 @@ def make_actor(
                 head.bounds[0], head.bounds[1] = -math.inf, math.inf
     source, features = output_of(seen, body)
     trunk = make_trunk(features, hidden, activation, bf16)
-    top = ActorNetwork(source, trunk, heads, _mask_keys(env, group, heads), group)
+    choices = {key: list(head.shape) for key, head in heads.items() if isinstance(head, ChoiceHead)}
+    top = ActorNetwork(source, trunk, heads, mask_keys(env, group, choices), group)
     refuse_taken(
         env, [*top.out_keys, *(with_suffix(key, "_log_prob") for key in heads), *([source] if body else [])]
     )
@@ -109,37 +110,6 @@ def _probabilistic(module: TensorDictModuleBase, network: "ActorNetwork") -> Pro
         distribution_class=distribution,
         distribution_kwargs=options,
         return_log_prob=True,
-    )
-
-
-def _mask_keys(env: EnvBase, group: Group, heads: dict[NestedKey, Head]) -> dict[NestedKey, NestedKey]:
-    """Find each discrete head's mask, and check its shape."""
-    shapes = {key: list(head.shape) for key, head in heads.items() if isinstance(head, ChoiceHead)}
-    named = {action: mask for action, mask in named_masks(env).items() if action in shapes}
-    found = named or _masks_by_name(env, group, shapes)
-    for action, mask in found.items():
-        if (shape := list(one_decision(env.observation_spec[mask], mask, env).shape)) != shapes.get(action):
-            raise ValueError(f"The mask {mask} has the shape {shape}, and fits none of {shapes}.")
-    return found
-
-
-def _masks_by_name(
-    env: EnvBase, group: Group, shapes: dict[NestedKey, list[int]]
-) -> dict[NestedKey, NestedKey]:
-    """The parts of ``action_mask`` mirror the action's, unless there is only one of each."""
-    if shapes and key_in(group, "action_mask") in env.observation_spec.keys(True):
-        masks = list(inputs_of(env, group, [("action_mask",)]).leaves)
-        mirrored = [
-            unravel_key(tuple("action" if x == "action_mask" else x for x in path(key))) for key in masks
-        ]
-        return dict(zip(shapes if len(shapes) == len(masks) == 1 else mirrored, masks, strict=True))
-    # Under so plain a name there is an action mask only if it has a flag for each option.
-    spec = env.observation_spec.get(plain := key_in(group, "mask"), None)
-    fits = spec is not None and spec.dtype is torch.bool
-    return (
-        dict.fromkeys(shapes, plain)
-        if fits and [list(one_decision(spec, plain, env).shape)] == [*shapes.values()]
-        else {}
     )
 
 

@@ -7,10 +7,11 @@ import torch
 from tensordict import unravel_key
 from tensordict.utils import NestedKey
 from torchrl.data import Composite, NonTensor, TensorSpec
-from torchrl.envs import ActionMask, EnvBase
+from torchrl.envs import EnvBase
 
 from objectives._utils.keys import path, show
-from objectives.networks.specs import Group, declared, key_in, one_decision
+from objectives.networks.masks import named_masks
+from objectives.networks.specs import Group, key_in, one_decision
 
 # What an environment, its transforms or a memory write beside the observation.
 _BOOKKEEPING = {"action_mask", "mask_sample", "info", "is_success", "success", "is_init", "final"}
@@ -42,13 +43,6 @@ def all_observed(env: EnvBase, group: Group) -> list[NestedKey]:
         if not (is_mask or name in _BOOKKEEPING or isinstance(spec, NonTensor)):
             found.append((name,))
     return found
-
-
-def named_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
-    """By the key of an action, that of the mask which an `ActionMask` transform gives it."""
-    parts = [*env.modules(), *declared(env, "original", env).modules()]
-    pairs = [part.in_keys for part in parts if isinstance(part, ActionMask)]
-    return {unravel_key(action): unravel_key(mask) for action, mask in pairs}
 
 
 def refuse_taken(env: EnvBase, keys: Iterable[NestedKey]) -> None:

@@ -108,6 +108,7 @@ def test_evaluating_changes_nothing_in_training_and_keeps_the_best_policy(tmp_pa
     assert best["eval_return"] == summary["best_eval_return"] == max(measured.values())
     assert best["frames"] == max(measured, key=measured.get) == load_policy(run, best=True).version * 64 < 384
     assert command(capsys, "evaluate", run, "--episodes", 1)["eval_return_stderr"] is None
+    assert "--episodes must be 1 or more" in command(capsys, "evaluate", run, "--episodes", 0)
     assert "--eval-every" in command(capsys, "evaluate", tmp_path / "plain", "--best", "--episodes", 1)
 
 

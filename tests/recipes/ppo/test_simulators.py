@@ -172,6 +172,21 @@ def test_an_action_mask_holds_under_any_name_and_as_an_input(tmp_path, make, opt
     assert episode_returns(make(), make_actor(make())) == 4
 
 
+def test_flags_that_may_be_a_mask_inside_a_batch_are_refused(tmp_path):
+    def one():
+        doors = Doors("legal")
+        doors.reward_spec = Unbounded(1)
+        return doors.append_transform(envs.ActionMask(mask_key="legal"))
+
+    def make():
+        return envs.SerialEnv(2, one)
+
+    with pytest.raises(RunError, match=r'"legal".*ActionMask'):
+        train(tiny(tmp_path, env=make))
+    env = make().append_transform(envs.ActionMask(mask_key="legal"))
+    assert episode_returns(env, make_actor(env)).tolist() == [4, 4]
+
+
 def test_networks_for_an_environment_in_double_precision_train():
     env = Clocks(dtype=torch.float64).append_transform(lambda entries: entries.clone())
     actor, critic = make_actor(env), make_critic(env)
