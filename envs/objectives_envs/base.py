@@ -54,6 +54,9 @@ class Translator:
             raise ValueError(f'"observation" has the shape {tuple(observed.shape)}, not {tuple(shape)}.')
         return TensorDict({(*self._level, "observation"): observed.unsqueeze(0)}, [1])
 
+    def cast(self, tensordict: TensorDictBase) -> None:
+        """Give the actions of any batch the types that the environment's own TensorDicts need."""
+
     def decode(self, tensordict: TensorDictBase) -> Any:
         """Convert the action that a policy has written into the environment's own form."""
         return tensordict[*self._level, "action"][0]

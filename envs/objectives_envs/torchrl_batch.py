@@ -177,6 +177,10 @@ class _EntryTranslator(Translator):
                 raise ValueError(f"act needs the entry {key!r}, with the shape {list(spec.shape)}.")
         return TensorDict({key: given[key].to(spec.dtype)[None] for key, spec in self._observed.items()}, [1])
 
+    def cast(self, tensordict: TensorDictBase) -> None:
+        for key, spec in self._actions.items(True, True):
+            tensordict.set(key, tensordict.get(key).to(spec.dtype))
+
     def decode(self, tensordict: TensorDictBase) -> Any:
         actions = _fitted(tensordict, self._actions)[0]
         keys = list(actions.keys(True, True))
@@ -222,6 +226,11 @@ def _require_supported(env: envs.EnvBase) -> None:
         raise ValueError(
             "TorchRL's wrapper of a vector environment in NEXT_STEP mode loses each final observation, and "
             "adds a false step. Return the Gymnasium environment itself."
+        )
+    if _resets_itself(env) and any(part.max_steps for part in _transforms(env, envs.StepCounter)):
+        raise ValueError(
+            "StepCounter(max_steps) would end an episode, but a simulator that resets itself would play on. "
+            "Set the simulator's own time limit instead."
         )
     if "done" not in env.done_keys:
         raise ValueError(f'The environment needs a "done" at the root, but has only {env.done_keys}.')

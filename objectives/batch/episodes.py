@@ -257,6 +257,11 @@ def _ended(view: BatchView) -> tuple[Tensor, Tensor]:
     layout = cast(Steps, view.layout)
     terminated = view.flag(layout.terminated)
     ended = view.flag(layout.done) | terminated
+    if view.has_sequences and view.find(layout.terminated) != layout.terminated:  # these are the agents' own
+        team = _per_step(view, layout.terminated)
+        is_cut = ended & (view.find(layout.done) != layout.done)
+        terminated = terminated if team is None else terminated | (align(team, ended) & ~is_cut)
+        ended = ended | terminated
     team_done = None if view.find(layout.done) == ("next", "done") else _per_step(view, ("next", "done"))
     return ended if team_done is None else ended | align(team_done, ended), terminated
 

@@ -174,4 +174,7 @@ def make_head(spec: specs.TensorSpec, features: int, *, tanh: bool) -> Head:
     if isinstance(spec, specs.UnboundedContinuous):
         endless = widen(torch.full(spec.shape, math.inf, dtype=spec.dtype))
         return NormalHead(features, -endless, endless, device=device)
-    raise ValueError(f"There is no policy head for a {type(spec).__name__} action. Build the actor by hand.")
+    raise ValueError(
+        f"There is no policy head for a {type(spec).__name__} action. Make each part a Categorical, "
+        "MultiCategorical, OneHot or Binary, or a floating-point Bounded or Unbounded."
+    )

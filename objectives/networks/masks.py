@@ -30,8 +30,15 @@ def mask_keys(env: EnvBase, group: Group, choices: Shapes) -> dict[NestedKey, Ne
         mirrored = unravel_key(tuple("action" if name == "action_mask" else name for name in path(mask)))
         found.setdefault(next(iter(choices)) if len(choices) == len(parts) == 1 else mirrored, mask)
     for action, mask in found.items():
-        if (shape := list(one_decision(env.observation_spec[mask], mask, env).shape)) != choices.get(action):
-            raise ValueError(f"The mask {mask} has the shape {shape}, and fits none of {choices}.")
+        if action not in choices:
+            raise ValueError(
+                f"Nothing says which of {list(choices)} the mask {show(mask)} is for. Give it a part under "
+                "each action's name, or name the action in an ActionMask on the whole environment."
+            )
+        if (shape := list(one_decision(env.observation_spec[mask], mask, env).shape)) != choices[action]:
+            raise ValueError(
+                f"The mask {show(mask)} has the shape {shape}, but {show(action)} needs {choices[action]}."
+            )
     if any(isinstance(part, SerialEnv | ParallelEnv) for part in _parts_of(env)):
         _refuse_unclaimed(flags, [shape for action, shape in choices.items() if action not in found])
     return found

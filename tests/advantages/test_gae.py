@@ -242,3 +242,19 @@ def test_one_agents_end_does_not_restart_a_recurrent_critic_that_the_team_shares
 def test_a_discounted_sum_compiles_whole_and_keeps_its_walls():
     compiled = torch.compile(discounted_sum, backend="eager", fullgraph=True)
     close(compiled(f64([1, 2, math.nan]), f64([0.5, 0, 0.5]))[:2], [2, 2])
+
+
+def test_a_team_that_is_terminated_has_no_future_unless_an_agent_is_itself_cut_off():
+    cut = torch.tensor([[False, True]])
+    own = {
+        "reward": torch.ones(1, 2),
+        "state_value": torch.full([1, 2], 10.0),
+        "done": cut,
+        "terminated": cut & False,
+    }
+    after = {"agents": TensorDict(own, [1, 2]), "done": [True], "terminated": [True]}
+    batch = TensorDict(
+        agents=TensorDict(state_value=torch.zeros(1, 2), batch_size=[1, 2]), next=after, batch_size=[1]
+    )
+    targets = o.GAE(None, gamma=0.5, lmbda=1.0, layout=o.Agents())(batch)["agents", "value_target"]
+    assert targets.flatten().tolist() == [1, 1 + 0.5 * 10]

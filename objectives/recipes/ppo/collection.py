@@ -18,8 +18,8 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.environment import build_env, env_source, reporting_failures, require_finite
+from objectives.recipes.ppo.masking import mask_unusable
 from objectives.recipes.ppo.policy import Acting
-from objectives.recipes.ppo.turns import mask_unfinished_moves
 from objectives.recipes.run import Run, RunError
 from objectives.recipes.run.cluster import ray_cluster
 from objectives.recipes.run.errors import first_line, note
@@ -179,8 +179,7 @@ class _Collector(Collector):
 
     def rollout(self) -> TensorDictBase:
         rollout = super().rollout()
-        if self.env.takes_turns:
-            mask_unfinished_moves(rollout, self.env)
+        mask_unusable(rollout, self.env)
         return rollout.set_non_tensor(
             "endings", {name: x.sum(0) for name, x in self.env.take_endings().items()}
         )

@@ -19,7 +19,7 @@ from objectives._utils.numerics import align
 from objectives.networks.critic import critic_inputs
 from objectives.networks.encoders import has_own_scale, options_in
 from objectives.networks.inputs import inputs_of
-from objectives.networks.specs import chosen_group, groups_of, key_in, reward_key
+from objectives.networks.specs import agents_in, chosen_group, groups_of, key_in, reward_key
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.environment import input_names
 from objectives.recipes.run import Run
@@ -130,19 +130,21 @@ class NormalizeRollout(nn.Module):
         self.rewards, self._keys = rewards, {name: list(keys) for name, (_, keys) in parts.items()}
         self._group, self._process_group = chosen_group(env, group), process_group
         self._reward_key, self._takes_turns = reward_key(env, self._group), env.takes_turns
+        self._agents = agents_in(env, self._group)
 
     def forward(self, rollout: TensorDictBase) -> TensorDictBase:
         alive, reward = rollout.get(key_in(self._group, "mask"), None), rollout["next", self._reward_key]
-        if alive is not None and (alive.dtype, alive.shape) != (
-            torch.bool,
-            reward.shape[: 2 + bool(self._group)],
-        ):
+        if alive is not None and (alive.dtype, alive.shape[2:]) != (torch.bool, self._agents):
             alive = None  # an action mask, or an observation
         for name, keys in self._keys.items():
             self._standardise(rollout, keys, self.get_submodule(name), None if name == "state" else alive)
         if self.rewards is not None:
-            done = rollout.get(("next", key_in(self._group, "done")), rollout["next", "done"])
-            alive = None if self._takes_turns else alive  # an agent is also paid while it waits
+            done, is_own = rollout["next", "done"], self._reward_key == key_in(self._group, "reward")
+            if is_own and (own := rollout.get(("next", key_in(self._group, "done")), None)) is not None:
+                done = own | align(done, own)
+            alive = (
+                alive if is_own and not self._takes_turns else None
+            )  # an agent is also paid while it waits
             rollout["next", self._reward_key] = self.rewards(reward, done, self._process_group, alive=alive)
         return rollout
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl import envs
-from torchrl.data import Binary, Bounded, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, Composite, OneHot, Unbounded
 
 from objectives import GAE, ppo
 from objectives.networks import make_actor, make_critic
-from objectives.recipes.ppo import episode_returns, load_policy, train
+from objectives.recipes.ppo import MAPPOConfig, episode_returns, load_policy, train
 from objectives.recipes.run import RunError
 from objectives_envs import make_env
 from tests.recipes.ppo.helpers import rows, tiny
@@ -197,3 +197,59 @@ def test_networks_for_an_environment_in_double_precision_train():
 
 def test_networks_come_from_a_batch_that_has_not_started():
     assert make_actor(envs.SerialEnv(2, envs.PendulumEnv), memory="gru").out_keys
+
+
+class Shift(envs.EnvBase):
+    """Three agents work for four steps, but the first is done after two. A step pays 1 to each or to all."""
+
+    def __init__(self, shared):
+        super().__init__()
+        flag, self.shared = Categorical(2, (3, 1), dtype=torch.bool), shared
+        self.observation_spec = Composite(agents=Composite(observation=Unbounded((3, 1)), shape=[3]))
+        self.action_spec = Composite(agents=Composite(action=Categorical(2, (3,)), shape=[3]))
+        own = Composite(agents=Composite(reward=Unbounded((3, 1)), shape=[3]))
+        self.reward_spec = Unbounded(1) if shared else own
+        self.done_spec = Composite(agents=Composite(done=flag, shape=[3]), done=flag[0])
+
+    def _reset(self, tensordict):
+        self.time = 0
+        return self.observation_spec.zero()
+
+    def _step(self, tensordict):
+        self.time += 1
+        done = self.time >= torch.tensor([[2], [4], [4]])
+        step = (self.observation_spec.zero() + self.time).update(self.full_reward_spec.zero() + 1)
+        return step.set(("agents", "done"), done).set("done", done.all(0))
+
+    def _set_seed(self, seed):
+        pass
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_agent_that_is_done_is_not_trained_on_while_the_others_go_on(tmp_path, shared):
+    sizes = {"num_envs": 2, "frames": 16, "frames_per_batch": 16}
+    assert train(tiny(tmp_path, MAPPOConfig, env=lambda: Shift(shared), **sizes))["eval_return"] == 4
+    assert rows(tmp_path)[0]["num_valid"] == 4 * (2 + 4 + 4)
+
+
+@pytest.mark.parametrize("make", SELF_RESETTING[:2])
+def test_a_time_limit_that_cannot_reset_the_simulator_is_refused(tmp_path, make):
+    with pytest.raises(RunError, match=r"StepCounter.*resets itself"):
+        train(tiny(tmp_path, env=lambda: make().append_transform(envs.StepCounter(2))))
+
+
+@pytest.mark.parametrize("spec", [OneHot(3), Categorical(3, dtype=torch.int32), Binary(2, dtype=torch.bool)])
+def test_a_policy_gives_its_actions_the_type_that_the_environment_declares(tmp_path, spec):
+    class Typed(Doors):
+        def __init__(self):
+            super().__init__("open")
+            self.action_spec = spec.clone()
+
+        def _step(self, tensordict):
+            assert tensordict["action"].dtype is spec.dtype
+            return super()._step(tensordict.copy().set("action", torch.tensor(0)))
+
+    train(tiny(tmp_path, env=Typed, frames=64, actor_inputs=("observation",)))
+    policy = load_policy(tmp_path, env=Typed)
+    assert episode_returns(Typed(), policy) == 2
+    assert policy.export().module()({"observation": torch.zeros(2, 1)})["action"].dtype is spec.dtype

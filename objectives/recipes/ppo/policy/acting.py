@@ -42,6 +42,8 @@ class Acting(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         self.choose(tensordict, explore=exploration_type() == ExplorationType.RANDOM)
+        if self.translator is not None:
+            self.translator.cast(tensordict)
         return tensordict.set("policy_version", self.version.expand(tensordict.batch_size).clone())
 
     @torch.no_grad()

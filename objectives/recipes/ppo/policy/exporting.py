@@ -35,6 +35,7 @@ class _Program(nn.Module):
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         entries = TensorDict({key: inputs[name] for name, key in self.inputs.items()})
         self.policy.choose(entries, explore=False)
+        self.policy.translator.cast(entries)
         keys = {_name(key): ("next", key) for key in self.policy.state_keys} | self.actions
         return {name: entries[key].detach() for name, key in keys.items()}
 
