@@ -23,6 +23,7 @@ from objectives_envs import make_env
 COMMAND = (sys.executable, "-m", "objectives")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2")
 CARTPOLE = ("ppo", "--env", "CartPole-v1", "--frames", "150000")
+TIC_TAC_TOE = ("ppo", "--env", "pettingzoo.classic.tictactoe_v3:env", "--entropy-coef", "0.15")
 SEEDS = (0, 1, 2)
 
 
@@ -70,9 +71,13 @@ def cartpole(root: Path) -> list[bool]:
 
 
 def tic_tac_toe(root: Path) -> list[bool]:
+    return [beats_chance(root / str(seed), seed) for seed in SEEDS]
+
+
+def beats_chance(root: Path, seed: int) -> bool:
     from pettingzoo.classic import tictactoe_v3
 
-    result = train(root, "ppo", "--env", "pettingzoo.classic.tictactoe_v3:env")
+    result = train(root, *TIC_TAC_TOE, "--seed", str(seed))
     policy, game, chance, outcomes = load_policy(root), tictactoe_v3.env(), random.Random(0), []
     for number in range(1000):
         game.reset()
@@ -85,7 +90,7 @@ def tic_tac_toe(root: Path) -> list[bool]:
     found = (
         f"{outcomes.count(1)} won and {outcomes.count(-1)} lost of 1,000 (bar 20) in {result['wall']:.0f} s"
     )
-    return [verdict("tic-tac-toe", found, outcomes.count(-1) <= 20)]
+    return verdict(f"tic-tac-toe, seed {seed}", found, outcomes.count(-1) <= 20)
 
 
 def mappo(root: Path) -> list[bool]:
