@@ -71,15 +71,21 @@ def step_errors(
         episodes, values = critic_values(critic, view)
     value, next_value = (in_reward_units(each, norm) for each in values)
     record_units(view, value, norm)
+    terminated = episodes.terminated.expand(view.shape) if view.has_sequences else episodes.terminated
     if may_hold_nan(next_value):  # where the next state is lost, the step's own stands in
         next_value = torch.where(episodes.stops & next_value.isnan(), value, next_value)
+        next_value = next_value.masked_fill(terminated, 0)
     dtype = functools.reduce(torch.promote_types, (reward.dtype, value.dtype, next_value.dtype))
-    # All in one tensor: on a large batch, fetching memory costs more than the arithmetic.
-    terminated = episodes.terminated.expand(view.shape) if view.has_sequences else episodes.terminated
-    delta = _zero_where(terminated, next_value if next_value.dtype is dtype else next_value.to(dtype))
+    goes_on = _one_unless(terminated, dtype)
     if episodes.waits is not None:
-        reward, delta = _until_next_move(episodes, episodes.waits, reward.to(dtype), value, delta)
-    delta.mul_(gamma).add_(reward).sub_(value)
+        reward, next_value = _until_next_move(
+            episodes, episodes.waits, reward.to(dtype), value, goes_on * next_value
+        )
+        goes_on.fill_(1)
+    if isinstance(gamma, Tensor):
+        next_value, gamma = next_value * gamma, 1.0
+    # All in one tensor: on a large batch, fetching memory costs more than the arithmetic.
+    delta = torch.addcmul(reward, next_value, goes_on, value=gamma, out=goes_on).sub_(value)
     return StepErrors(value, episodes.moves.blank(delta), episodes)
 
 
@@ -115,9 +121,3 @@ def _along(time: int, scan: Scan, x: Tensor, decay: Tensor) -> Tensor:
 def _one_unless(flags: Tensor, dtype: torch.dtype) -> Tensor:
     """A factor to mask with. A CPU multiplies, and converts bytes, many at a time, but reads flags singly."""
     return (~flags).view(torch.uint8).to(dtype)
-
-
-def _zero_where(flags: Tensor, x: Tensor) -> Tensor:
-    """`where(flags, 0, x)`, as a product of the bits: as an integer, even a NaN times 0 is 0."""
-    bits = x.view(torch.int32 if x.dtype is torch.float32 else torch.int64)
-    return _one_unless(flags, bits.dtype).mul_(bits).view(x.dtype)
