@@ -169,14 +169,18 @@ class BatchEnv(EnvBase):
             return rewards[0]
         return torch.cat([reward.reshape(len(reward), -1, 1) for reward in rewards], 1).mean(1)
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _counted_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Take a step. If it raises, note the step's number on the error."""
         # Not through `Module.__setattr__`, whose checks cost as much as a cheap step.
         object.__setattr__(self, "_steps_taken", self._steps_taken + 1)
         try:
-            outcome = self._advance(tensordict)
+            return step(*args)
         except Exception as error:
             error.add_note(f"{_RAISED_IN}step {self._steps_taken}")
             raise
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        outcome = self._counted_step(self._advance, tensordict)
         self.episode_return.add_(self._team_reward(outcome).to(self.device))
         return self._as_tensordict({**outcome, "done": outcome["terminated"] | outcome["truncated"]})
 
@@ -219,13 +223,16 @@ class BatchEnv(EnvBase):
         return following.update(self._carried)
 
     def _begin(self, rows: Tensor) -> TensorDictBase:
+        self._reset_rows(rows)
+        return self._as_tensordict({name: torch.zeros_like(rows) for name in FLAGS})
+
+    def _reset_rows(self, rows: Tensor) -> None:
         try:
             self._restart(rows)
         except Exception as error:
             error.add_note(f"{_RAISED_IN}reset after step {self._steps_taken}")
             raise
         self.episode_return.masked_fill_(rows, 0.0)
-        return self._as_tensordict({name: torch.zeros_like(rows) for name in FLAGS})
 
     def _as_tensordict(self, entries: dict[Any, Tensor]) -> TensorDictBase:
         entries = {**self._observe(), "episode_return": self.episode_return.clone(), **entries}

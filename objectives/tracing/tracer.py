@@ -1,6 +1,7 @@
 """Decides for each minibatch whether to run the step, to record it, or to replay a recording."""
 
 import collections
+import functools
 import operator
 import time
 import warnings
@@ -95,15 +96,18 @@ class Traced:
         """Make a step on each minibatch, and return the outputs of all but the first `skip_outputs` steps."""
         if isinstance(minibatches, TensorDictBase):
             raise TypeError("A traced step takes an iterable of minibatches, such as batch.split(64).")
-        for signature, kind in list(self._kinds.items()):
-            kind.count, kind.last_count, kind.is_confirmed = 0, kind.count, False
-            if not kind.last_count:
-                del self._kinds[signature]
+        self._begin()
         source, outputs, code_ran = iter(minibatches), list[Any](), False
         for index, minibatch in enumerate(source):
             outputs.append(self._take(minibatch, code_ran, outputs_matter=index >= skip_outputs))
             code_ran = _runs_code(source)
         return outputs[skip_outputs:]
+
+    def _begin(self) -> None:
+        for signature, kind in list(self._kinds.items()):
+            kind.count, kind.last_count, kind.is_confirmed = 0, kind.count, False
+            if not kind.last_count:
+                del self._kinds[signature]
 
     def _take(self, minibatch: TensorDictBase, code_ran: bool, *, outputs_matter: bool) -> Any:
         if self._gave_up:
@@ -207,6 +211,15 @@ class Traced:
         self._gave_up, self._state = True, None
         self._kinds.clear()
         warnings.warn(f"trace runs the step eagerly, which is slower, because {reason}.", stacklevel=2)
+
+
+class TracedLoop(Traced):
+    """For a loop in which each input follows from the last output, and nothing in between changes `step`."""
+
+    def start(self) -> Callable[[TensorDictBase], Any]:
+        """Begin a pass, as a call of `Traced` does, and return the function that makes one step of it."""
+        self._begin()
+        return functools.partial(self._take, code_ran=False, outputs_matter=True)
 
 
 def _runs_code(source: Iterator[Any]) -> bool:

@@ -10,10 +10,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Unbounded
 
-from objectives_envs.base import Translator, seeds_from
+from objectives_envs.base import FLAGS, BatchEnv, Translator, seeds_from
 from objectives_envs.gym._generators import generator_state, restore_generator
 from objectives_envs.gym.copies import Copies
-from objectives_envs.gym.results import RESET, STEP, checked_result, outcome_of, write_reward
+from objectives_envs.gym.results import RESET, STEP, checked_result, write_reward
 
 if TYPE_CHECKING:
     import gymnasium
@@ -21,7 +21,63 @@ if TYPE_CHECKING:
     from objectives_envs.gym.slots import AgentSlots
 
 
-class GymBatch(Copies):
+class ArrayBatch(BatchEnv):
+    """A batch with Gymnasium's spaces. A subclass holds their arrays in `_slots`, and has `_step_into`."""
+
+    _slots: "AgentSlots"
+    _step_into: Callable[..., bool]
+    _remember: Callable[[list[Tensor], list[Tensor]], None]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether `collect` can serve: the observation and the action are one tensor each, on the CPU."""
+        entries = {*self.observation_spec.keys(True, True), *self.action_keys}
+        return entries == {"observation", "episode_return", "action"} and self.device.type == "cpu"
+
+    def collect(self, act: Callable[[Tensor], dict[str, Tensor]], steps: int) -> TensorDictBase:
+        """Collect `steps` more steps after a `reset` or an earlier call, as TorchRL's collector would.
+
+        It makes no TensorDict for each step, which costs more than a cheap simulator.
+
+        Args:
+            act: From the observation to ``action`` and whatever else is to be stored with it.
+        """
+        if not self.is_flat:
+            raise ValueError("This environment has nested entries, a mask or a device. Use a Collector.")
+        slots, rows, so_far = self._slots, range(self.batch_size[0]), self.episode_return.numpy()
+        reward, before, after = np.zeros((3, steps, len(rows), 1), dtype=np.float32)
+        terminated, truncated = np.zeros((2, *reward.shape), dtype=bool)
+        now, later, seen = [], [], slots.read()
+        for step, paid in enumerate(torch.from_numpy(reward)):
+            now.append(entries := seen | act(seen["observation"]))
+            over = self._counted_step(
+                self._step_into, entries, rows, reward[step], terminated[step], truncated[step]
+            )
+            self._remember([entries["action"]], [paid])
+            before[step] = so_far
+            so_far += reward[step]
+            after[step] = so_far
+            later.append(seen := slots.read())
+            if over:
+                self._reset_rows(torch.from_numpy(terminated[step] | truncated[step]))
+                seen = slots.read()
+        flags = dict(zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True))
+        root = _over_time(now, episode_return=before, **dict.fromkeys(FLAGS, np.zeros_like(terminated)))
+        root["next"] = _over_time(later, episode_return=after, reward=reward, **flags)
+        return TensorDict(root, [len(rows), steps], device=self.device, names=[None, "time"])
+
+    def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
+        reward = np.zeros((*self.batch_size, 1), dtype=np.float32)
+        terminated, truncated = np.zeros((2, *reward.shape), dtype=bool)
+        self._step_into(tensordict, rows, reward, terminated, truncated)
+        outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        return {name: torch.from_numpy(values) for name, values in outcome.items()}
+
+    def describe_spaces(self) -> dict[str, str]:
+        return self._slots.descriptions
+
+
+class GymBatch(ArrayBatch, Copies):
     """`num_envs` copies of a Gymnasium environment, stepped in this process.
 
     ``action`` mirrors the action space: a Tuple's parts are named "0", "1", ... and a Dict's keep their
@@ -69,10 +125,17 @@ class GymBatch(Copies):
         self._slots, self._asks = slots, [functools.partial(_ask, copy) if asks else None for copy in copies]
         self._seeds: dict[int, int] = {}
 
-    def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
-        copies, slots, asks, actions = self._copies, self._slots, self._asks, self._slots.actions(tensordict)
-        reward = np.zeros((len(copies), 1), dtype=np.float32)
-        terminated, truncated = np.zeros((2, *reward.shape), dtype=bool)
+    def _step_into(
+        self,
+        entries: Any,
+        rows: Iterable[int],
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+    ) -> bool:
+        """Step these copies, fill in their rows, and say whether an episode is over."""
+        copies, slots, asks, actions = self._copies, self._slots, self._asks, self._slots.actions(entries)
+        over = False
         for row in rows:
             result = copies[row].step(actions[row])
             try:
@@ -81,11 +144,11 @@ class GymBatch(Copies):
                 write_reward(reward, row, checked_result(result, STEP)[1])
                 raise
             if last := ended or cut:
-                terminated[row], truncated[row] = ended, cut
+                terminated[row], truncated[row], over = ended, cut, True
                 self._note_ending(row, info)
             mask = None if last or not (ask := asks[row]) else ask()
             slots.write(row, observation, info, mask, last=last, ended=ended)
-        return outcome_of(reward, terminated, truncated)
+        return over
 
     def _next_start(self, row: int) -> Any:
         return self._seeds.pop(row) if row in self._seeds else generator_state(self._copies[row].np_random)
@@ -107,9 +170,6 @@ class GymBatch(Copies):
         if seed is not None:  # Gymnasium takes a seed only with a reset
             self._seeds = dict(enumerate(seeds_from(seed, len(self._copies))))
 
-    def describe_spaces(self) -> dict[str, str]:
-        return self._slots.descriptions
-
     def translator(self) -> Translator:
         return _GymTranslator(self._slots)
 
@@ -120,6 +180,12 @@ class GymBatch(Copies):
         self._seeds = {}
         for copy, random_state in zip(self._copies, state, strict=True):
             restore_generator(copy, random_state)
+
+
+def _over_time(steps: list[dict[str, Tensor]], **arrays: np.ndarray) -> dict[str, Any]:
+    """Stack the steps into ``[num_envs, time, ...]``. The `arrays` come with time first."""
+    stacked = {key: torch.stack([step[key] for step in steps], 1) for key in steps[0]}
+    return stacked | {key: torch.from_numpy(array.swapaxes(0, 1).copy()) for key, array in arrays.items()}
 
 
 def _action_masks(copy: "gymnasium.Env") -> Any:

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
-from tensordict import TensorDictBase
-from torch import Tensor
+import numpy as np
 
 from objectives_envs.gym.batch import GymBatch
-from objectives_envs.gym.results import outcome_of
 
 
 class CartPoleBatch(GymBatch):
@@ -32,7 +30,15 @@ class CartPoleBatch(GymBatch):
         vector.state[:, row], vector.steps[row] = self._copies[row].unwrapped.state, 0
         vector.prev_done[row] = False
 
-    def _play(self, tensordict: TensorDictBase, rows: Iterable[int]) -> dict[Any, Tensor]:
-        observations, *outcome, _ = self._vector.step(tensordict.get("action").numpy(force=True))
+    def _step_into(
+        self,
+        entries: Any,
+        rows: Iterable[int],
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+    ) -> bool:
+        result = self._vector.step(entries.get("action").numpy(force=True))
+        observations, reward[:, 0], terminated[:, 0], truncated[:, 0], _ = result
         self._slots.write_rows(slice(None), observations)
-        return outcome_of(*outcome)
+        return bool(self._vector.prev_done.any())

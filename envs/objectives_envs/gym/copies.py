@@ -63,11 +63,14 @@ class Copies(BatchEnv):
     def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
         outcome = self._play(tensordict, self._rows)
         actions = [tensordict.get(key) for key in self.action_keys]
-        self._taken.append((actions, [outcome[key] for key in self.reward_keys]))
-        object.__setattr__(self, "_clock", self._clock + 1)  # as in `BatchEnv._step`
+        self._remember(actions, [outcome[key] for key in self.reward_keys])
+        return outcome
+
+    def _remember(self, actions: list[Tensor], rewards: list[Tensor]) -> None:
+        self._taken.append((actions, rewards))
+        object.__setattr__(self, "_clock", self._clock + 1)  # as in `_counted_step`
         if self._clock % _TRIMMED_EVERY == 0:
             self._trim()
-        return outcome
 
     def _restart(self, rows: Tensor) -> None:
         for row in rows.numpy(force=True).nonzero()[0].tolist():

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 RESET = ("observation", "info")
 STEP = ("observation", "reward", "terminated", "truncated", "info")
@@ -19,13 +18,6 @@ def checked_result(result: Any, names: tuple[str, ...]) -> Any:
         f"{'step' if names is STEP else 'reset'} must return ({', '.join(names)}), but returns {found}. "
         "The interface of the old Gym is not supported."
     )
-
-
-def outcome_of(reward: Any, terminated: Any, truncated: Any) -> dict[Any, torch.Tensor]:
-    """Copy the arrays of a batch's step into the entries that `BatchEnv._advance` returns."""
-    given = {"reward": reward, "terminated": terminated, "truncated": truncated}
-    kinds = {"reward": np.float32, "terminated": bool, "truncated": bool}
-    return {name: torch.from_numpy(np.array(x, kinds[name]).reshape(len(x), 1)) for name, x in given.items()}
 
 
 def write_reward(rewards: np.ndarray, index: Any, reward: Any) -> None:

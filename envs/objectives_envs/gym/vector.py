@@ -1,27 +1,26 @@
 """A Gymnasium vector environment, in any of its autoreset modes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
-from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Categorical, Unbounded
 
-from objectives_envs.base import BatchEnv, Translator, seeds_from
-from objectives_envs.gym.batch import _GymTranslator
+from objectives_envs.base import Translator, seeds_from
+from objectives_envs.gym.batch import ArrayBatch, _GymTranslator
 from objectives_envs.gym.masks import mask_in, options_of
-from objectives_envs.gym.results import RESET, STEP, checked_result, outcome_of
+from objectives_envs.gym.results import RESET, STEP, checked_result
 from objectives_envs.gym.slots import AgentSlots
 from objectives_envs.gym.wrappers import running_statistics, step_limit
 
 _POOLS_OWN = ("env_id", "players")  # what EnvPool puts in `info` to say whose it is
 
 
-class VectorBatch(BatchEnv):
+class VectorBatch(ArrayBatch):
     """A `VectorEnv` with the entries of a `GymBatch`.
 
     Where it can, it resets a copy as soon as its episode has ended. Some vector environments reset a copy
@@ -63,13 +62,26 @@ class VectorBatch(BatchEnv):
         self._firsts: list[Any] = []  # in SAME_STEP mode, the last step's observations and info
         self._seeds: list[Any] = []  # for the next reset
 
-    def _advance(self, tensordict: TensorDictBase) -> dict[Any, Tensor]:
-        space, actions = self._vector.single_action_space, self._slots.actions(tensordict)
+    def _advance(self, tensordict: Any) -> dict[Any, Tensor]:
+        return self._play(tensordict, ())
+
+    def _remember(self, actions: list[Tensor], rewards: list[Tensor]) -> None:
+        """Do nothing, since one copy's episode cannot be replayed alone."""
+
+    def _step_into(
+        self,
+        entries: Any,
+        rows: Iterable[int],
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+    ) -> bool:
+        space, actions = self._vector.single_action_space, self._slots.actions(entries)
         result = self._vector.step(concatenate(space, actions, create_empty_array(space, len(actions))))
-        observations, *given, info = _checked(result, STEP)
-        outcome = outcome_of(*given)
-        reward, terminated, truncated = (entry.numpy() for entry in outcome.values())
-        reward[self._filling] = terminated[self._filling] = truncated[self._filling] = 0
+        observations, paid, ended, cut, info = _checked(result, STEP)
+        for array, values in ((reward, paid), (terminated, ended), (truncated, cut)):
+            array[:] = np.reshape(values, array.shape)
+            array[self._filling] = 0
         self._filling[:], self._over[:] = False, (terminated | truncated)[:, 0]
         self._write((~self._over).nonzero()[0], observations, info)
         if self._mode is AutoresetMode.SAME_STEP and self._over.any():
@@ -83,7 +95,7 @@ class VectorBatch(BatchEnv):
             self._note_ending(
                 row, {k: v for k, v in own.items() if k not in _POOLS_OWN} if self._is_pool else own
             )
-        return outcome
+        return bool(self._over.any())
 
     def _write(self, rows: np.ndarray, observations: Any, info: Any) -> None:
         masks = None if self._ask is None else self._ask()
@@ -136,9 +148,6 @@ class VectorBatch(BatchEnv):
             found |= running_statistics(copy := make_copy(), make_copy)
             copy.close()
         return found
-
-    def describe_spaces(self) -> dict[str, str]:
-        return self._slots.descriptions
 
     def translator(self) -> Translator:
         observed, actions = self._vector.single_observation_space, self._vector.single_action_space

@@ -18,6 +18,7 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from objectives.recipes.ppo.config import PPOConfig
 from objectives.recipes.ppo.environment import build_env, env_source, reporting_failures, require_finite
+from objectives.recipes.ppo.flat_rollouts import flat_rollouts, is_flat
 from objectives.recipes.ppo.masking import mask_unusable
 from objectives.recipes.ppo.policy import Acting
 from objectives.recipes.run import Run, RunError
@@ -29,20 +30,26 @@ _LEAN = {"track_traj_ids": False, "use_buffers": False, "auto_register_policy_tr
 
 
 class LocalCollection:
-    """Collects in this process. It acts with the live weights, so no step is ever stale."""
+    """Collects in this process. It acts with the live weights, so no step is ever stale.
+
+    TorchRL's `Collector` does it, unless the environment can do without TensorDicts, which is a fifth faster.
+    """
 
     def __init__(self, config: PPOConfig, env: EnvBase, policy: Acting, run: Run) -> None:
         _require_whole_slices(config, env)
         self._env, self._policy, self._run, self._frames = env, policy, run, config.frames_per_batch
+        self._is_traced = config.trace
+        self._rollouts: Iterator[TensorDictBase]
         self._begin()
 
     def _begin(self) -> None:
-        options = {"frames_per_batch": self._frames, "device": self._env.device, **_LEAN}
+        env, policy = self._env, self._policy
         with reporting_failures():
-            collector = _Collector(self._env, self._policy, **options)
-        if self._env.device.type == "cpu":
-            collector.storing_device = None  # moving each step to where it already is would take 5% longer
-        self._rollouts = iter(collector)
+            if self._is_traced and is_flat(env, policy):
+                self._rollouts = (_finished(each, env) for each in flat_rollouts(env, policy, self._frames))
+            else:
+                options = {"frames_per_batch": self._frames, "device": env.device, **_LEAN}
+                self._rollouts = iter(_Collector(env, policy, **options))
 
     def __next__(self) -> TensorDictBase:
         with reporting_failures():
@@ -175,14 +182,14 @@ def open_collection(
 
 
 class _Collector(Collector):
-    """Adds ``endings`` to a rollout: for each number in ``info`` at the episodes' ends, its sum and count."""
-
     def rollout(self) -> TensorDictBase:
-        rollout = super().rollout()
-        mask_unusable(rollout, self.env)
-        return rollout.set_non_tensor(
-            "endings", {name: x.sum(0) for name, x in self.env.take_endings().items()}
-        )
+        return _finished(super().rollout(), self.env)
+
+
+def _finished(rollout: TensorDictBase, env: Any) -> TensorDictBase:
+    """Mask what is of no use, and add ``endings``: the sum and count of each number in a last ``info``."""
+    mask_unusable(rollout, env)
+    return rollout.set_non_tensor("endings", {name: sums.sum(0) for name, sums in env.take_endings().items()})
 
 
 def _require_whole_slices(config: PPOConfig, env: EnvBase) -> None:

@@ -119,7 +119,7 @@ class PPOConfig(RunConfig):
     """The Ray cluster to join. By default a local one is started."""
 
     trace: bool = True
-    """Trace the update once and repeat only its kernels. Turn this off to debug or edit the loss."""
+    """Trace the update and the policy, and repeat only their kernels. Turn this off to debug or edit them."""
     compile: bool = False
     """Compile the update, and on CUDA capture it as a graph."""
     bf16: bool = False
