@@ -12,6 +12,7 @@ from objectives import GAE, ppo
 from objectives.networks import make_actor, make_critic
 from objectives_envs import make_env
 from tests.envs.tasks import Echo, Masked
+from tests.envs.test_gym_batch import ACTION_SPACES, Counter
 
 PARTS = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (3, 3))]))
 MIXED = spaces.Dict(move=spaces.Box(-0.5, 0.5, (2,)), pick=spaces.Discrete(3, start=1))
@@ -40,6 +41,19 @@ def test_each_autoreset_mode_gives_the_rollouts_of_single_copies(task, mode):
     found = collect(lambda num_envs: SyncVectorEnv([TASKS[task]] * num_envs, autoreset_mode=mode))
     assert expected["next", "done"].any()
     torch.testing.assert_close(found.to_dict(), expected.to_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("space", ACTION_SPACES.values(), ids=ACTION_SPACES)
+def test_a_vector_environment_is_given_actions_of_its_batched_space(space):
+    given = []
+
+    class Watching(VectorWrapper):
+        def step(self, actions):
+            given.append(self.action_space.contains(actions))
+            return super().step(actions)
+
+    collect(lambda num_envs: Watching(SyncVectorEnv([lambda: Counter(space)] * num_envs)), steps=8)
+    assert given == [True] * 8
 
 
 def test_copies_in_processes_give_them_too():

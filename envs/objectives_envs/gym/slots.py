@@ -10,7 +10,7 @@ from torchrl.data import Composite
 from objectives_envs.gym._validation import Misfit
 from objectives_envs.gym.masks import Masks, mask_in, options_of
 from objectives_envs.gym.observations import observations_of
-from objectives_envs.gym.spaces import action_spec, describe_space, split_actions
+from objectives_envs.gym.spaces import action_spec, batch_actions, describe_space, split_actions
 
 
 class AgentSlots:
@@ -89,7 +89,11 @@ class AgentSlots:
         """Where the action is one that the mask allows."""
         return np.ones(self._shape, dtype=bool) if self.masks is None else self.masks.allows(entries)
 
+    def batched_actions(self, entries: Any) -> Any:
+        """All agents' actions in the form that a vector environment takes."""
+        batch = entries.get("action")
+        return batch_actions(self._actions, batch if len(self._shape) == 1 else batch.flatten(0, 1))
+
     def actions(self, entries: Any) -> list[Any]:
         """Each agent's action in the space's own form, row by row."""
-        batch = entries.get("action")
-        return split_actions(self._actions, batch if len(self._shape) == 1 else batch.flatten(0, 1))
+        return split_actions(self._actions, self.batched_actions(entries))

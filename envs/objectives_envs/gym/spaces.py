@@ -61,25 +61,29 @@ def action_spec(space: spaces.Space) -> TensorSpec:
     )
 
 
-def split_actions(space: Any, batch: Any) -> list[Any]:
-    """One action per environment, from a batch of `action_spec(space)`. Boxes are clipped to their bounds."""
+def batch_actions(space: Any, batch: Any) -> Any:
+    """A batch of `action_spec(space)` as a vector environment takes it. Boxes are clipped to their bounds."""
     if not isinstance(batch, torch.Tensor) and (parts := parts_of(space)) is not None:
-        each = {key: split_actions(part, batch.get(name)) for name, (key, part) in parts.items()}
-        rows = list(zip(*each.values(), strict=True))
-        return (
-            rows if isinstance(space, spaces.Tuple) else [dict(zip(each, row, strict=True)) for row in rows]
-        )
+        each = {key: batch_actions(part, batch.get(name)) for name, (key, part) in parts.items()}
+        return tuple(each.values()) if isinstance(space, spaces.Tuple) else each
     values = batch.numpy(force=True).reshape(len(batch), *space.shape)
     match space:
-        case spaces.Discrete():
-            return (values + space.start).tolist()
-        case spaces.MultiDiscrete():
+        case spaces.Discrete() | spaces.MultiDiscrete():
             values = values + space.start
         case spaces.Box() if batch.is_floating_point():
             values = np.minimum(np.maximum(values, space.low), space.high)  # quicker than `clip`
         case spaces.Box():
             values = values + space.low
-    return [np.asarray(action) for action in values.astype(space.dtype)]
+    return values.astype(space.dtype)
+
+
+def split_actions(space: Any, actions: Any) -> list[Any]:
+    """One action per environment, from what `batch_actions` returned."""
+    if isinstance(actions, np.ndarray):
+        return actions.tolist() if isinstance(space, spaces.Discrete) else [np.asarray(a) for a in actions]
+    keys = range(len(actions)) if isinstance(actions, tuple) else actions
+    rows = list(zip(*(split_actions(space[key], actions[key]) for key in keys), strict=True))
+    return rows if isinstance(actions, tuple) else [dict(zip(keys, row, strict=True)) for row in rows]
 
 
 def describe_space(space: spaces.Space, name: str, *, bounds: bool) -> dict[str, str]:

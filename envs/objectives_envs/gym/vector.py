@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 from torchrl.data import Categorical, Unbounded
 
@@ -76,8 +75,7 @@ class VectorBatch(ArrayBatch):
         terminated: np.ndarray,
         truncated: np.ndarray,
     ) -> bool:
-        space, actions = self._vector.single_action_space, self._slots.actions(entries)
-        result = self._vector.step(concatenate(space, actions, create_empty_array(space, len(actions))))
+        result = self._vector.step(self._slots.batched_actions(entries))
         observations, paid, ended, cut, info = _checked(result, STEP)
         for array, values in ((reward, paid), (terminated, ended), (truncated, cut)):
             array[:] = np.reshape(values, array.shape)
