@@ -87,7 +87,7 @@ def maker(
     if isinstance(name, str) and not name.startswith("envpool:"):
         return lambda: _make_by_id(name, **offered | copy.deepcopy(dict(kwargs)))
     make = functools.partial(_make_pool, name.removeprefix("envpool:")) if isinstance(name, str) else name
-    parameters = inspect.signature(make).parameters
+    parameters = _parameters_of(make)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     asked = {*parameters, *(offered if takes_any else ())} - getattr(make, "keywords", {}).keys()
     seeds = np.random.default_rng(seed)
@@ -97,6 +97,14 @@ def maker(
         return make(**{key: known[key] for key in asked & known.keys()} | copy.deepcopy(dict(kwargs)))
 
     return make_one
+
+
+def _parameters_of(make: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """The metaclass of TorchRL's environments hides their constructors' parameters."""
+    kind, given = (make.func, make.args) if isinstance(make, functools.partial) else (make, ())
+    if isinstance(kind, type) and issubclass(kind, EnvBase):
+        make = functools.partial(kind.__init__, None, *given)  # type: ignore[misc]
+    return inspect.signature(make).parameters
 
 
 def _batch_class(env: Any, is_cartpole: bool) -> Callable[..., BatchEnv]:
