@@ -16,6 +16,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 FLAGS = ("done", "terminated", "truncated")
+SUCCESS = ("is_success", "success")  # the names under which a task says that it was solved
 _RAISED_IN = "Raised in the environment's "
 _MOST_NAMES = 100  # of the numbers in `info`; an environment might make up a name for each episode
 

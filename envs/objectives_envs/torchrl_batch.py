@@ -9,7 +9,8 @@ from torch import Tensor
 from torchrl import envs
 from torchrl.data import BoundedContinuous, Composite, NonTensor, TensorSpec, Unbounded
 
-from objectives_envs.base import FLAGS, BatchEnv, Translator, seeds_from
+from objectives_envs.base import FLAGS, SUCCESS, BatchEnv, Translator, seeds_from
+from objectives_envs.resets import ResetCheck
 
 _NOT_SHOWN = (*FLAGS, "episode_return", "is_init", "final")
 _RUNNING = (envs.VecNorm, envs.VecNormV2)
@@ -56,8 +57,7 @@ class TorchRLBatch(BatchEnv):
             rewards[key] = Unbounded(rewards[key].shape, device=device)
         self.full_reward_spec = rewards
         self._erased = set(keys) - set(first.done_keys) if _resets_itself(first) else set()
-        # The copy is made before the reset, which may write into the tensors that the step returned.
-        self._copies = [copy.append_transform(lambda entries: entries.clone()) for copy in copies]
+        self._copies = [copy.append_transform(_GuardResets(copy)) for copy in copies]
         self._shape, self._shown = shape, keys
         self._states: list[TensorDictBase] = []  # what each copy's next step starts from
         self._seen: list[TensorDictBase] = []
@@ -157,6 +157,26 @@ class TorchRLBatch(BatchEnv):
         super().close(raise_if_closed=raise_if_closed)
 
 
+class _GuardResets(envs.Transform):
+    """Keeps a reset from harming the step before it, or the copies that go on."""
+
+    def __init__(self, env: envs.EnvBase) -> None:
+        super().__init__()
+        self._check = ResetCheck(_base_of(env), env.batch_size, 'the entry "_reset"')
+
+    def _call(self, entries: TensorDictBase) -> TensorDictBase:
+        return entries.clone()  # a reset may write into the tensors that the step returned
+
+    def _reset_env_preprocess(self, given: TensorDictBase | None) -> TensorDictBase | None:
+        if given is not None and "_reset" in given:
+            self._check.before(given["_reset"])
+        return given
+
+    def _reset(self, _: TensorDictBase, first: TensorDictBase) -> TensorDictBase:
+        self._check.after()
+        return self._call(first)
+
+
 class _EntryTranslator(Translator):
     """Takes one copy's TensorDict, or a dictionary. Several actions come back as a TensorDict."""
 
@@ -209,7 +229,7 @@ def _only(spec: Composite, keys: list[Any]) -> dict[str, Any]:
 
 
 def _is_reported(key: Any) -> bool:
-    return key in ("is_success", "success") or (isinstance(key, tuple) and key[0] == "info")
+    return key in SUCCESS or (isinstance(key, tuple) and key[0] == "info")
 
 
 def _device_of(env: envs.EnvBase) -> torch.device:
@@ -220,8 +240,12 @@ def _transforms(env: envs.EnvBase, kind: Any) -> Iterator[Any]:
     return (part for part in env.modules() if isinstance(part, kind))
 
 
+def _base_of(env: envs.EnvBase) -> envs.EnvBase:
+    return _base_of(env.base_env) if isinstance(env, envs.TransformedEnv) else env
+
+
 def _require_supported(env: envs.EnvBase) -> None:
-    base = getattr(env, "base_env", env) if isinstance(env, envs.TransformedEnv) else env
+    base = _base_of(env)
     if isinstance(base, envs.GymWrapper) and "NEXT_STEP" in str(getattr(base, "autoreset_mode", "")):
         raise ValueError(
             "TorchRL's wrapper of a vector environment in NEXT_STEP mode loses each final observation, and "

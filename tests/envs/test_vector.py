@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from objectives import GAE, ppo
@@ -106,6 +107,100 @@ def test_a_vector_environment_that_does_not_say_how_it_resets_is_refused():
     vector.metadata = {}
     with pytest.raises(ValueError, match="autoreset_mode"):
         make_env(lambda: vector)
+
+
+class Timers(VectorEnv):
+    """Copy i shows its time, and is cut after i + 2 steps."""
+
+    single_observation_space, single_action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, num_envs, mode=AutoresetMode.DISABLED, heeds=True):
+        self.num_envs, self.heeds, self.time = num_envs, heeds, np.zeros((num_envs, 1), np.float32)
+        self.metadata = {"autoreset_mode": mode}
+
+    def reset(self, *, seed=None, options=None):
+        self.time[options["reset_mask"] if options and self.heeds else slice(None)] = 0
+        return self.time, {}
+
+    def step(self, actions):
+        self.time += 1
+        cut, info = self.time[:, 0] >= np.arange(self.num_envs) + 2, {}
+        if self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP:
+            info["final_obs"], self.time[cut] = self.time, 0  # with no copy
+        return self.time, np.ones(self.num_envs), cut & False, cut, info
+
+
+class Forgetful(VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)
+
+
+class Reusing(gymnasium.Env):
+    """Shows its time in an array that it writes over, and is cut after three steps."""
+
+    observation_space, action_space = spaces.Dict(time=spaces.Box(0, 9, (1,))), spaces.Discrete(2)
+
+    def __init__(self):
+        self.time = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.time[:] = 0
+        return {"time": self.time}, {}
+
+    def step(self, action):
+        self.time += 1
+        return {"time": self.time}, 1.0, False, bool(self.time[0] == 3), {}
+
+
+def cartpoles(num_envs):
+    return gymnasium.make_vec("CartPole-v1", num_envs, "sync", {"autoreset_mode": AutoresetMode.DISABLED})
+
+
+def test_a_hand_written_vector_environment_resets_only_the_copies_that_have_ended():
+    assert collect(Timers, 4)["next", "observation"][..., 0].tolist() == [
+        [1, 2, 1, 2],
+        [1, 2, 3, 1],
+        [1, 2, 3, 4],
+    ]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda num_envs: Timers(num_envs, heeds=False), lambda num_envs: Forgetful(cartpoles(num_envs))]
+)
+def test_one_that_resets_all_copies_instead_is_refused(make):
+    with pytest.raises(ValueError, match="reset_mask"):
+        collect(make, 60)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda num_envs: SyncVectorEnv([Reusing] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP),
+        lambda: AsyncVectorEnv([Reusing] * 2, context="fork", autoreset_mode=AutoresetMode.SAME_STEP),
+        lambda num_envs: Timers(num_envs, AutoresetMode.SAME_STEP),
+    ],
+)
+def test_a_final_observation_that_the_reset_writes_over_is_refused(make):
+    with pytest.raises(ValueError, match="writes over the final observation"):
+        collect(make)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
+def test_an_array_may_be_reused_in_the_other_modes(mode):
+    rollout = collect(lambda num_envs: SyncVectorEnv([Reusing] * num_envs, autoreset_mode=mode), 4)
+    assert rollout["next", "observation", "time"][0, :, 0].tolist() == [1, 2, 3, 1]
+
+
+def test_a_wrapper_keeps_the_statistics_of_the_copies_that_go_on():
+    env = make_env(lambda num_envs: RecordEpisodeStatistics(cartpoles(num_envs)), num_envs=4, seed=0)
+    after = env.rollout(80, break_when_any_done=False)["next"]
+    assert env.take_endings()["episode/r"][:, 0].sum() == after["episode_return"][after["done"]].sum() > 0
+
+
+def test_a_pool_that_steps_only_some_copies_is_refused():
+    pytest.importorskip("envpool")
+    with pytest.raises(ValueError, match="batch_size"):
+        make_env("envpool:CartPole-v1", num_envs=4, kwargs={"batch_size": 2})
 
 
 def test_a_pool_has_no_filler_steps_and_follows_cartpoles_physics():

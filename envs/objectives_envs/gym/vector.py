@@ -14,9 +14,14 @@ from objectives_envs.gym.batch import ArrayBatch, _GymTranslator
 from objectives_envs.gym.masks import mask_in, options_of
 from objectives_envs.gym.results import RESET, STEP, checked_result
 from objectives_envs.gym.slots import AgentSlots
-from objectives_envs.gym.wrappers import running_statistics, step_limit
+from objectives_envs.gym.wrappers import overwrites_final_observation, running_statistics, step_limit
+from objectives_envs.resets import ResetCheck
 
 _POOLS_OWN = ("env_id", "players")  # what EnvPool puts in `info` to say whose it is
+_OVERWRITTEN = (
+    "The reset writes over the final observation, which the mode SAME_STEP passes on without copying it. "
+    "Return a copy of that array, or use another autoreset mode."
+)
 
 
 class VectorBatch(ArrayBatch):
@@ -37,6 +42,10 @@ class VectorBatch(ArrayBatch):
                 'Set its metadata["autoreset_mode"] to one of gymnasium.vector.AutoresetMode.'
             )
         mode, actions = AutoresetMode(mode), vector.single_action_space
+        if is_pool and base.is_async:
+            raise ValueError("With batch_size below num_envs, a pool steps only some copies. Leave it out.")
+        if has_copies and mode is AutoresetMode.SAME_STEP and overwrites_final_observation(base.env_fns[0]()):
+            raise ValueError(_OVERWRITTEN)
         # Other classes, and wrappers, may take a reset of some copies for one of all.
         has_fillers = mode is AutoresetMode.NEXT_STEP and not (vector is base and (has_copies or is_pool))
         ask = _asker(vector, has_copies) if options_of(actions) else None
@@ -60,6 +69,7 @@ class VectorBatch(ArrayBatch):
         self._over, self._filling = np.zeros((2, count), dtype=bool)
         self._firsts: list[Any] = []  # in SAME_STEP mode, the last step's observations and info
         self._seeds: list[Any] = []  # for the next reset
+        self._check = ResetCheck(base, (count,), 'options["reset_mask"]')
 
     def _advance(self, tensordict: Any) -> dict[Any, Tensor]:
         return self._play(tensordict, ())
@@ -84,8 +94,8 @@ class VectorBatch(ArrayBatch):
         self._write((~self._over).nonzero()[0], observations, info)
         if self._mode is AutoresetMode.SAME_STEP and self._over.any():
             self._firsts[:] = observations, info
-            if "final_obs" not in info and (truncated & ~terminated).any():
-                raise ValueError('A truncated episode needs its last observation in info["final_obs"].')
+            for row in (truncated & ~terminated).nonzero()[0].tolist():
+                _require_final_observation(observations, info, row)
             observations, info = info.get("final_obs", observations), info.get("final_info", info)
         for row in self._over.nonzero()[0].tolist():
             self._slots.write(row, _row(observations, row), None, last=True, ended=terminated[row, 0])
@@ -123,7 +133,9 @@ class VectorBatch(ArrayBatch):
                 "This vector environment can reset only all its copies, or those that have ended."
             )
         else:
-            observations, info = _checked(self._vector.reset(options={"reset_mask": flags.copy()}), RESET)
+            self._check.before(flags)
+            observations, info = _checked(self._vector.reset(options=_ResetOptions(flags.copy())), RESET)
+            self._check.after()
             if self._is_pool:  # it returns only those rows
                 place = np.zeros(len(flags), dtype=int)
                 place[info["env_id"]] = range(len(chosen))
@@ -158,6 +170,36 @@ class VectorBatch(ArrayBatch):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self._vector.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+class _ResetOptions(dict[str, Any]):
+    """Gymnasium's batches pop ``reset_mask``, and its wrappers look for it afterwards. Here they find it."""
+
+    def __init__(self, flags: np.ndarray) -> None:
+        super().__init__(reset_mask=flags)
+        self._flags = flags
+
+    def __contains__(self, name: object) -> bool:
+        return name == "reset_mask" or super().__contains__(name)
+
+    def __missing__(self, name: str) -> np.ndarray:
+        return {"reset_mask": self._flags}[name]
+
+    def pop(self, name: str, *default: Any) -> Any:
+        return super().pop(name, *([self._flags] if name == "reset_mask" else default))
+
+
+def _require_final_observation(observations: Any, info: Any, row: int) -> None:
+    if "final_obs" not in info:
+        raise ValueError('A truncated episode needs its last observation in info["final_obs"].')
+    firsts, finals = (_arrays_in(_row(each, row)) for each in (observations, info["final_obs"]))
+    if any(np.shares_memory(first, final) for first in firsts for final in finals):
+        raise ValueError(_OVERWRITTEN)
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else None
+    return [value] if parts is None else [array for part in parts for array in _arrays_in(part)]
 
 
 def _checked(result: Any, names: tuple[str, ...]) -> tuple[Any, ...]:

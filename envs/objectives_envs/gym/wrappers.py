@@ -1,4 +1,4 @@
-"""Finds the wrappers that normalise by running statistics, and an environment's limit on an episode."""
+"""Finds out what an environment does not declare, from its wrappers or by playing a few steps."""
 
 import contextlib
 import itertools
@@ -51,6 +51,20 @@ def running_statistics(env: Any, make: Callable[[], Any]) -> dict[str, str]:
             if first[what] == other_first[what] and last[what] != other_last[what]:  # so it is not noise
                 found.setdefault(what, " or ".join(own))
     return found
+
+
+def overwrites_final_observation(env: Any) -> bool:
+    """Whether a reset changes the arrays that the step before it returned. This closes `env`."""
+    with contextlib.closing(env), contextlib.suppress(Exception):  # it may refuse a random action
+        env.reset(seed=0)
+        for time in range(_STEPS):
+            observation, _, terminated, truncated, _ = env.step(_sample(env.action_space, time))
+            if terminated or truncated:
+                break
+        shown = pickle.dumps(observation)
+        env.reset()
+        return pickle.dumps(observation) != shown
+    return False
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -23,7 +23,7 @@ from objectives.recipes.run.checkpoint import require_checkpoint
 from objectives.recipes.run.errors import first_line, note
 from objectives.recipes.run.restoring import RandomState
 from objectives.recipes.run.session import seed_everything
-from objectives_envs.base import BatchEnv
+from objectives_envs.base import SUCCESS, BatchEnv
 
 MOST_STEPS = 100_000  # of an episode, unless the environment declares more; some never end
 _BEST = "best_policy.pt"
@@ -70,7 +70,8 @@ def _first_episodes(env: Any, policy: Any, max_steps: int | None = None) -> tupl
     for _ in range(max_steps or max(MOST_STEPS, (is_ours and env.step_limit) or 0)):
         step, state = env.step_and_maybe_reset(policy(state))
         returns += per_copy(step, env.reward_keys or ["reward"]).float().mean(-1).masked_fill(finished, 0)
-        if is_ours and (sums := env.take_endings().get("is_success")) is not None:
+        endings = env.take_endings() if is_ours else {}
+        if (sums := next((endings[name] for name in SUCCESS if name in endings), None)) is not None:
             success = success.where(finished, (sums[:, 0] / sums[:, 1]).float().to(success.device))
         finished |= per_copy(step, ends).any(-1)
         if finished.all():

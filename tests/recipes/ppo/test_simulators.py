@@ -1,5 +1,7 @@
 """Users' own TorchRL environments, whose right numbers are known."""
 
+import functools
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -99,6 +101,57 @@ def test_one_number_for_each_copy_is_read_in_any_shape_and_under_any_key(tmp_pat
     assert rows(tmp_path)[0]["return"] == pytest.approx((10 * 3 + 8 * 4) / 18)
     for policy in (load_policy(tmp_path, env=make), make_actor(make())):
         assert episode_returns(make(), policy).tolist() == [3, 4]
+
+
+class Heedless(Clocks):
+    def _reset(self, tensordict):
+        return super()._reset(None)
+
+
+class Noisy(Clocks):
+    def _reset(self, tensordict):
+        self.noise = torch.rand(2, 1)
+        return super()._reset(tensordict)
+
+
+class Stateless(Clocks):
+    def _reset(self, tensordict):
+        return self._show().update(self.full_done_spec.zero()).set("time", torch.zeros(2, 1))
+
+    def _step(self, tensordict):
+        self.time = tensordict["time"].clone()
+        outcome = super()._step(tensordict).clone()
+        self.time = self.shown.zero_().clone()
+        return outcome
+
+
+@pytest.mark.parametrize("make", [Heedless, lambda: Heedless().append_transform(envs.StepCounter())])
+def test_a_simulator_that_resets_all_copies_for_one_is_refused(tmp_path, make):
+    with pytest.raises(RunError, match=r'Heedless.*"_reset"'):
+        train(tiny(tmp_path, env=make, frames=64, eval_episodes=0))
+
+
+@pytest.mark.parametrize("make", [Noisy, Stateless])
+def test_a_reset_may_draw_noise_for_all_copies_or_leave_the_choice_to_torchrl(tmp_path, make):
+    assert train(tiny(tmp_path, env=make, frames=64))["eval_return"] == 3.5
+
+
+@pytest.mark.parametrize("wrap", [lambda kind: kind, lambda kind: functools.partial(kind, paid=())])
+def test_a_class_is_given_what_its_constructor_asks_for(wrap):
+    given = []
+
+    class Asking(Clocks):
+        def __init__(self, num_envs, seed=None, device=None, paid=(1,)):
+            super().__init__(paid=paid)
+            given.append((num_envs, seed is not None, device))
+
+    make_env(wrap(Asking), num_envs=2, seed=0)
+    assert given == [(2, True, "cpu")]
+
+
+def test_success_is_evaluated_under_both_of_its_names(tmp_path):
+    make = lambda: Clocks().append_transform(envs.RenameTransform(["is_success"], ["success"]))  # noqa: E731
+    assert train(tiny(tmp_path, env=make, frames=64))["eval_success"] == 0.5
 
 
 def test_rewards_that_belong_to_nobody_are_refused(tmp_path):

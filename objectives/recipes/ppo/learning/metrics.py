@@ -10,6 +10,7 @@ from torch import Tensor
 
 from objectives._utils.distributed import Group, list_over, sum_over
 from objectives.recipes.run.epoch import summarize
+from objectives_envs.base import SUCCESS
 
 
 def rollout_metrics(rollout: TensorDictBase, process_group: Group) -> dict[str, Tensor]:
@@ -33,7 +34,7 @@ def with_endings(row: Mapping[str, Any], rollout: TensorDictBase, process_group:
     ranks, means = [own] if process_group is None else list_over(own, process_group), {}
     for name in sorted({name for each in ranks for name in each}):
         total, count = map(sum, zip(*(each.get(name, (0, 0)) for each in ranks), strict=True))
-        if count and name in ("is_success", "success"):  # some tasks mention it only when there is one
+        if count and name in SUCCESS:  # some tasks mention it only when there is one
             count = max(count, int(row["episodes"]))
         is_taken = name in (*row, "iteration", "seconds") or name.startswith("eval_")
         means[f"info/{name}" if is_taken else name] = total / count if count else math.nan
