@@ -23,7 +23,7 @@ from objectives_envs import make_env
 COMMAND = (sys.executable, "-m", "objectives")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2")
 CARTPOLE = ("ppo", "--env", "CartPole-v1", "--frames", "150000")
-TIC_TAC_TOE = ("ppo", "--env", "pettingzoo.classic.tictactoe_v3:env", "--entropy-coef", "0.15")
+TIC_TAC_TOE = ("ppo", "--env", "pettingzoo.classic.tictactoe_v3:env")
 SEEDS = (0, 1, 2)
 
 

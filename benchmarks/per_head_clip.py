@@ -28,7 +28,12 @@ class PerHeadPolicyTerm(PolicyTerm):
 
 
 def build_loss(
-    config: PPOConfig, actor: ProbabilisticActor, critic: TensorDictModuleBase, kl: KL | None, layout: Steps
+    config: PPOConfig,
+    actor: ProbabilisticActor,
+    critic: TensorDictModuleBase,
+    kl: KL | None,
+    layout: Steps,
+    env: object,
 ) -> Objective:
     """Stands in for the recipe's function of this name, under the default options."""
     terms = [PerHeadPolicyTerm(config.clip), ValueTerm(critic, coef=config.value_coef)]

@@ -75,8 +75,8 @@ class PPOConfig(RunConfig):
     """The weight of the critic's squared error."""
     value_clip: float | None = None
     """How far a value may move from the stored one."""
-    entropy_coef: float = 0.002
-    """The weight of the entropy bonus."""
+    entropy_coef: float | None = None
+    """The weight of the entropy bonus. By default 0.002, or 0 for mappo, but 0.15 in a turn-based game."""
     kl_coef: float | None = None
     """The weight of a KL penalty against the old policy. By default none, or 0.2 with --kl-target."""
     kl_target: float | None = None
@@ -209,7 +209,5 @@ class MAPPOConfig(PPOConfig):
     """GAE's trade of variance for bias."""
     recompute_advantages: bool = False
     """Run GAE again before each epoch, with the critic as it then is."""
-    entropy_coef: float = 0.0
-    """The weight of the entropy bonus."""
     init_std: float = 1.0
     """The first deviation of a continuous action, in units of half its range if it has one."""

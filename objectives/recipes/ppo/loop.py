@@ -96,7 +96,7 @@ class Learner:
         layout = Steps() if group is None else Agents(group)
         critic = build_critic(config, env, actor, group)
         self.kl = build_kl(config)
-        self.loss = build_loss(config, actor, critic, self.kl, layout).to(run.device)
+        self.loss = build_loss(config, actor, critic, self.kl, layout, env).to(run.device)
         # The policy stores no log-probs while it acts. Scoring a whole rollout at once is cheaper.
         self.add_log_probs = nn.Sequential(
             Staleness(config, policy, actor, layout), Rescore(actor, layout=layout)

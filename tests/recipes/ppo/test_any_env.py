@@ -274,6 +274,28 @@ def test_a_move_whose_pay_comes_after_the_rollout_is_not_trained_on(tmp_path, mo
     torch.testing.assert_close(moves["value_target"][moves["mask"]], expected)
 
 
+class Throws(Rally):
+    def action_space(self, agent):
+        return spaces.Box(-1, 1, (1,))
+
+
+@pytest.mark.parametrize(
+    ("options", "weight"),
+    [
+        ({"env": Nim}, 0.15),
+        ({"env": Nim, "config_class": MAPPOConfig}, 0.15),
+        ({"env": Nim, "entropy_coef": 0.0}, 0.0),
+        ({"env": Throws}, 0.002),
+        ({"env": Throws, "config_class": MAPPOConfig}, 0.0),
+        ({"env": "CartPole-v1"}, 0.002),
+    ],
+)
+def test_only_a_turn_based_game_of_choices_gets_a_large_entropy_bonus(tmp_path, options, weight):
+    train(tiny(tmp_path, frames=64, eval_episodes=0, **options))
+    (row,) = rows(tmp_path)
+    assert row.get("loss_entropy", 0) == pytest.approx(-weight * row.get("entropy", 1), rel=0.05)
+
+
 def test_self_play_finds_the_winning_moves_and_resumes_exactly(tmp_path):
     config = tiny(tmp_path / "whole", env=Nim, frames=768, lr=0.01, anneal_lr=False)
     train(config)

@@ -24,6 +24,7 @@ from objectives.recipes.run.compiler import can_compile
 from objectives.recipes.run.ranks import replicate
 from objectives.scoring.modules import random_layer
 
+_ENTROPY_COEF, _SELF_PLAY_ENTROPY_COEF = 0.002, 0.15
 _FIRST_KL_COEF = 0.2
 _MAX_STALE_WEIGHT = 2.0
 
@@ -38,9 +39,18 @@ def build_kl(config: PPOConfig) -> KL | None:
 
 
 def build_loss(
-    config: PPOConfig, actor: ProbabilisticActor, critic: TensorDictModuleBase, kl: KL | None, layout: Steps
+    config: PPOConfig,
+    actor: ProbabilisticActor,
+    critic: TensorDictModuleBase,
+    kl: KL | None,
+    layout: Steps,
+    env: Any = None,
 ) -> Objective:
-    """Build the `ppo` or `mappo` preset. With workers, it also corrects for the age of their policy."""
+    """Build the `ppo` or `mappo` preset. With workers, it also corrects for the age of their policy.
+
+    Args:
+        env: If it is a turn-based game, the entropy bonus has another default.
+    """
     if (layer := random_layer([actor])) is not None:
         raise RunError(
             f"the network's {type(layer).__name__} gives the same step another log-prob at each call, which "
@@ -52,7 +62,7 @@ def build_loss(
         clip=config.clip,
         value_coef=config.value_coef,
         value_clip=config.value_clip,
-        entropy_coef=config.entropy_coef,
+        entropy_coef=_entropy_coef(config, env),
         kl=kl,
         layout=layout,
     )
@@ -62,6 +72,17 @@ def build_loss(
         # The clip stays centred on the present policy, and a weight makes up for the older one that acted.
         cast(PolicyTerm, loss.terms["objective"]).correction = Correction(max_weight=_MAX_STALE_WEIGHT)
     return loss
+
+
+def _entropy_coef(config: PPOConfig, env: Any) -> float:
+    """Without a large bonus, self-play soon repeats a few games. But one would inflate a deviation."""
+    if config.entropy_coef is not None:
+        return config.entropy_coef
+    if env is not None and env.takes_turns:
+        actions = env.full_action_spec.values(True, True)
+        if not any(spec.dtype.is_floating_point for spec in actions):
+            return _SELF_PLAY_ENTROPY_COEF
+    return 0.0 if config.recipe == "mappo" else _ENTROPY_COEF
 
 
 def build_forward(config: PPOConfig, loss: Objective, run: Run) -> Any:
