@@ -181,6 +181,14 @@ def _token_sampler(sampler: Any) -> None:
         vars(sampler).update(prompt_key=prompt, prompt_mask_key=mask, stop=[], tokenizer=None)
 
 
+@_upgrades("objectives.networks.heads.NormalHead")
+def _normal_head(head: Any) -> None:
+    """The first release kept no bounds, and did not clip its likeliest action."""
+    if not hasattr(head, "bounds"):
+        endless = torch.full_like(head.centre, math.inf)
+        head.register_buffer("bounds", torch.stack([-endless, endless]), persistent=False)
+
+
 @_upgrades("objectives.networks.heads.TanhHead")
 def _tanh_head(head: Any) -> None:
     """The first release held the bounds as plain tensors, which did not move with the module."""
