@@ -80,9 +80,9 @@ def test_a_pickled_policy_and_policy_pt_act_as_the_checkpoint_does(moved, releas
     other.load_state_dict(weights(folder))
     pickled = torch.load(unpacked(release, tmp_path_factory) / "policies" / f"{name}.pt", weights_only=False)
     shown = policy.example.apply(lambda x: x + torch.rand_like(x) if x.is_floating_point() else x)
-    actions = [key for key in policy.out_keys if "action" in key]
-    expected, *found = (each(shown.clone()).select(*actions).to_dict() for each in (policy, other, pickled))
-    assert actions
+    # As the environment gets them, since the first release kept no bounds in a policy to clip with.
+    actions = (policy.translator.decode(each(shown.clone())) for each in (policy, other, pickled))
+    expected, *found = (each.to_dict() if hasattr(each, "to_dict") else each for each in actions)
     torch.testing.assert_close(found, [expected, expected], **CLOSE)
 
 
