@@ -25,7 +25,7 @@ class ArrayBatch(BatchEnv):
     """A batch with Gymnasium's spaces. A subclass holds their arrays in `_slots`, and has `_step_into`."""
 
     _slots: "AgentSlots"
-    _step_into: Callable[..., bool]
+    _step_into: Callable[..., None]
     _remember: Callable[[list[Tensor], list[Tensor]], None]
 
     @property
@@ -50,7 +50,7 @@ class ArrayBatch(BatchEnv):
         now, later, seen = [], [], slots.read()
         for step, paid in enumerate(torch.from_numpy(reward)):
             now.append(entries := seen | act(seen["observation"]))
-            over = self._counted_step(
+            self._counted_step(
                 self._step_into, entries, rows, reward[step], terminated[step], truncated[step]
             )
             self._remember([entries["action"]], [paid])
@@ -58,8 +58,8 @@ class ArrayBatch(BatchEnv):
             so_far += reward[step]
             after[step] = so_far
             later.append(seen := slots.read())
-            if over:
-                self._reset_rows(torch.from_numpy(terminated[step] | truncated[step]))
+            if (done := terminated[step] | truncated[step]).any():
+                self._reset_rows(torch.from_numpy(done))
                 seen = slots.read()
         flags = dict(zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True))
         root = _over_time(now, episode_return=before, **dict.fromkeys(FLAGS, np.zeros_like(terminated)))
@@ -132,10 +132,9 @@ class GymBatch(ArrayBatch, Copies):
         reward: np.ndarray,
         terminated: np.ndarray,
         truncated: np.ndarray,
-    ) -> bool:
-        """Step these copies, fill in their rows, and say whether an episode is over."""
+    ) -> None:
+        """Step these copies, and fill in their rows."""
         copies, slots, asks, actions = self._copies, self._slots, self._asks, self._slots.actions(entries)
-        over = False
         for row in rows:
             result = copies[row].step(actions[row])
             try:
@@ -144,11 +143,10 @@ class GymBatch(ArrayBatch, Copies):
                 write_reward(reward, row, checked_result(result, STEP)[1])
                 raise
             if last := ended or cut:
-                terminated[row], truncated[row], over = ended, cut, True
+                terminated[row], truncated[row] = ended, cut
                 self._note_ending(row, info)
             mask = None if last or not (ask := asks[row]) else ask()
             slots.write(row, observation, info, mask, last=last, ended=ended)
-        return over
 
     def _next_start(self, row: int) -> Any:
         return self._seeds.pop(row) if row in self._seeds else generator_state(self._copies[row].np_random)

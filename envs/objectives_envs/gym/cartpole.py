@@ -37,8 +37,7 @@ class CartPoleBatch(GymBatch):
         reward: np.ndarray,
         terminated: np.ndarray,
         truncated: np.ndarray,
-    ) -> bool:
+    ) -> None:
         result = self._vector.step(entries.get("action").numpy(force=True))
         observations, reward[:, 0], terminated[:, 0], truncated[:, 0], _ = result
         self._slots.write_rows(slice(None), observations)
-        return bool(self._vector.prev_done.any())

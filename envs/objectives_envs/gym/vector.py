@@ -84,7 +84,7 @@ class VectorBatch(ArrayBatch):
         reward: np.ndarray,
         terminated: np.ndarray,
         truncated: np.ndarray,
-    ) -> bool:
+    ) -> None:
         result = self._vector.step(self._slots.batched_actions(entries))
         observations, paid, ended, cut, info = _checked(result, STEP)
         for array, values in ((reward, paid), (terminated, ended), (truncated, cut)):
@@ -103,7 +103,6 @@ class VectorBatch(ArrayBatch):
             self._note_ending(
                 row, {k: v for k, v in own.items() if k not in _POOLS_OWN} if self._is_pool else own
             )
-        return bool(self._over.any())
 
     def _write(self, rows: np.ndarray, observations: Any, info: Any) -> None:
         masks = None if self._ask is None else self._ask()
