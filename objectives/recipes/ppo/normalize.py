@@ -142,9 +142,8 @@ class NormalizeRollout(nn.Module):
             done, is_own = rollout["next", "done"], self._reward_key == key_in(self._group, "reward")
             if is_own and (own := rollout.get(("next", key_in(self._group, "done")), None)) is not None:
                 done = own | align(done, own)
-            alive = (
-                alive if is_own and not self._takes_turns else None
-            )  # an agent is also paid while it waits
+            if self._takes_turns or not is_own:  # an agent is also paid while it waits
+                alive = None
             rollout["next", self._reward_key] = self.rewards(reward, done, self._process_group, alive=alive)
         return rollout
 

@@ -18,15 +18,13 @@ from objectives.recipes.run import RunError, import_function
 from objectives.recipes.run.errors import first_line
 
 # What collecting, the replay buffer and the loss write or look for, beside the networks' own outputs.
-_TAKEN: tuple[str, ...] = (
+_TAKEN = (
     "state_value",
     "critic_features",
     "advantage",
     "value_target",
     "state_value_in_reward_units",
     "index",
-)
-_TAKEN += (
     "policy_version",
     "policy_age",
     "endings",
